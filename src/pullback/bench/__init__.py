@@ -1,0 +1,1 @@
+"""`pullback bench` and the offline tuner. Private: use the command line."""

@@ -1,0 +1,76 @@
+"""What a family gives the benchmark, and what comes back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+OURS = "pullback"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    forward: Callable[[], object]
+    step: Callable[[], Sequence[Tensor]]  # forward and backward; returns the results that it allocated
+    check: Callable[[], None]  # raises if the results are wrong
+    is_peer: bool = True  # False for ours, and for a yardstick that solves an easier problem
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload with its tensors made. Ours is the first contender."""
+
+    contenders: Sequence[Contender]
+    flops: float = 0  # the least arithmetic, and the least memory traffic, of a step
+    traffic: float = 0
+    counts_host_time: bool = False
+
+
+class Workload(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def prepare(self, device: torch.device) -> Case: ...
+
+
+@dataclass
+class Measurement:
+    name: str
+    is_peer: bool
+    forward_ms: float | None = None
+    step_ms: float | None = None
+    scratch_mib: float | None = None  # the peak, beyond the inputs and the step's results
+    peak_mib: float | None = None
+    failure: str | None = None
+
+
+@dataclass
+class Result:
+    workload: str
+    measurements: list[Measurement]
+    floor_ms: float | None = None
+
+    @property
+    def ours(self) -> Measurement:
+        return self.measurements[0]
+
+    @property
+    def best_peer(self) -> Measurement | None:
+        timed = [m for m in self.measurements if m.is_peer and m.step_ms is not None]
+        return min(timed, key=lambda m: m.step_ms or 0, default=None)
+
+    def speedup_of(self, measurement: Measurement) -> float | None:
+        """The best peer's step over this one's."""
+        best = self.best_peer
+        return best.step_ms / measurement.step_ms if best and best.step_ms and measurement.step_ms else None
+
+
+def check_close(names: Sequence[str], results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    """Every element must lie within `tolerance` of the largest expected one. NaN fails."""
+    for name, result, truth in zip(names, results, expected, strict=True):
+        error = float((result.detach().float() - truth.float()).abs().max() / truth.abs().max())
+        if not error <= tolerance:
+            raise ArithmeticError(f"{name} is wrong by {error:.2g} of its largest element")

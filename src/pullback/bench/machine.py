@@ -1,0 +1,50 @@
+"""What this machine is, for `pullback info` and for the head of every report."""
+
+import importlib.metadata
+import platform
+
+import torch
+
+import pullback
+from pullback.runtime.device import has_triton, interpreting
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def describe_machine() -> dict[str, str]:
+    return {
+        "pullback": pullback.__version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "triton": _triton_version(),
+        "gpu": _gpu(),
+        "path": _path(),
+    }
+
+
+def _triton_version() -> str:
+    if not has_triton():
+        return "not installed"
+    import triton
+
+    return str(triton.__version__)
+
+
+def _gpu() -> str:
+    if not torch.cuda.is_available():
+        return "none"
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return f"{gpu.name} ({architecture}, {gpu.total_memory / 2**30:.0f} GiB)"
+
+
+def _path() -> str:
+    if not (interpreting() or torch.cuda.is_available()):
+        return "PyTorch operators, as there is no GPU"
+    if not has_triton():
+        return "none: the kernels need Triton"
+    if interpreting():
+        return f"Triton kernels in the interpreter, with NumPy {importlib.metadata.version('numpy')}"
+    return "Triton kernels on the GPU; PyTorch operators for CPU tensors and float64"

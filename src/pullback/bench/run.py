@@ -1,0 +1,82 @@
+"""Check every contender, then time it. Peers compile for minutes, so workloads do that in parallel processes."""
+
+import multiprocessing
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from pullback.bench import timing
+from pullback.bench.case import Case, Measurement, Result, Workload
+
+
+def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int) -> list[Result]:
+    results = []
+    with tqdm(total=len(workloads), unit="workload", leave=False, disable=None) as progress:
+        for start in range(0, len(workloads), jobs):
+            group = workloads[start : start + jobs]
+            progress.set_description(", ".join(workload.name for workload in group))
+            if jobs == 1:
+                results.append(_run(group[0], device, threading.Barrier(1), threading.Lock()))
+                progress.update()
+                continue
+            context = multiprocessing.get_context("spawn")
+            with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
+                all_compiled, turn = manager.Barrier(len(group)), manager.Lock()
+                futures = [pool.submit(_run, workload, device, all_compiled, turn) for workload in group]
+                for future in futures:
+                    future.add_done_callback(lambda _: progress.update())
+                results += [future.result() for future in futures]
+    return results
+
+
+def _run(workload: Workload, device: torch.device, all_compiled: Any, turn: Any) -> Result:
+    try:
+        case = workload.prepare(device)
+        measurements = _check(case, device)
+    except Exception as error:
+        return Result(workload.name, [Measurement("pullback", is_peer=False, failure=_first_line(error))])
+    finally:
+        all_compiled.wait()
+    with turn:
+        return _time(workload.name, case, measurements, device)
+
+
+def _check(case: Case, device: torch.device) -> list[Measurement]:
+    measurements = [Measurement(contender.name, contender.is_peer) for contender in case.contenders]
+    for contender, measurement in zip(case.contenders, measurements, strict=True):
+        try:
+            contender.check()
+        except Exception as error:  # a peer may refuse a workload in any way; the report says how
+            measurement.failure = _first_line(error)
+        _release(device)
+    return measurements
+
+
+def _time(name: str, case: Case, measurements: list[Measurement], device: torch.device) -> Result:
+    on_gpu = device.type == "cuda"
+    for contender, measurement in zip(case.contenders, measurements, strict=True):
+        if measurement.failure is not None:
+            continue
+        measurement.forward_ms, measurement.step_ms = (
+            timing.device_ms(call) if on_gpu and not case.counts_host_time else timing.wall_ms(call, device)
+            for call in (contender.forward, contender.step)
+        )
+        if on_gpu:
+            measurement.scratch_mib, measurement.peak_mib = timing.memory_mib(contender.step)
+        _release(device)
+    return Result(name, measurements, timing.floor_ms(case.flops, case.traffic) if on_gpu and case.traffic else None)
+
+
+def _release(device: torch.device) -> None:
+    """Other processes share the GPU."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:160]

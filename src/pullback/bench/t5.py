@@ -1,0 +1,60 @@
+"""A whole T5-base step in transformers, on the host's clock."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import pullback
+from pullback.bench.case import OURS, Case, Contender, check_close
+
+
+@dataclass(frozen=True)
+class T5Step:
+    """bf16, dropout 0.1, random weights. Half the rows are padded from `padded_from`."""
+
+    name: str
+    batch: int = 16
+    source_length: int = 1024
+    padded_from: int = 900
+    target_length: int = 256
+    layers: int = 12
+
+    def prepare(self, device: torch.device) -> Case:
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        pullback.compat.transformers.register()
+        torch.manual_seed(0)
+        config = T5Config(
+            d_model=768, d_ff=3072, num_heads=12, num_layers=self.layers, decoder_start_token_id=0, use_cache=False
+        )
+        with device:
+            model: Any = T5ForConditionalGeneration(config)
+            source = torch.randint(config.vocab_size, (self.batch, self.source_length))
+            labels = torch.randint(config.vocab_size, (self.batch, self.target_length))
+        model.bfloat16()
+        kept = torch.ones_like(source)
+        kept[::2, self.padded_from :] = 0
+
+        def contender(name: str, implementation: str) -> Contender:
+            def run(implementation: str = implementation, samples: int = self.batch) -> Any:
+                # Each stack holds a copy of the config.
+                model.encoder.config._attn_implementation = model.decoder.config._attn_implementation = implementation
+                return model(input_ids=source[:samples], attention_mask=kept[:samples], labels=labels[:samples])
+
+            def step() -> tuple[Tensor, ...]:
+                return torch.autograd.grad(run().loss, list(model.parameters()))
+
+            def check() -> None:
+                model.eval()
+                try:
+                    with torch.no_grad():
+                        check_close(["logits"], [run(samples=2).logits], [run("eager", samples=2).logits], 5e-2)
+                finally:
+                    model.train()
+
+            return Contender(name, run, step, check, is_peer=name != OURS)
+
+        contenders = [contender(OURS, "pullback"), contender("eager", "eager"), contender("SDPA", "sdpa")]
+        return Case(contenders, counts_host_time=True)

@@ -1,0 +1,141 @@
+"""The offline tuner: `python -m pullback.bench.tune [SHAPE ...]`.
+
+For each shape and attention kernel it compiles other tiles in parallel, checks their results against the shipped
+tiles', and times them in turn. Its ranking informs the table in `ops/attention/tiles.py`.
+"""
+
+import argparse
+import functools
+import itertools
+import multiprocessing
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from pullback.bench.attention import Attention
+from pullback.bench.case import check_close
+from pullback.bench.timing import device_ms
+from pullback.bench.workloads import FULL
+from pullback.ops.attention.axes import axes_of
+from pullback.ops.attention.backward import backward
+from pullback.ops.attention.call import Call, Causal, Cotangents, Outputs, empty_gradients, empty_outputs
+from pullback.ops.attention.forward import forward
+from pullback.ops.attention.problem import traits_of
+from pullback.ops.attention.tiles import KERNELS, Kernel, Plan, Tiles, Traits, part_widths, plan_for, shared_memory
+from pullback.runtime.device import Gpu, current_gpu
+
+SHAPES = {name: workload for name, workload in FULL.items() if isinstance(workload, Attention)} | {
+    workload.name: workload
+    for size in (32, 64, 96, 128, 256)
+    for workload in (
+        Attention(f"causal-{size}", (4, 1024 // size, 2048, size), causal=True),
+        Attention(f"shared-{size}", (16, 512 // size, 1024, size), bias="shared", key_mask=True),
+    )
+}
+
+
+class Trial(NamedTuple):
+    shape: str
+    kernel: Kernel
+    plan: Plan
+
+
+def candidates(kernel: Kernel, shipped: Plan, traits: Traits, gpu: Gpu) -> Iterator[Plan]:
+    """The shipped plan, and others that differ in this kernel's tiles."""
+    current = getattr(shipped, kernel)
+    options = [current, *(replace(current, stages=stages) for stages in (1, 2, 3, 4))]
+    for (owned, warps), walked, matrices in itertools.product(
+        ((64, 4), (128, 4), (128, 8)), (16, 32, 64, 128), (1, 2, 4) if traits.shared else (1,)
+    ):
+        # Accumulator registers per thread: the results that stay, and a step's scores.
+        width = sum(part_widths(traits.v_size)) * (2 if kernel == "keys" else 1)
+        live = owned * (matrices * width + walked * (1.5 if kernel == "forward" else 2.5)) / (32 * warps)
+        tiles = Tiles(*((walked, owned) if kernel == "keys" else (owned, walked)), matrices, warps)
+        if live <= 215 and (walked > 16 or live > 130):
+            options.append(tiles)
+        if 60 < live < 125 and walked > 16:
+            options.append(replace(tiles, registers=128 if warps == 8 or live < 90 else 168))
+    for tiles in dict.fromkeys(options):
+        plan = shipped._replace(**{kernel: tiles})
+        if plan.keys.queries <= plan.queries.queries and shared_memory(tiles, kernel, traits) <= gpu.shared_memory:
+            yield plan
+
+
+@functools.lru_cache(maxsize=1)
+def _load(shape: str) -> tuple[Call, Outputs, Cotangents]:
+    x = SHAPES[shape].inputs(torch.device("cuda"))
+    biases, masks = ([] if term is None else [term.detach()] for term in (x.bias, x.mask))
+    causal = Causal.BOTTOM_RIGHT if x.causal else Causal.NONE
+    call = Call(x.q.detach(), x.k.detach(), x.v.detach(), biases, masks, None, causal.value, x.q.shape[-1] ** -0.5, 0)
+    outputs = empty_outputs(call)
+    forward(call, outputs)
+    return call, outputs, Cotangents(x.dout, None)
+
+
+def _launch(trial: Trial, plan: Plan | None) -> list[Tensor]:
+    call, saved, cotangents = _load(trial.shape)
+    if trial.kernel == "forward":
+        outputs = empty_outputs(call)
+        forward(call, outputs, plan)
+        return [outputs.out]
+    gradients = empty_gradients(call, [True] * len(call.biases))
+    backward(call, saved, cotangents, gradients, plan)
+    return [gradient for gradient in (*gradients[:3], *gradients.biases) if gradient is not None]
+
+
+def _measure(trial: Trial, turn: Any) -> float | str:
+    """The time of the pass that holds the kernel, or why there is none."""
+    launch = functools.partial(_launch, trial, trial.plan)
+    try:
+        results, expected = launch(), _launch(trial, None)
+        check_close(["a result"] * len(results), results, expected, 2e-2)
+    except Exception as error:  # tiles can fail in the compiler, at launch, or in their results
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    with turn:
+        return device_ms(launch, repeats=7)
+
+
+def trials_of(shape: str) -> list[Trial]:
+    call = _load(shape)[0]
+    traits, gpu = traits_of(call, axes_of(call)), current_gpu()
+    shipped = plan_for(traits, gpu)
+    return [Trial(shape, kernel, plan) for kernel in KERNELS for plan in candidates(kernel, shipped, traits, gpu)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m pullback.bench.tune", description=__doc__)
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"default: all of {', '.join(SHAPES)}")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
+    parser.add_argument("--top", type=int, default=5, help="tiles to show for each kernel")
+    options = parser.parse_args()
+    if unknown := set(options.shapes) - set(SHAPES):
+        parser.error(f"unknown shapes: {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("tuning needs a GPU")
+
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(options.jobs, context) as pool:
+        trials = list(itertools.chain.from_iterable(pool.map(trials_of, options.shapes or SHAPES)))
+        outcomes = pool.map(functools.partial(_measure, turn=manager.Lock()), trials)
+        rankings = defaultdict(list)
+        for trial, outcome in zip(trials, tqdm(outcomes, total=len(trials), disable=None), strict=True):
+            tiles = getattr(trial.plan, trial.kernel)
+            if isinstance(outcome, str):
+                tqdm.write(f"{trial.shape}, {trial.kernel}, {tiles}: {outcome}")
+            else:
+                rankings[trial.shape, trial.kernel].append((outcome, tiles))
+    for (shape, kernel), timed in rankings.items():
+        print(f"{shape}, {kernel} kernel; shipped: {timed[0][0]:.3f} ms a pass")
+        for milliseconds, tiles in sorted(timed, key=lambda entry: entry[0])[: options.top]:
+            print(f"  {milliseconds:.3f}  {tiles}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Operators with the signatures of `torch.nn.functional`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pullback.ops.attention.api import attention, check_tensor, check_term
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention` on `pullback.attention`.
+
+    A float `attn_mask` gets its gradient in its own shape, and `attn_mask` may be combined with `is_causal`.
+    """
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor)
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} must be [..., L, D], but got shape {list(tensor.shape)}")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be in [0, 1], but got {dropout_p!r}")
+    q, k, v = _broadcast(query, key, value, enable_gqa)
+    bias = mask = None
+    if attn_mask is not None:
+        check_tensor("attn_mask", attn_mask)
+        check_term("attn_mask", attn_mask, q, k)
+        if attn_mask.dtype == torch.bool:
+            mask = attn_mask
+        elif attn_mask.is_floating_point():
+            bias = attn_mask
+        else:
+            raise TypeError(f"attn_mask must be a bool or float tensor, but got {attn_mask.dtype}")
+
+    drops_all = dropout_p == 1
+    dropout = 0.0 if drops_all else dropout_p
+    out = attention(
+        q, k, v, bias=bias, mask=mask, causal="top-left" if is_causal else False, scale=scale, dropout=dropout
+    )
+    if drops_all:
+        out = out * 0
+    return out.squeeze(0) if max(query.ndim, key.ndim, value.ndim) == 2 else out
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """torch broadcasts the leading axes and the heads; `attention` takes only grouped heads."""
+    if query.ndim > 2 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        return query, key, value
+    rank = max(query.ndim, key.ndim, value.ndim, 3)
+    q, k, v = (x[(None,) * (rank - x.ndim)] for x in (query, key, value))
+    shapes = f"query {list(query.shape)}, key {list(key.shape)} and value {list(value.shape)}"
+    leading = [max(sizes) if min(sizes) else 0 for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True)]
+    if any(size not in (1, full) for x in (q, k, v) for size, full in zip(x.shape[:-3], leading, strict=True)):
+        raise ValueError(f"the leading axes must broadcast together, but got {shapes}")
+
+    kv_heads = math.lcm(k.shape[-3], v.shape[-3]) if k.shape[-3] != v.shape[-3] else k.shape[-3]
+    heads = q.shape[-3] if enable_gqa or q.shape[-3] != 1 else kv_heads
+    if not enable_gqa and any(x.shape[-3] not in (1, heads) for x in (k, v)):
+        raise ValueError(f"key and value must have query's heads, or one, unless enable_gqa=True, but got {shapes}")
+    k, v = (x if x.shape[-3] in (1, kv_heads) else x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (k, v))
+    return q.expand(*leading, heads, -1, -1), k.expand(*leading, kv_heads, -1, -1), v.expand(*leading, kv_heads, -1, -1)

@@ -1,0 +1,1 @@
+"""The kernel families. Private: use the names that `pullback` exports."""

@@ -1,0 +1,1 @@
+"""Attention with any mask and a trainable bias."""

@@ -1,0 +1,96 @@
+"""The batch axes of a call, in the order that programs walk them.
+
+The heads split into (Hkv, group), after which every tensor is a batch of matrices over the same axes: k merely
+broadcasts along the group, as a bias does along the batch. Fastest first, the order is the group, the *inner* axis,
+then the rest. The inner axis is one that all pair biases share, where there is one. So neighbouring programs find
+a bias and its gradient in L2, and one program can take several matrices along it for one load of the bias.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.attention.call import Call, matrix_shape, varies
+from pullback.runtime.matrices import BROADCAST, Matrices, Stride
+
+Strides = tuple[Stride, ...]
+ITEMSIZES = {size: tl.constexpr(size) for size in (1, 2, 4, 8)}
+
+
+class Axes(NamedTuple):
+    natural: tuple[int, ...]  # the sizes as (*leading, Hkv, group)
+    order: tuple[int, ...]  # places in `natural`, fastest first
+    sizes: tuple[int, ...]  # the sizes in that order
+    shared: int  # how many matrices along the inner axis share every pair bias
+
+    def matrices(self, tensor: Tensor) -> Matrices:
+        """A tensor of shape `[..., H or Hkv or 1, rows, columns]`."""
+        strides, itemsize = (0, 0, *tensor.stride()), tensor.element_size()
+        batch = _batch_strides(self, tensor.shape[:-2], strides[2:-2], itemsize)
+        return Matrices(tensor, batch, strides[-2] * itemsize, strides[-1], ITEMSIZES[itemsize])
+
+    def rows(self, tensor: Tensor) -> Matrices:
+        """q, k, v or their like. Its row stride is compiled in when it is a constant of the model, such as D or H * D.
+
+        Addresses within a tile are then immediates, which frees the registers for one more program on a processor.
+        A stride that spans a batch axis would compile anew for each batch size, and stays a variable.
+        """
+        return self.matrices(tensor)._replace(row=_row_stride(tensor.shape, tensor.stride(), tensor.element_size()))
+
+    def term(self, tensor: Tensor) -> Matrices:
+        """A bias or mask, which may also broadcast along the queries and the keys."""
+        _, batch, row, column, itemsize = self.matrices(tensor)
+        row, column = row if varies(tensor, -2) else BROADCAST, column if varies(tensor, -1) else BROADCAST
+        return Matrices(tensor, batch, row, column, itemsize)
+
+    def counting(self) -> Strides:
+        """Strides that number the matrices in their natural order."""
+        return tuple(math.prod(self.natural[a + 1 :]) if self.natural[a] > 1 else BROADCAST for a in self.order)
+
+    def sizes_of(self, matrices: Matrices) -> tuple[int, ...]:
+        """The sizes, with 1 wherever `matrices` broadcasts."""
+        return tuple(1 if step is BROADCAST else size for size, step in zip(self.sizes, matrices.batch, strict=True))
+
+
+def axes_of(call: Call) -> Axes:
+    pair_biases = tuple(bias.shape[:-2] for bias in call.biases if min(matrix_shape(bias)) > 1)
+    return _arrange(call.q.shape[:-2], call.k.shape[-3], pair_biases)
+
+
+@functools.lru_cache(maxsize=1024)
+def _arrange(batch: Sequence[int], kv_heads: int, pair_biases: Sequence[Sequence[int]]) -> Axes:
+    natural = (*batch[:-1], kv_heads, batch[-1] // kv_heads)
+    group = len(natural) - 1
+    others = list(reversed(range(group)))
+    biases = [_natural_strides(natural, shape, [1] * len(shape)) for shape in pair_biases]
+    shared = [axis for axis in others if biases and natural[axis] > 1 and not any(bias[axis] for bias in biases)]
+    inner = max(shared, key=natural.__getitem__, default=others[0])
+    order = (group, inner, *(axis for axis in others if axis != inner))
+    return Axes(natural, order, tuple(natural[axis] for axis in order), natural[inner] if shared else 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _batch_strides(axes: Axes, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Strides:
+    natural = _natural_strides(axes.natural, shape, strides)
+    return tuple(natural[axis] * itemsize or BROADCAST for axis in axes.order)
+
+
+@functools.lru_cache(maxsize=4096)
+def _row_stride(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Stride:
+    row = strides[-2]
+    spans_batch = any(size > 1 and 0 < stride < row for size, stride in zip(shape[:-3], strides, strict=False))
+    return row * itemsize if spans_batch or row == 0 else tl.constexpr(row * itemsize)
+
+
+def _natural_strides(natural: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Strides along `(*leading, Hkv, group)`, 0 where the tensor broadcasts."""
+    missing = [0] * (len(natural) - 1 - len(shape))
+    *leading, head = missing + [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+    kv_heads, group = natural[-2:]
+    if head == 0 or shape[-1] == kv_heads:
+        return [*leading, head, 0]
+    return [*leading, head * group if kv_heads > 1 else 0, head]

@@ -1,0 +1,82 @@
+"""The gradient of a shared pair bias without atomics, for when torch asks for deterministic algorithms.
+
+    dbias = sum of dscores over the matrices that share the bias
+
+A program owns one tile of the bias and walks those matrices in order. Where the bias has too few tiles to fill the
+GPU, the walk is cut into slices, whose partial sums are added afterwards.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.attention.heads import all_products, load_rows
+from pullback.ops.attention.problem import Problem, Setup
+from pullback.ops.attention.row_terms import load_row_terms
+from pullback.ops.attention.scores import Place, dropout_stream, pull_back
+from pullback.ops.attention.visit import end_of_keys, load_keys
+from pullback.runtime.device import current_gpu
+from pullback.runtime.matrices import Matrices, store_tile, unravel
+from pullback.runtime.sizes import ceil_div
+
+PROGRAMS_PER_PROCESSOR = 4
+
+
+@triton.jit
+def bias_kernel(
+    problem: Problem,
+    dout: Matrices,
+    row_terms: Matrices,
+    partial_sums: Matrices,
+    own_sizes: tl.tuple,
+    shared_sizes: tl.tuple,
+    shared_count: tl.tensor,
+    slices: tl.tensor,
+    TILES: tl.constexpr,
+) -> None:
+    tile_counts = (tl.cdiv(problem.keys, TILES.keys), tl.cdiv(problem.queries, TILES.queries))
+    tile, matrix = unravel(tl.program_id(0), tile_counts)
+    own, own_slice = unravel(matrix, own_sizes)
+    key, query = tile[0] * TILES.keys, tile[1] * TILES.queries
+    present = query + tl.arange(0, TILES.queries) < problem.queries
+    dbias = tl.full([TILES.queries, TILES.keys], 0, tl.float32)
+
+    visited = key < end_of_keys(problem, query, TILES.queries)
+    for number in range(own_slice, tl.where(visited, shared_count, 0), slices):
+        shared = unravel(number, shared_sizes)[0]
+        index = ()
+        for axis in tl.static_range(len(shared)):
+            index += (own[axis] + shared[axis],)
+        q = load_rows(problem.q, index, query, present, problem.qk_size)
+        k, v = load_keys(problem, index, key, key, TILES.keys)
+        do = load_rows(dout, index, query, present, problem.v_size)
+        terms = load_row_terms(row_terms, index, query, TILES.queries)
+
+        # Scanning each matrix for its edge would cost more than taking every tile to lie on it.
+        place = Place(index, query, key, key)
+        products, dweights = all_products(q, k, problem.tf32), all_products(do, v, problem.tf32)
+        dbias += pull_back(products, dweights, terms, problem, place, dropout_stream(problem, index), TILES, False)[1]
+
+    store_tile(partial_sums, (own_slice,) + own, query, key, (problem.queries, problem.keys), dbias)
+
+
+def sum_in_order(problem: Problem, dout: Matrices, row_terms: Matrices, dbias: Tensor, setup: Setup) -> None:
+    axes, tiles = setup.axes, setup.plan.bias
+    own_sizes = axes.sizes_of(axes.matrices(dbias))
+    shared_sizes = tuple(size // own for size, own in zip(axes.sizes, own_sizes, strict=True))
+    shared_count = math.prod(shared_sizes)
+    programs = math.prod(own_sizes) * ceil_div(problem.queries, tiles.queries) * ceil_div(problem.keys, tiles.keys)
+    # The partial sums take no more memory than one fp32 copy of the bias, or of the queries.
+    affordable = max(1, setup.call.q.numel() // dbias.numel())
+    slices = min(shared_count, affordable, ceil_div(PROGRAMS_PER_PROCESSOR * current_gpu().processors, programs))
+
+    partial = dbias.new_empty((slices, *dbias.shape), dtype=torch.float32)
+    first = axes.matrices(partial[0])
+    partial_sums = first._replace(batch=(partial.stride(0) * partial.element_size(), *first.batch))
+    bias_kernel[(programs * slices,)](
+        problem, dout, row_terms, partial_sums, own_sizes, shared_sizes, shared_count, slices, tiles, **tiles.options
+    )
+    dbias.copy_(partial[0] if slices == 1 else partial.sum(0))

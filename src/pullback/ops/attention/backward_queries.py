@@ -1,0 +1,103 @@
+"""The first backward kernel: dq, and the gradients of pair biases.
+
+    delta = sum(out * dout) - dlse      dscores = weights * (dout @ v.T - delta)      dq = scale * dscores @ k
+
+A program owns one tile of queries in each of a few matrices, and walks the keys, so dq never leaves its registers.
+A pair bias's gradient is dscores: stored where each matrix has its own, and where matrices share one, summed over the
+program's matrices and added atomically. The kernel also leaves each query's terms for the kernels that follow.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from pullback.ops.attention.fragments import write_fragments
+from pullback.ops.attention.heads import (
+    add_weighted,
+    all_products,
+    load_rows,
+    row_products,
+    scale_rows,
+    store_rows,
+    zero_rows,
+)
+from pullback.ops.attention.problem import Problem
+from pullback.ops.attention.row_terms import store_row_terms
+from pullback.ops.attention.scores import HIDDEN, LOG2_E, Place, RowTerms, dropout_stream, pull_back
+from pullback.ops.attention.visit import end_of_keys, first_edge_key, load_keys, own_tiles
+from pullback.runtime.matrices import Matrices, row_pointers, store_tile
+
+
+class Saved(NamedTuple):
+    """The forward's results, and their cotangents."""
+
+    out: Matrices
+    statistics: Matrices
+    dout: Matrices
+    dlse: Matrices | None
+
+
+class PairGradients(NamedTuple):
+    stored: tuple[Matrices, ...]
+    summed: tuple[Matrices, ...]  # fp32, in fragment order
+
+
+@triton.jit
+def _row_terms(
+    problem: Problem, saved: Saved, index: tl.tuple, query: tl.tensor, present: tl.tensor, dout: tl.tuple
+) -> RowTerms:
+    queries = query + tl.arange(0, present.shape[0])
+    # An absent row's largest score is +inf, which makes all its weights 0.
+    largest = tl.load(row_pointers(saved.statistics, index, 0, queries), present, other=float("inf"))
+    log_total = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=0)
+    delta = row_products(load_rows(saved.out, index, query, present, problem.v_size), dout)
+    if saved.dlse is not None:
+        delta -= tl.load(row_pointers(saved.dlse, index, 0, queries), present, other=0)
+    empty = log_total == HIDDEN
+    return RowTerms(largest, tl.where(empty, 0.0, log_total * LOG2_E), tl.where(empty, 0.0, delta))
+
+
+@triton.jit
+def queries_kernel(
+    problem: Problem, saved: Saved, dq: Matrices, dbiases: PairGradients, row_terms: Matrices, TILES: tl.constexpr
+) -> None:
+    indices, query = own_tiles(problem.sizes, problem.queries, TILES.queries, TILES.matrices, problem.causal)
+    end = end_of_keys(problem, query, TILES.queries)
+    shape = (problem.queries, problem.keys)
+
+    owned = ()
+    for m in tl.static_range(len(indices)):
+        repeated = m > 0 and indices[m][1] == indices[m - 1][1]
+        present = query + tl.arange(0, TILES.queries) < tl.where(repeated, 0, problem.queries)
+        q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
+        dout = load_rows(saved.dout, indices[m], query, present, problem.v_size)
+        terms = _row_terms(problem, saved, indices[m], query, present, dout)
+        if not repeated:
+            store_row_terms(row_terms, indices[m], query, terms)
+        owned += ((q, dout, terms, present),)
+    streams = [dropout_stream(problem, index) for index in indices]
+    edge_key = first_edge_key(problem, indices, end)
+    dqs = [zero_rows(TILES.queries, problem.qk_size) for _ in indices]
+
+    for key in range(0, end, TILES.keys):
+        advanced = ()
+        for m in tl.static_range(len(indices)):
+            q, dout = owned[m][:2]
+            terms = RowTerms(*owned[m][2])  # a tuple that grows forgets its members' field names
+            place = Place(indices[m], query, key, edge_key)
+            k, v = load_keys(problem, indices[m], key, edge_key, TILES.keys)
+
+            products, dweights = all_products(q, k, problem.tf32), all_products(dout, v, problem.tf32)
+            _weights, dscores = pull_back(products, dweights, terms, problem, place, streams[m], TILES, BY_KEY=False)
+            advanced += (add_weighted(dqs[m], dscores, k, problem.tf32),)
+            dpair = dscores if m == 0 else dpair + dscores  # noqa: F821 (set by the first unrolled step)
+        dqs = advanced
+        # A program has several matrices only along an axis that every pair bias shares.
+        for n in tl.static_range(len(dbiases.stored)):
+            store_tile(dbiases.stored[n], indices[0], query, key, shape, dpair)
+        for n in tl.static_range(len(dbiases.summed)):
+            write_fragments(dbiases.summed[n], indices[0], (query, key), dpair, TILES.queries, ADD=True)
+
+    for m in tl.static_range(len(indices)):
+        store_rows(dq, indices[m], query, owned[m][3], scale_rows(dqs[m], problem.scale), problem.qk_size)

@@ -1,0 +1,128 @@
+"""Pair biases and their gradients, laid out as the matrix units hold scores.
+
+A product gives each warp a band of 16 rows, and each of its threads two neighbouring columns of rows g and g + 8 in
+every block of 8 columns. In a plain matrix these are scattered, and reaching them takes a trip through shared memory
+with its barriers. In *fragment order* a tile is one contiguous run in which each thread's share is 16 bytes at a time:
+loads and atomic additions go straight to its registers, and the reshapes below compile to nothing. On other hardware
+the order is merely a permutation, and still right.
+
+A matrix is stored as `[strips, strip height * columns]`, where a strip is as high as the tiles of the kernel that
+walks it. It is padded with zeros to whole tiles, so no access needs a bounds check.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.attention.call import varies
+from pullback.ops.attention.problem import Setup
+from pullback.runtime.matrices import Matrices, load_tile, start_of_row, store_tile, unravel
+from pullback.runtime.sizes import ceil_div, round_up
+
+
+@triton.jit
+def _fragment_pointers(
+    matrices: Matrices,
+    index: tl.tuple,
+    corner: tl.tuple,
+    STRIPS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    start = start_of_row(matrices, index, corner[0] // HEIGHT) + tl.cast(corner[1], tl.int64) * HEIGHT
+    strips = tl.arange(0, STRIPS).to(tl.int64) * (matrices.row // matrices.itemsize)
+    return start + (strips[:, None] + tl.arange(0, HEIGHT * WIDTH)[None, :])
+
+
+@triton.jit
+def load_fragments(
+    matrices: Matrices, index: tl.tuple, corner: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """A tile that is one strip high."""
+    blocks: tl.constexpr = 4 // matrices.itemsize
+    run = tl.load(_fragment_pointers(matrices, index, corner, 1, HEIGHT, WIDTH))
+    # [fragment, band, g, thread of four, block of 8 columns, g or g + 8, neighbour]
+    run = run.reshape(WIDTH // (8 * blocks), HEIGHT // 16, 8, 4, blocks, 2, 2)
+    return run.permute(1, 5, 2, 0, 4, 3, 6).reshape(HEIGHT, WIDTH)
+
+
+@triton.jit
+def write_fragments(
+    matrices: Matrices, index: tl.tuple, corner: tl.tuple, tile: tl.tensor, HEIGHT: tl.constexpr, ADD: tl.constexpr
+) -> None:
+    """Store or add a tile of one or more strips."""
+    blocks: tl.constexpr = 4 // matrices.itemsize
+    strips: tl.constexpr = tile.shape[0] // HEIGHT
+    pointers = _fragment_pointers(matrices, index, corner, strips, HEIGHT, tile.shape[1])
+    runs = tile.reshape(strips, HEIGHT // 16, 2, 8, tile.shape[1] // (8 * blocks), blocks, 4, 2)
+    runs = runs.permute(0, 4, 1, 3, 6, 5, 2, 7).reshape(pointers.shape)
+    if ADD:
+        tl.atomic_add(pointers, runs, sem="relaxed")
+    else:
+        tl.store(pointers, runs)
+
+
+@triton.jit
+def _own_copy_tile(sizes: tl.tuple, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    tile, matrix = unravel(tl.program_id(0), (tl.cdiv(shape[1], WIDTH), tl.cdiv(shape[0], HEIGHT)))
+    return unravel(matrix, sizes)[0], tile[1] * HEIGHT, tile[0] * WIDTH
+
+
+@triton.jit
+def stage_kernel(
+    bias: Matrices, copies: tl.tuple, sizes: tl.tuple, shape: tl.tuple, BLOCK: tl.constexpr, HEIGHTS: tl.constexpr
+) -> None:
+    index, row, column = _own_copy_tile(sizes, shape, BLOCK, BLOCK)
+    tile = load_tile(bias, index, row, column, shape, BLOCK, BLOCK)
+    write_fragments(copies[0], index, (row, column), tile, HEIGHTS[0], ADD=False)
+    if len(copies) > 1:
+        write_fragments(copies[1], index, (column, row), tl.trans(tile), HEIGHTS[1], ADD=False)
+
+
+@triton.jit
+def unstage_kernel(
+    total: Matrices, dbias: Matrices, sizes: tl.tuple, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    index, row, column = _own_copy_tile(sizes, shape, HEIGHT, WIDTH)
+    store_tile(dbias, index, row, column, shape, load_fragments(total, index, (row, column), HEIGHT, WIDTH))
+
+
+def _padded(batch: Sequence[int], shape: Sequence[int], height: int, setup: Setup) -> tuple[int, ...]:
+    rows, columns = (round_up(size, setup.plan.block) for size in shape)
+    return (*batch, rows // height, height * columns)
+
+
+def _grid(sizes: Sequence[int], shape: Sequence[int], height: int, width: int) -> tuple[int]:
+    return (math.prod(sizes) * ceil_div(shape[0], height) * ceil_div(shape[1], width),)
+
+
+def stage(bias: Tensor, setup: Setup, *heights: int) -> tuple[Matrices, ...]:
+    """A copy of a pair bias in strips of the first height and, given a second, one of its transpose in those."""
+    axes, block, shape = setup.axes, setup.plan.block, tuple(bias.shape[-2:])
+    batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
+    dtype = torch.float32 if bias.dtype == torch.float64 else bias.dtype
+    copies = tuple(
+        axes.matrices(bias.new_empty(_padded(batch, oriented, height, setup), dtype=dtype))
+        for oriented, height in zip((shape, shape[::-1]), heights, strict=False)
+    )
+    sizes = axes.sizes_of(copies[0])
+    stage_kernel[_grid(sizes, shape, block, block)](
+        axes.term(bias), copies, sizes, shape, block, heights, num_warps=4 if block <= 64 else 8
+    )
+    return copies
+
+
+def zero_sum(dbias: Tensor, setup: Setup) -> Matrices:
+    """An fp32 accumulator for `dbias`, in the queries kernel's strips."""
+    shape = _padded(dbias.shape[:-2], dbias.shape[-2:], setup.plan.queries.queries, setup)
+    return setup.axes.matrices(dbias.new_zeros(shape, dtype=torch.float32))
+
+
+def unstage(total: Matrices, dbias: Tensor, setup: Setup) -> None:
+    sizes, shape = setup.axes.sizes_of(total), tuple(dbias.shape[-2:])
+    tile = (setup.plan.queries.queries, min(setup.plan.block, 64))
+    unstage_kernel[_grid(sizes, shape, *tile)](total, setup.axes.matrices(dbias), sizes, shape, *tile)

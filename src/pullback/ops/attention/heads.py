@@ -1,0 +1,95 @@
+"""Rows of q, k, v and their gradients, held as a tuple of one or two tiles side by side.
+
+A tile's width is a power of two. Two tiles hold a head of 48 as 32 + 16, or 144 as 128 + 16, where one would spend
+a quarter or more of its registers and products on padding.
+"""
+
+import triton
+import triton.language as tl
+
+from pullback.ops.attention import tiles
+from pullback.runtime.matrices import Matrices, tile_pointers
+
+part_widths = triton.constexpr_function(tiles.part_widths)
+
+
+@triton.jit
+def _part(
+    matrices: Matrices, index: tl.tuple, start: tl.tensor, present: tl.tensor, SIZE: tl.constexpr, PART: tl.constexpr
+) -> tl.tuple:
+    first: tl.constexpr = PART * part_widths(SIZE)[0]
+    width: tl.constexpr = part_widths(SIZE)[PART]
+    inside = present[:, None]
+    if first + width > SIZE:
+        inside &= (tl.arange(0, width) < SIZE - first)[None, :]
+    return tile_pointers(matrices, index, start, first, present.shape[0], width), inside
+
+
+@triton.jit
+def load_rows(
+    matrices: Matrices, index: tl.tuple, start: tl.tensor, present: tl.tensor, SIZE: tl.constexpr
+) -> tl.tuple:
+    """The rows from `start` on, zero where not `present`."""
+    parts = ()
+    for part in tl.static_range(len(part_widths(SIZE))):
+        pointers, inside = _part(matrices, index, start, present, SIZE, part)
+        parts += (tl.load(pointers, inside, other=0),)
+    return parts
+
+
+@triton.jit
+def store_rows(
+    matrices: Matrices, index: tl.tuple, start: tl.tensor, present: tl.tensor, rows: tl.tuple, SIZE: tl.constexpr
+) -> None:
+    for part in tl.static_range(len(rows)):
+        pointers, inside = _part(matrices, index, start, present, SIZE, part)
+        tl.store(pointers, rows[part], inside)
+
+
+@triton.jit
+def zero_rows(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    parts = ()
+    for part in tl.static_range(len(part_widths(SIZE))):
+        parts += (tl.full([ROWS, part_widths(SIZE)[part]], 0, tl.float32),)
+    return parts
+
+
+@triton.jit
+def scale_rows(rows: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return [part * factor for part in rows]
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if b.dtype == tl.float32 and not TF32:
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def all_products(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
+    """a @ b.T"""
+    total = tl.full([a[0].shape[0], b[0].shape[0]], 0, tl.float32)
+    for part in tl.static_range(len(a)):
+        total = _dot(a[part], tl.trans(b[part]), total, TF32)
+    return total
+
+
+@triton.jit
+def row_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """The diagonal of a @ b.T"""
+    total = tl.full([a[0].shape[0]], 0, tl.float32)
+    for part in tl.static_range(len(a)):
+        total += tl.sum(a[part].to(tl.float32) * b[part].to(tl.float32), 1)
+    return total
+
+
+@triton.jit
+def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, TF32: tl.constexpr) -> tl.tuple:
+    """total + weights @ rows"""
+    weights = weights.to(rows[0].dtype)
+    parts = ()
+    for part in tl.static_range(len(rows)):
+        parts += (_dot(weights, rows[part], total[part], TF32),)
+    return parts

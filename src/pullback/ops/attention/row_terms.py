@@ -1,0 +1,34 @@
+"""The buffer in which the first backward kernel leaves each query's terms: `[..., H, 3, Lq]`.
+
+It is padded to that kernel's whole tiles, with terms that give every weight 0. The later kernels' tiles divide those,
+so they need no check for the end of the queries.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.attention.scores import RowTerms
+from pullback.runtime.matrices import Matrices, row_pointers
+from pullback.runtime.sizes import round_up
+
+
+def empty_row_terms(q: Tensor, tile: int) -> Tensor:
+    return q.new_empty((*q.shape[:-2], 3, round_up(q.shape[-2], tile)), dtype=torch.float32)
+
+
+@triton.jit
+def store_row_terms(buffer: Matrices, index: tl.tuple, query: tl.tensor, terms: RowTerms) -> None:
+    for row in tl.static_range(3):
+        tl.store(row_pointers(buffer, index, row, query + tl.arange(0, terms.delta.shape[0])), terms[row])
+
+
+@triton.jit
+def load_row_terms(buffer: Matrices, index: tl.tuple, query: tl.tensor, QUERIES: tl.constexpr) -> RowTerms:
+    # One tile, not three vectors: Triton has every thread fetch its own copy of a vector shorter than the program.
+    rows = tl.minimum(tl.arange(0, 4), 2).to(tl.int64)[:, None] * (buffer.row // buffer.itemsize)
+    tile = tl.load(row_pointers(buffer, index, 0, query + tl.arange(0, QUERIES))[None, :] + rows)
+    even, odd = tile.reshape(2, 2, QUERIES).permute(2, 0, 1).split()
+    largest, delta = even.split()
+    return RowTerms(largest, odd.split()[0], delta)

@@ -1,0 +1,134 @@
+"""(problem, GPU) -> how each kernel is launched. `python -m pullback.bench.tune` informs the table."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from pullback.runtime.device import Gpu
+from pullback.runtime.sizes import ceil_div, next_power_of_two
+
+Kernel = Literal["forward", "queries", "keys"]
+KERNELS: tuple[Kernel, ...] = ("forward", "queries", "keys")
+
+
+@dataclass(frozen=True)
+class Tiles:
+    queries: int
+    keys: int
+    matrices: int = 1  # how many a program takes for one load of their shared bias
+    warps: int = 4
+    stages: int = 3
+    registers: int | None = None  # a cap that lets one more program fit on a processor
+
+    @functools.cached_property
+    def options(self) -> dict[str, Any]:
+        cap = {} if self.registers is None else {"maxnreg": self.registers}
+        return {"num_warps": self.warps, "num_stages": self.stages, **cap}
+
+    def grid(self, sizes: Sequence[int], length: int, tile: int) -> tuple[int]:
+        """One program for each tile along `length`, in each bundle of matrices."""
+        return (ceil_div(length, tile) * sizes[0] * ceil_div(sizes[1], self.matrices) * math.prod(sizes[2:]),)
+
+
+class Plan(NamedTuple):
+    forward: Tiles
+    queries: Tiles
+    keys: Tiles
+
+    @property
+    def bias(self) -> Tiles:
+        """The bias kernel reads the queries kernel's strips and row terms, and its products fit where those do."""
+        return replace(self.queries, matrices=1, stages=1, registers=None)
+
+    @property
+    def block(self) -> int:
+        """A size that every tile divides."""
+        return max(max(tiles.queries, tiles.keys) for tiles in self)
+
+
+class Traits(NamedTuple):
+    """All that the choice depends on. Lengths are absent, so that a new one compiles nothing."""
+
+    qk_size: int
+    v_size: int
+    itemsize: int
+    pair_bytes: int  # bytes of bias and mask read for each score
+    shared: bool  # whether neighbouring matrices share their pair biases
+
+
+def part_widths(size: int) -> tuple[int, ...]:
+    """The one or two powers of two, from 16 up, that cover a head with the least padding."""
+    whole = 16
+    while whole < size:
+        whole *= 2
+    rest = 16
+    while whole // 2 + rest < size:
+        rest *= 2
+    return (whole // 2, rest) if whole // 2 + rest < whole else (whole,)
+
+
+# By the widest head that each serves, and whether a bias is shared. For 16-bit inputs.
+_TUNED = {
+    (32, True): Plan(Tiles(64, 32, 2), Tiles(64, 32, 2), Tiles(32, 64, 2, registers=168)),
+    (32, False): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
+    (64, True): Plan(Tiles(64, 64), Tiles(64, 32, 2), Tiles(64, 64)),
+    (64, False): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
+    (128, False): Plan(Tiles(128, 64, warps=8), Tiles(128, 64, warps=8), Tiles(32, 64)),
+    (256, False): Plan(Tiles(64, 32), Tiles(64, 32), Tiles(32, 32, warps=8, stages=2)),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(traits: Traits, gpu: Gpu) -> Plan:
+    if gpu.backend == "interpreter":
+        # Small and unequal, so that small tests cross every kind of tile boundary.
+        matrices = 2 if traits.shared else 1
+        return Plan(Tiles(32, 16, matrices), Tiles(32, 16, matrices), Tiles(16, 32, matrices))
+    width = max(32, next_power_of_two(max(traits.qk_size, traits.v_size)))
+    if gpu.is_hopper and traits.itemsize == 2:
+        plan = _TUNED.get((width, traits.shared)) or _TUNED[width, False]
+    else:
+        plan = _safe_plan(width * traits.itemsize, traits.itemsize)
+    forward, queries, keys = (fit(tiles, kernel, traits, gpu) for kernel, tiles in zip(KERNELS, plan, strict=True))
+    # The row terms are padded to the queries kernel's tiles; see row_terms.py.
+    return Plan(forward, queries, replace(keys, queries=min(keys.queries, queries.queries)))
+
+
+def _safe_plan(row_bytes: int, itemsize: int) -> Plan:
+    """Modest tiles for what has not been tuned: other GPUs, and fp32, whose exact products use no matrix unit."""
+    owned = 64 if itemsize == 2 and row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    walked = 32 if row_bytes <= 128 else 16
+    warps = 4 if row_bytes <= 256 else 8
+    by_query = Tiles(owned, walked, warps=warps, stages=2)
+    return Plan(by_query, by_query, Tiles(walked, owned, warps=warps, stages=2))
+
+
+def shared_memory(tiles: Tiles, kernel: Kernel, traits: Traits) -> int:
+    """An upper estimate, in bytes. The compile-only tests hold it to that."""
+    qk, v = (sum(part_widths(size)) * traits.itemsize for size in (traits.qk_size, traits.v_size))
+    owned, walked = {
+        "forward": (tiles.queries * qk, tiles.keys * (qk + v)),
+        "queries": (tiles.queries * (qk + v), tiles.keys * (qk + v)),
+        "keys": (tiles.keys * (qk + v), tiles.queries * (qk + v + 16)),
+    }[kernel]
+    scores = tiles.queries * tiles.keys
+    terms = max(tiles.stages - 1, 1) * scores * traits.pair_bytes
+    return tiles.matrices * (owned + tiles.stages * walked + terms) + 4 * scores
+
+
+def fit(tiles: Tiles, kernel: Kernel, traits: Traits, gpu: Gpu) -> Tiles:
+    """Give up what costs least until the tiles fit in shared memory."""
+    while shared_memory(tiles, kernel, traits) > gpu.shared_memory:
+        if tiles.matrices > 1:
+            tiles = replace(tiles, matrices=1)
+        elif tiles.stages > 2 or (max(tiles.queries, tiles.keys) == 16 and tiles.stages > 1):
+            tiles = replace(tiles, stages=tiles.stages - 1)
+        elif tiles.keys > 16 and tiles.keys >= tiles.queries:
+            tiles = replace(tiles, keys=tiles.keys // 2)
+        elif tiles.queries > 16:
+            tiles = replace(tiles, queries=tiles.queries // 2)
+        else:
+            break  # nothing is smaller, and the estimate errs high
+    return tiles

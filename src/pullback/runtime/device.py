@@ -1,0 +1,73 @@
+"""Which code runs for a tensor, and the facts about a GPU that launch choices need."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    backend: str  # "cuda", "hip" or "interpreter"
+    architecture: int | str  # 90 for sm_90; "gfx942"
+    shared_memory: int  # bytes that one program may use
+    processors: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return (self.backend, self.architecture) == ("cuda", 90)
+
+
+INTERPRETER = Gpu("interpreter", 0, shared_memory=2**30, processors=2)
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether Triton kernels serve such a tensor. If not, PyTorch operators do."""
+    if dtype == torch.float64 or (device.type == "cpu" and not interpreting()):
+        return False
+    if device.type not in ("cpu", "cuda"):
+        raise NotImplementedError(f"pullback runs on CPUs and on CUDA or ROCm GPUs, but got a tensor on {device}")
+    if not has_triton():
+        raise RuntimeError(
+            "pullback's kernels need Triton, which is not installed. The GPU builds of torch for Linux bring it."
+        )
+    return True
+
+
+def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, which need not be the tensors' own."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def current_gpu() -> Gpu:
+    if interpreting():
+        return INTERPRETER
+    from triton.runtime import driver
+
+    return _describe(driver.active.get_current_device())
+
+
+@functools.cache
+def _describe(index: int) -> Gpu:
+    from triton.runtime import driver
+
+    target = driver.active.get_current_target()
+    properties = driver.active.utils.get_device_properties(index)
+    return Gpu(target.backend, target.arch, properties["max_shared_mem"], properties["multiprocessor_count"])
+
+
+def allows_tf32() -> bool:
+    # Reading the older allow_tf32 flag raises once a program has set fp32_precision; this reflects both.
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -1,0 +1,107 @@
+"""A tensor as kernels see it: a batch of strided matrices, addressed by an index tuple and a tile's corner."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+# A stride of 0 that is known at compile time, and so costs no instruction.
+BROADCAST = tl.constexpr(0)
+Stride = int | tl.constexpr
+
+
+class Matrices(NamedTuple):
+    """A pointer with its strides.
+
+    Batch and row strides are in bytes. Triton specialises on integers that 16 divides, so in bytes it learns just what
+    a vector load needs; in elements, 16-bit rows of 8 or 24 would be loaded one element at a time.
+    """
+
+    pointer: Any
+    batch: tuple[Stride, ...]
+    row: Stride
+    column: Stride
+    # Triton 3.6 loses the constants in a nested tuple, such as `batch`, unless the tuple around it ends in one.
+    itemsize: tl.constexpr
+
+
+@triton.jit
+def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """The digits of `number` in the mixed radix `sizes`, fastest first, and what is left of it."""
+    index = ()
+    for axis in tl.static_range(len(sizes)):
+        index += (number % sizes[axis],)
+        number //= sizes[axis]
+    return index, number
+
+
+@triton.jit
+def offset_of(index: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    offset = tl.full([], 0, tl.int64)
+    for axis in tl.static_range(len(strides)):
+        if strides[axis] is not BROADCAST:
+            offset += tl.cast(index[axis], tl.int64) * strides[axis]
+    return offset
+
+
+@triton.jit
+def start_of_row(matrices: Matrices, index: tl.tuple, row: tl.tensor) -> tl.tensor:
+    offset = offset_of(index, matrices.batch) + offset_of((row,), (matrices.row,))
+    return (matrices.pointer.to(tl.pointer_type(tl.int8)) + offset).to(matrices.pointer.dtype)
+
+
+@triton.jit
+def tile_pointers(
+    matrices: Matrices, index: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Pointers to a tile of one matrix. A broadcast axis has size 1."""
+    corner = start_of_row(matrices, index, row) + offset_of((column,), (matrices.column,))
+    # The steps within the tile do not depend on its corner, so a loop computes them once.
+    steps = tl.zeros([1, 1], tl.int64)
+    if matrices.row is not BROADCAST:
+        steps += tl.arange(0, ROWS).to(tl.int64)[:, None] * (matrices.row // matrices.itemsize)
+    if matrices.column is not BROADCAST:
+        steps += tl.arange(0, COLUMNS).to(tl.int64)[None, :] * matrices.column
+    return corner + steps
+
+
+@triton.jit
+def tile_inside(
+    matrices: Matrices, row: tl.tensor, column: tl.tensor, shape: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Which of `tile_pointers` lie within a matrix of `shape`."""
+    inside = tl.full([1, 1], True, tl.int1)
+    if matrices.row is not BROADCAST:
+        inside &= (tl.arange(0, ROWS) < shape[0] - row)[:, None]
+    if matrices.column is not BROADCAST:
+        inside &= (tl.arange(0, COLUMNS) < shape[1] - column)[None, :]
+    return inside
+
+
+@triton.jit
+def load_tile(
+    matrices: Matrices,
+    index: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    shape: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A tile, with zeros outside `shape`."""
+    pointers = tile_pointers(matrices, index, row, column, ROWS, COLUMNS)
+    return tl.load(pointers, tile_inside(matrices, row, column, shape, ROWS, COLUMNS), other=0)
+
+
+@triton.jit
+def store_tile(
+    matrices: Matrices, index: tl.tuple, row: tl.tensor, column: tl.tensor, shape: tl.tuple, tile: tl.tensor
+) -> None:
+    pointers = tile_pointers(matrices, index, row, column, tile.shape[0], tile.shape[1])
+    tl.store(pointers, tile, tile_inside(matrices, row, column, shape, tile.shape[0], tile.shape[1]))
+
+
+@triton.jit
+def row_pointers(matrices: Matrices, index: tl.tuple, row: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Pointers to some columns of one row, as a vector."""
+    return start_of_row(matrices, index, row) + columns.to(tl.int64) * matrices.column

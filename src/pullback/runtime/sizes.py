@@ -1,0 +1,13 @@
+"""Integer arithmetic for launchers. Triton's own versions cost microseconds on the host and need Triton."""
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

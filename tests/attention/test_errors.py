@@ -1,0 +1,49 @@
+"""Bad arguments get an error that names the argument and what was expected."""
+
+import math
+
+import pytest
+import torch
+
+import pullback
+
+Q, KV = torch.zeros(2, 4, 5, 8), torch.zeros(2, 2, 7, 8)
+
+BAD_CALLS = [
+    ({"q": [1.0]}, TypeError, "q must be a tensor, but got list"),
+    ({"q": Q.to_sparse()}, TypeError, "q must be a dense tensor"),
+    ({"q": Q.long()}, TypeError, "q must be float16, bfloat16, float32 or float64, but got torch.int64"),
+    ({"q": Q[0, 0]}, ValueError, r"q must be \[..., H, Lq, D\], but got shape \[5, 8\]"),
+    ({"k": KV.half()}, TypeError, "k must have q's dtype, torch.float32, but got torch.float16"),
+    ({"v": KV.to("meta")}, ValueError, "v must be on the queries' device, cpu, but is on meta"),
+    ({"k": KV[..., :4]}, ValueError, r"k must be \[2, Hkv, Lk, 8\].* but got \[2, 2, 7, 4\]"),
+    ({"k": KV[:1]}, ValueError, r"k must be \[2, Hkv, Lk, 8\]"),
+    ({"k": KV[0]}, ValueError, r"k must be \[2, Hkv, Lk, 8\]"),
+    ({"v": KV[:, :, :6]}, ValueError, r"v must be \[2, 2, 7, Dv\].* but got \[2, 2, 6, 8\]"),
+    ({"q": Q[:, :3]}, ValueError, "q has 3 and k has 2"),
+    ({"q": Q[:, :0]}, ValueError, "q has 0 and k has 2"),
+    ({"k": KV[:, :0], "v": KV[:, :0]}, ValueError, "q has 4 and k has 0"),
+    ({"v": torch.zeros(2, 2, 7, 257)}, ValueError, "v's head size must be 1 to 256, but got 257"),
+    ({"q": Q[..., :0], "k": KV[..., :0]}, ValueError, "q's head size must be 1 to 256, but got 0"),
+    ({"q": Q[:, :, :1].expand(-1, -1, 2**31, -1)}, ValueError, "q's length must be at most"),
+    ({"bias": 1.0}, TypeError, "bias must be a tensor, but got float"),
+    ({"bias": torch.zeros(5, 7).bool()}, TypeError, "bias must be float16.* as mask"),
+    ({"bias": torch.zeros(3, 5, 7)}, ValueError, r"bias must broadcast to .*\[2, 4, 5, 7\] \(or with 2 heads\)"),
+    ({"bias": torch.zeros(1, 2, 4, 5, 7)}, ValueError, "bias must broadcast"),
+    ({"bias": (torch.zeros(7), torch.zeros(7, 5))}, ValueError, r"bias\[1\] must broadcast.* but got \[7, 5\]"),
+    ({"bias": [torch.zeros(7)] * 4}, ValueError, "bias takes at most 3 tensors, but got 4"),
+    ({"bias": torch.zeros(7, device="meta")}, ValueError, "bias must be on the queries' device"),
+    ({"mask": torch.zeros(5, 7)}, TypeError, "mask must be a bool tensor.* as bias"),
+    ({"mask": torch.zeros(2, 7).bool()}, ValueError, "mask must broadcast"),
+    ({"causal": "bottom"}, ValueError, 'causal must be False, True or "top-left"'),
+    ({"scale": math.nan}, ValueError, "scale must be a finite number"),
+    ({"scale": torch.tensor(1.0)}, ValueError, "scale must be a finite number"),
+    ({"dropout": 1.0}, ValueError, r"dropout must be a number in \[0, 1\)"),
+    ({"dropout": -0.1}, ValueError, "dropout must be"),
+]
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), BAD_CALLS, ids=[call[2] for call in BAD_CALLS])
+def test_bad_call(changes, error, message):
+    with pytest.raises(error, match=message):
+        pullback.attention(**{"q": Q, "k": KV, "v": KV} | changes)

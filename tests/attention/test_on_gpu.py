@@ -1,0 +1,185 @@
+"""What only a GPU can show: real sizes, every shipped plan, repeatability, graphs, memory and compilations."""
+
+import math
+
+import pytest
+import torch
+from oracle import assert_accurate, check_attention, formula, make_qkv, padding_mask
+
+import pullback
+
+pytestmark = pytest.mark.gpu
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def step(q, k, v, bias, **options):
+    leaves = [x.detach().requires_grad_() for x in (q, k, v, bias)]
+    out = pullback.attention(*leaves[:3], bias=leaves[3], **options)
+    return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
+
+
+@pytest.mark.parametrize("size", [16, 32, 48, 64, 96, 128, 144, 256])
+@pytest.mark.parametrize("kind", ["plain", "shared", "own", "short"])
+def test_every_plan(size, kind):
+    length = {"plain": 1000, "shared": 383, "own": 512, "short": 49}[kind]
+    q, k, v = make_qkv("cuda", (5, 4), length, size=size, kv_heads=2 if kind == "plain" else 4, dtype=torch.bfloat16)
+    bias = None if kind == "plain" else randn(5 if kind == "own" else 1, 4, length, length)
+    mask = padding_mask("cuda", [length - 9 * n for n in range(5)], length) if kind == "shared" else None
+    check_attention(q, k, v, bias=bias, mask=mask, causal=kind == "plain")
+
+
+@pytest.mark.parametrize("size", [32, 64, 128, 256])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_option_at_once(size, dtype):
+    biases = tuple(randn(*shape, 208, 272, dtype=torch.float32) for shape in ((1, 4), (3, 1), (3, 4)))
+    masks = tuple(torch.rand(*shape, 272, device="cuda") < 0.9 for shape in ((208,), (3, 2, 208), (3, 1, 1)))
+    q, k, v = make_qkv("cuda", (3, 4), 208, 272, size=size, kv_heads=2, dtype=dtype)
+    check_attention(q, k, v, bias=biases, mask=masks, causal=True, dropout=0.1, with_lse=True)
+
+
+def test_tf32_only_where_torch_allows_it(monkeypatch):
+    q, k, v = make_qkv("cuda", (2, 2), 200, size=64, dtype=torch.float32)
+    bias = randn(200, 200, dtype=torch.float32)
+    exact = step(*(x.double() for x in (q, k, v, bias)))
+    errors = []
+    for precision in ("ieee", "tf32"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        errors.append(max((a - b).norm() / b.norm() for a, b in zip(step(q, k, v, bias), exact, strict=True)))
+    assert errors[0] < 1e-5 < errors[1] < 1e-2
+
+
+def test_more_matrices_than_a_second_grid_axis_holds():
+    check_attention(*make_qkv("cuda", (70000, 1), 16), bias=randn(1, 1, 16, 16, dtype=torch.float32))
+
+
+def check_rows(results, select, inputs, **options):
+    """Hold the selected part of (out, dq) to float64, where `inputs` are that part's q, k, v and dout."""
+
+    def run(dtype):
+        q, k, v, dout = (x.detach().to(dtype) for x in inputs)
+        out = formula(q.requires_grad_(), k, v, **options)[0]
+        return out.detach(), torch.autograd.grad(out, q, dout)[0]
+
+    for compared in zip(("out", "dq"), map(select, results), run(inputs[0].dtype), run(torch.float64), strict=True):
+        assert_accurate(*compared)
+
+
+def test_mask_of_more_than_2_to_the_32_elements():
+    length = 65537
+    q, k, v = (x.requires_grad_() for x in make_qkv("cuda", (1, 1), length))
+    positions = torch.arange(length, device="cuda")
+    mask, dout = positions <= positions[:, None], torch.randn_like(q)
+    out = pullback.attention(q, k, v, mask=mask)
+    gradients = torch.autograd.grad(out, (q, k, v), dout)
+    check_rows((out, gradients[0]), lambda x: x[..., -70:, :], (q[..., -70:, :], k, v, dout[..., -70:, :]), causal=True)
+    expected = torch.autograd.grad(pullback.attention(q, k, v, causal=True), (q, k, v), dout)
+    torch.testing.assert_close(gradients, expected)
+
+
+@pytest.mark.parametrize("rows", [3000, 6000], ids=["past 2**31 bytes", "past 2**31 elements"])
+def test_huge_triangle(rows):
+    q = randn(1, rows, 4, 3000, 32).requires_grad_()
+    k, v, bias = q.detach().flip(-1).requires_grad_(), q.detach(), randn(1, 1, 4, 3000, 3000)
+    out = pullback.attention(q, k, v, bias=bias)
+    dq, dk = torch.autograd.grad(out, (q, k), v)
+    check_rows((out, dq), lambda x: x[:, -1:], [x[:, -1:] for x in (q, k, v, v)], bias=bias)
+    last = k[:, -2:].detach().requires_grad_()
+    pullback.attention(q[:, -2:].detach(), last, v[:, -2:], bias=bias).backward(v[:, -2:])
+    torch.testing.assert_close(dk[:, -2:], last.grad)
+
+
+def test_own_bias_of_more_than_2_to_the_31_elements():
+    q, k, v = make_qkv("cuda", (1, 1), 46400, dtype=torch.bfloat16)
+    bias = randn(46400, 46400)
+    out, _, _, _, dbias = step(q, k, v, bias)
+    last = step(q[..., -64:, :], k, v, bias[-64:])
+    torch.testing.assert_close((out[..., -64:, :], dbias[-64:]), (last[0], last[4]))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 300, 300), (64, 1, 1, 300), (64, 4, 300, 300)], ids=str)
+def test_equal_bits_in_deterministic_mode(deterministic, shape):
+    inputs = (*make_qkv("cuda", (64, 4), 300, size=32, kv_heads=2), randn(*shape, dtype=torch.float32))
+    runs = []
+    for _ in range(5):
+        torch.manual_seed(1)
+        runs.append(step(*inputs, dropout=0.1))
+    for run in runs[1:]:
+        torch.testing.assert_close(run, runs[0], rtol=0, atol=0)
+
+
+def test_only_a_shared_pair_bias_varies_by_default():
+    inputs = (*make_qkv("cuda", (64, 4), 300, size=32, kv_heads=2), randn(4, 300, 300))
+    torch.testing.assert_close(step(*inputs)[:4], step(*inputs)[:4], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_graph_replay(dropout):
+    inputs = (*make_qkv("cuda", (4, 2), 100, size=32), randn(2, 100, 100, dtype=torch.float32))
+    mask = padding_mask("cuda", [100, 90, 80, 70], 100)
+    step(*inputs, mask=mask, dropout=dropout)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(*inputs, mask=mask, dropout=dropout)
+    for tensor in inputs:
+        tensor.normal_()
+    mask[..., 50:] = False
+    torch.manual_seed(1)
+    graph.replay()
+    torch.manual_seed(1)
+    torch.testing.assert_close(results, step(*inputs, mask=mask, dropout=dropout), rtol=1e-4, atol=1e-4)
+    first = results[0].clone()
+    graph.replay()
+    assert torch.equal(results[0], first) == (dropout == 0)
+
+
+def test_side_stream_and_no_host_wait():
+    inputs = (*make_qkv("cuda", (4, 2), 100, size=32), randn(2, 100, 100, dtype=torch.float32))
+    expected = step(*inputs)
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = [torch.zeros_like(x) for x in inputs]
+            torch.cuda._sleep(50_000_000)
+            results = step(*(target.copy_(x) for target, x in zip(late, inputs, strict=True)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("in_order", [False, True], ids=["default", "deterministic"])
+@pytest.mark.parametrize(
+    ("batch", "length", "bias_batch"), [((16, 4), 1024, (1, 4)), ((2, 4), 1024, (2, 4)), ((4096, 3), 17, (4096, 1))]
+)
+def test_scratch_memory(request, in_order, batch, length, bias_batch):
+    if in_order:
+        request.getfixturevalue("deterministic")
+    q, k, v = make_qkv("cuda", batch, length, size=32, dtype=torch.bfloat16)
+    bias = randn(length, length, *bias_batch).permute(2, 3, 0, 1)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = step(q, k, v, bias)
+    scratch = torch.cuda.max_memory_allocated() - before - sum(result.nbytes for result in results)
+    bias_copies = 0 if bias_batch == batch else 2 * 4 * bias.numel()
+    row_statistics = 5 * 4 * math.prod(q.shape[:-1])
+    assert scratch <= 4 * q.numel() + bias_copies + row_statistics
+
+
+def test_new_lengths_and_rates_compile_little(monkeypatch):
+    from triton import knobs
+
+    compiled = []
+    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["fn"].name))
+    for length in range(100, 165):
+        step(
+            *make_qkv("cuda", (3, 2), length, size=32),
+            randn(2, length, length),
+            dropout=length / 1000,
+            scale=1 / length,
+        )
+    assert 0 < compiled.count("forward_kernel") <= 4
+    assert len(compiled) <= 20

@@ -1,0 +1,99 @@
+"""The `device` fixture runs a test on every path that this machine has: PyTorch operators, and the kernels.
+
+With a GPU the kernels run on it. Without one they run in Triton's interpreter.
+"""
+
+import importlib
+import math
+import os
+import pkgutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import pullback.ops
+from pullback.ops.attention import autograd
+from pullback.runtime.device import has_triton
+
+HAS_GPU = torch.cuda.is_available()
+KERNEL_PATH = pytest.param("gpu", marks=pytest.mark.gpu) if HAS_GPU else "interpreter"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def _speed_up_interpreter():
+    """It patches all of triton.language again at every call of a helper, though the launch has done so."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call = InterpretedFunction.__call__
+
+    def call_directly(function, *args, **kwargs):
+        if function.fn.__module__.startswith("pullback."):
+            return function.rewrite()(*args, **kwargs)
+        return call(function, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call_directly
+
+
+if not HAS_GPU and has_triton():
+    # A kernel is bound to the interpreter when it is defined, and pullback picks its path at each call.
+    os.environ["TRITON_INTERPRET"] = "1"
+    for module in pkgutil.walk_packages(pullback.ops.__path__, "pullback.ops."):
+        importlib.import_module(module.name)
+    _speed_up_interpreter()
+os.environ.pop("TRITON_INTERPRET", None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+def _enter(path, monkeypatch):
+    if path == "interpreter":
+        if not has_triton():
+            pytest.skip("needs Triton")
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return torch.device("cuda" if path == "gpu" else "cpu")
+
+
+@pytest.fixture(params=["pytorch", KERNEL_PATH])
+def device(request, monkeypatch):
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[KERNEL_PATH])
+def kernel_device(request, monkeypatch):
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned(monkeypatch):
+    """Results start as NaN, so that an element which no kernel writes fails its test."""
+
+    def poisoned(allocate):
+        def allocate_and_fill(*arguments):
+            results = allocate(*arguments)
+            for field in results:
+                for tensor in field if isinstance(field, list) else [field]:
+                    if type(tensor) is torch.Tensor:
+                        tensor.fill_(math.nan)
+            return results
+
+        return allocate_and_fill
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(autograd, "empty_outputs", poisoned(autograd.empty_outputs))
+    monkeypatch.setattr(autograd, "empty_gradients", poisoned(autograd.empty_gradients))
