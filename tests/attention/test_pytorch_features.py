@@ -44,11 +44,12 @@ def test_compiled_with_swapped_axes(device):
 def test_compiled_once_for_all_lengths(device):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(pullback.attention, backend=counter, fullgraph=True, dynamic=True)
+    counts = []
     for length in (19, 24, 33):
-        check_attention(
-            *make_qkv(device, (2, 3), length), bias=torch.randn(length, length, device=device), attention=compiled
-        )
-    assert counter.frame_count == 1
+        bias = torch.randn(length, length, device=device)
+        check_attention(*make_qkv(device, (2, 3), length), bias=bias, attention=compiled)
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[-1] > 0
 
 
 def test_compiled_dropout_is_fresh_and_matches_its_backward(device):

@@ -12,7 +12,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +49,7 @@ class Trial(NamedTuple):
 def candidates(kernel: Kernel, shipped: Plan, traits: Traits, gpu: Gpu) -> Iterator[Plan]:
     """The shipped plan, and others that differ in this kernel's tiles."""
     current = getattr(shipped, kernel)
-    options = [current, *(replace(current, stages=stages) for stages in (1, 2, 3, 4))]
+    options = [current, *(current._replace(stages=stages) for stages in (1, 2, 3, 4))]
     for (owned, warps), walked, matrices in itertools.product(
         ((64, 4), (128, 4), (128, 8)), (16, 32, 64, 128), (1, 2, 4) if traits.shared else (1,)
     ):
@@ -61,7 +60,7 @@ def candidates(kernel: Kernel, shipped: Plan, traits: Traits, gpu: Gpu) -> Itera
         if live <= 215 and (walked > 16 or live > 130):
             options.append(tiles)
         if 60 < live < 125 and walked > 16:
-            options.append(replace(tiles, registers=128 if warps == 8 or live < 90 else 168))
+            options.append(tiles._replace(registers=128 if warps == 8 or live < 90 else 168))
     for tiles in dict.fromkeys(options):
         plan = shipped._replace(**{kernel: tiles})
         if plan.keys.queries <= plan.queries.queries and shared_memory(tiles, kernel, traits) <= gpu.shared_memory:

@@ -1,13 +1,13 @@
 """A tensor as kernels see it: a batch of strided matrices, addressed by an index tuple and a tile's corner."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
 # A stride of 0 that is known at compile time, and so costs no instruction.
 BROADCAST = tl.constexpr(0)
-Stride = int | tl.constexpr
+Stride: TypeAlias = int | tl.constexpr
 
 
 class Matrices(NamedTuple):
@@ -30,8 +30,10 @@ def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     """The digits of `number` in the mixed radix `sizes`, fastest first, and what is left of it."""
     index = ()
     for axis in tl.static_range(len(sizes)):
-        index += (number % sizes[axis],)
-        number //= sizes[axis]
+        # Unsigned division is the shorter.
+        quotient = (tl.cast(number, tl.uint32) // tl.cast(sizes[axis], tl.uint32)).to(tl.int32)
+        index += (number - quotient * sizes[axis],)
+        number = quotient
     return index, number
 
 

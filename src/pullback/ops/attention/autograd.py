@@ -96,7 +96,7 @@ class _Attention(torch.autograd.Function):
         return out, statistics.sum(-2) if return_lse else None
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         out, statistics, *tensors = ctx.saved_tensors
         wanted = list(ctx.needs_input_grad[7 : 7 + ctx.bias_count])
         dq, dk, dv, *computed = torch.ops.pullback.attention_backward.default(

@@ -13,7 +13,7 @@ from pullback.ops.attention.heads import add_weighted, all_products, load_rows, 
 from pullback.ops.attention.problem import Problem
 from pullback.ops.attention.row_terms import load_row_terms
 from pullback.ops.attention.scores import Place, dropout_gain, dropout_stream, pull_back
-from pullback.ops.attention.visit import load_keys, own_tiles, start_of_queries
+from pullback.ops.attention.visit import kept_keys, load_keys, own_tiles, start_of_queries
 from pullback.runtime.matrices import Matrices, row_pointers
 
 
@@ -30,13 +30,14 @@ def keys_kernel(
 ) -> None:
     kv_indices, key = own_tiles(kv_sizes, problem.keys, TILES.keys, TILES.matrices, LAST_FIRST=False)
     keys = key + tl.arange(0, TILES.keys)
-    start = start_of_queries(problem, key, TILES.queries)
+    inside = keys < problem.keys
+    kept = [kept_keys(problem, index, key, TILES.keys) for index in kv_indices]
+    owned = [load_keys(problem, index, key, key, TILES.keys) for index in kv_indices]
+    start = start_of_queries(problem, kv_indices, key, TILES)
     sums = [(zero_rows(TILES.keys, problem.qk_size), zero_rows(TILES.keys, problem.v_size)) for _ in kv_indices]
 
     for head in range(problem.sizes[0]):
         indices = [(head,) + index[1:] for index in kv_indices]
-        # Each head loads the keys afresh, because it may hide different ones.
-        owned = [load_keys(problem, index, key, key, TILES.keys) for index in indices]
         streams = [dropout_stream(problem, index) for index in indices]
         key_sums = [tl.full([TILES.keys], 0, tl.float32) for _ in indices]
 
@@ -59,9 +60,13 @@ def keys_kernel(
 
         if dkey_bias is not None:
             for m in tl.static_range(len(indices)):
-                tl.store(row_pointers(dkey_bias, indices[m], 0, keys), key_sums[m], keys < problem.keys)
+                tl.store(row_pointers(dkey_bias, indices[m], 0, keys), tl.where(kept[m], key_sums[m], 0.0), inside)
 
-    inside = keys < problem.keys
     for m in tl.static_range(len(kv_indices)):
-        store_rows(dk, kv_indices[m], key, inside, scale_rows(sums[m][0], problem.scale), problem.qk_size)
-        store_rows(dv, kv_indices[m], key, inside, scale_rows(sums[m][1], dropout_gain(problem)), problem.v_size)
+        store_rows(dk, kv_indices[m], key, kept[m], scale_rows(sums[m][0], problem.scale), problem.qk_size)
+        store_rows(dv, kv_indices[m], key, kept[m], scale_rows(sums[m][1], dropout_gain(problem)), problem.v_size)
+        if len(problem.key_masks) > 0:
+            # A select on the sums would be shorter, but makes ptxas serialise the loop's products.
+            hidden = inside & ~kept[m]
+            store_rows(dk, kv_indices[m], key, hidden, zero_rows(TILES.keys, problem.qk_size), problem.qk_size)
+            store_rows(dv, kv_indices[m], key, hidden, zero_rows(TILES.keys, problem.v_size), problem.v_size)

@@ -25,7 +25,7 @@ from pullback.ops.attention.heads import (
 from pullback.ops.attention.problem import Problem
 from pullback.ops.attention.row_terms import store_row_terms
 from pullback.ops.attention.scores import HIDDEN, LOG2_E, Place, RowTerms, dropout_stream, pull_back
-from pullback.ops.attention.visit import end_of_keys, first_edge_key, load_keys, own_tiles
+from pullback.ops.attention.visit import is_repeat, keys_to_walk, load_keys, own_tiles
 from pullback.runtime.matrices import Matrices, row_pointers, store_tile
 
 
@@ -63,25 +63,22 @@ def queries_kernel(
     problem: Problem, saved: Saved, dq: Matrices, dbiases: PairGradients, row_terms: Matrices, TILES: tl.constexpr
 ) -> None:
     indices, query = own_tiles(problem.sizes, problem.queries, TILES.queries, TILES.matrices, problem.causal)
-    end = end_of_keys(problem, query, TILES.queries)
+    queries = query + tl.arange(0, TILES.queries)
     shape = (problem.queries, problem.keys)
 
     owned = ()
     for m in tl.static_range(len(indices)):
-        repeated = m > 0 and indices[m][1] == indices[m - 1][1]
-        present = query + tl.arange(0, TILES.queries) < tl.where(repeated, 0, problem.queries)
+        present = queries < tl.where(is_repeat(indices, m), 0, problem.queries)
         q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
         dout = load_rows(saved.dout, indices[m], query, present, problem.v_size)
-        terms = _row_terms(problem, saved, indices[m], query, present, dout)
-        if not repeated:
-            store_row_terms(row_terms, indices[m], query, terms)
-        owned += ((q, dout, terms, present),)
+        owned += ((q, dout, _row_terms(problem, saved, indices[m], query, present, dout)),)
     streams = [dropout_stream(problem, index) for index in indices]
-    edge_key = first_edge_key(problem, indices, end)
+    # To skip the padding, a stored gradient would have to be zeroed first, which costs more.
+    edge_key, end = keys_to_walk(problem, indices, query, TILES.queries, SKIP_PADDING=len(dbiases.stored) == 0)
     dqs = [zero_rows(TILES.queries, problem.qk_size) for _ in indices]
 
     for key in range(0, end, TILES.keys):
-        advanced = ()
+        advanced, all_dscores = (), ()
         for m in tl.static_range(len(indices)):
             q, dout = owned[m][:2]
             terms = RowTerms(*owned[m][2])  # a tuple that grows forgets its members' field names
@@ -91,13 +88,20 @@ def queries_kernel(
             products, dweights = all_products(q, k, problem.tf32), all_products(dout, v, problem.tf32)
             _weights, dscores = pull_back(products, dweights, terms, problem, place, streams[m], TILES, BY_KEY=False)
             advanced += (add_weighted(dqs[m], dscores, k, problem.tf32),)
-            dpair = dscores if m == 0 else dpair + dscores  # noqa: F821 (set by the first unrolled step)
+            all_dscores += (dscores,)
         dqs = advanced
+
         # A program has several matrices only along an axis that every pair bias shares.
+        dpair = all_dscores[0]
+        for m in tl.static_range(1, len(indices)):
+            dpair += all_dscores[m]
         for n in tl.static_range(len(dbiases.stored)):
             store_tile(dbiases.stored[n], indices[0], query, key, shape, dpair)
         for n in tl.static_range(len(dbiases.summed)):
             write_fragments(dbiases.summed[n], indices[0], (query, key), dpair, TILES.queries, ADD=True)
 
     for m in tl.static_range(len(indices)):
-        store_rows(dq, indices[m], query, owned[m][3], scale_rows(dqs[m], problem.scale), problem.qk_size)
+        if not is_repeat(indices, m):
+            scaled = scale_rows(dqs[m], problem.scale)
+            store_rows(dq, indices[m], query, queries < problem.queries, scaled, problem.qk_size)
+            store_row_terms(row_terms, indices[m], query, owned[m][2])

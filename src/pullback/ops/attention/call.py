@@ -103,5 +103,5 @@ def split_heads(tensor: Tensor, call: Call) -> Tensor:
     """View `[..., H or Hkv or 1, rows, columns]` as `[..., Hkv or 1, group or 1, rows, columns]`, at full rank."""
     tensor = tensor[(None,) * (call.q.ndim - tensor.ndim)]
     if tensor.shape[-3] == call.q.shape[-3]:
-        return tensor.unflatten(-3, (call.k.shape[-3], -1))
+        return torch.unflatten(tensor, -3, (call.k.shape[-3], -1))
     return tensor.unsqueeze(-3)

@@ -15,7 +15,7 @@ from pullback.ops.attention.heads import add_weighted, all_products, load_rows, 
 from pullback.ops.attention.problem import Problem, set_up
 from pullback.ops.attention.scores import Place, drop, dropout_gain, dropout_stream, exp_below, scores_from
 from pullback.ops.attention.tiles import Plan
-from pullback.ops.attention.visit import end_of_keys, first_edge_key, load_keys, own_tiles
+from pullback.ops.attention.visit import keys_to_walk, load_keys, own_tiles
 from pullback.runtime.matrices import Matrices, row_pointers
 
 # Starting from the lowest float, not -inf, spares a row with no key yet the NaN of -inf - -inf.
@@ -28,11 +28,10 @@ def forward_kernel(problem: Problem, out: Matrices, statistics: Matrices, TILES:
     indices, query = own_tiles(problem.sizes, problem.queries, TILES.queries, TILES.matrices, problem.causal)
     queries = query + tl.arange(0, TILES.queries)
     present = queries < problem.queries
-    end = end_of_keys(problem, query, TILES.queries)
 
     qs = [load_rows(problem.q, index, query, present, problem.qk_size) for index in indices]
     streams = [dropout_stream(problem, index) for index in indices]
-    edge_key = first_edge_key(problem, indices, end)
+    edge_key, end = keys_to_walk(problem, indices, query, TILES.queries, SKIP_PADDING=True)
     lowest = tl.full([TILES.queries], LOWEST, tl.float32)
     states = [(lowest, tl.zeros_like(lowest), zero_rows(TILES.queries, problem.v_size)) for _ in indices]
 

@@ -1,7 +1,7 @@
 """A call as the kernels see it: one tuple that all of them take, in which None or () switches a feature off."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
     biases: tuple[Matrices, ...]  # read in place on every tile
     masks: tuple[Matrices, ...]
     key_biases: tuple[Matrices, ...]  # the same for all queries, and read only on edge tiles; see visit.py
-    key_masks: tuple[Matrices, ...]
+    key_masks: tuple[Matrices, ...]  # the same for a group's heads too, so a hidden key is hidden from all its readers
     dropout: Dropout | None
     streams: Strides  # these number the matrices, each of which has a random stream of its own
     # The constants come last, as in Matrices.
@@ -75,8 +75,9 @@ class Setup(NamedTuple):
     def problem(self, staged: Sequence[Matrices]) -> Problem:
         """`staged` holds the copies of the biases that this `stages`."""
         call, axes, _ = self
-        biases, key_biases = _split_off_key_terms([bias for bias in call.biases if not self.stages(bias)], axes)
-        masks, key_masks = _split_off_key_terms(call.masks, axes)
+        in_place = [axes.term(bias) for bias in call.biases if not self.stages(bias)]
+        biases, key_biases = _partition(in_place, lambda bias: bias.row is BROADCAST)
+        masks, key_masks = _partition(map(axes.term, call.masks), lambda mask: mask.row is mask.batch[0] is BROADCAST)
         dropout = None
         if call.seed is not None:
             dropout = Dropout(call.seed, threshold_of(call.dropout), 1 / (1 - call.dropout))
@@ -113,7 +114,9 @@ def traits_of(call: Call, axes: Axes) -> Traits:
     return Traits(call.q.shape[-1], call.v.shape[-1], call.q.element_size(), pair_bytes, axes.shared > 1)
 
 
-def _split_off_key_terms(terms: Sequence[Tensor], axes: Axes) -> tuple[tuple[Matrices, ...], tuple[Matrices, ...]]:
-    described = [axes.term(term) for term in terms]
-    by_query = tuple(term for term in described if term.row is not BROADCAST)
-    return by_query, tuple(term for term in described if term.row is BROADCAST)
+def _partition(terms: Iterable[Matrices], test: Callable[[Matrices], bool]) -> list[tuple[Matrices, ...]]:
+    """Those that fail `test`, and those that pass."""
+    parts: list[tuple[Matrices, ...]] = [(), ()]
+    for term in terms:
+        parts[test(term)] += (term,)
+    return parts

@@ -21,7 +21,7 @@ def empty_row_terms(q: Tensor, tile: int) -> Tensor:
 @triton.jit
 def store_row_terms(buffer: Matrices, index: tl.tuple, query: tl.tensor, terms: RowTerms) -> None:
     for row in tl.static_range(3):
-        tl.store(row_pointers(buffer, index, row, query + tl.arange(0, terms.delta.shape[0])), terms[row])
+        tl.store(row_pointers(buffer, index, row, query + tl.arange(0, terms[row].shape[0])), terms[row])
 
 
 @triton.jit

@@ -24,7 +24,7 @@ class Place(NamedTuple):
     matrix: tl.tuple
     query: tl.tensor
     key: tl.tensor
-    edge_key: tl.tensor  # see visit.first_edge_key
+    edge_key: tl.tensor  # see visit.py
 
 
 class RowTerms(NamedTuple):
@@ -80,12 +80,11 @@ def scores_from(
     for n in tl.static_range(len(problem.biases)):
         scores += _load_term(problem.biases[n], problem, place, TILES, BY_KEY).to(tl.float32)
     if BY_KEY:
-        # These keys stay for the whole walk, so their terms leave the loop, and a branch would only cost registers.
-        # A key past the end needs no hiding: it reaches nothing but its own row of the results.
-        if len(problem.key_masks) + len(problem.key_biases) > 0:
-            scores = _apply_key_terms(scores, problem, place, TILES, BY_KEY)
+        # The loads leave the loop. A hidden key reaches only its own row of the results, which the kernel zeroes.
+        scores = _add_key_biases(scores, problem, place, TILES, BY_KEY)
     elif place.key + TILES.keys > place.edge_key:
-        scores = _apply_key_terms(scores, problem, place, TILES, BY_KEY)
+        scores = _add_key_biases(scores, problem, place, TILES, BY_KEY)
+        scores = tl.where(kept_keys(problem, place.matrix, place.key, TILES.keys)[None, :], scores, HIDDEN)
     if problem.causal and place.key + TILES.keys - 1 > last_key_of(problem, place.query):
         queries, keys = _positions(place, TILES, BY_KEY)
         scores = tl.where(keys <= last_key_of(problem, queries), scores, HIDDEN)
@@ -95,14 +94,14 @@ def scores_from(
 
 
 @triton.jit
-def _apply_key_terms(
+def _add_key_biases(
     scores: tl.tensor, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
     keys = place.key + tl.arange(0, TILES.keys)
     for n in tl.static_range(len(problem.key_biases)):
         bias = tl.load(row_pointers(problem.key_biases[n], place.matrix, 0, keys), keys < problem.keys, other=0)
         scores += along_keys(bias.to(tl.float32), BY_KEY)
-    return tl.where(along_keys(kept_keys(problem, place.matrix, place.key, TILES.keys), BY_KEY), scores, HIDDEN)
+    return scores
 
 
 @triton.jit

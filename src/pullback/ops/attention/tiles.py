@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from pullback.runtime.device import Gpu
@@ -13,18 +12,17 @@ Kernel = Literal["forward", "queries", "keys"]
 KERNELS: tuple[Kernel, ...] = ("forward", "queries", "keys")
 
 
-@dataclass(frozen=True)
-class Tiles:
+class Tiles(NamedTuple):
     queries: int
     keys: int
     matrices: int = 1  # how many a program takes for one load of their shared bias
     warps: int = 4
     stages: int = 3
-    registers: int | None = None  # a cap that lets one more program fit on a processor
+    registers: int = 0  # if not 0, a cap that lets one more program fit on a processor
 
-    @functools.cached_property
+    @property
     def options(self) -> dict[str, Any]:
-        cap = {} if self.registers is None else {"maxnreg": self.registers}
+        cap = {"maxnreg": self.registers} if self.registers else {}
         return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
     def grid(self, sizes: Sequence[int], length: int, tile: int) -> tuple[int]:
@@ -40,7 +38,7 @@ class Plan(NamedTuple):
     @property
     def bias(self) -> Tiles:
         """The bias kernel reads the queries kernel's strips and row terms, and its products fit where those do."""
-        return replace(self.queries, matrices=1, stages=1, registers=None)
+        return self.queries._replace(matrices=1, stages=1, registers=0)
 
     @property
     def block(self) -> int:
@@ -69,14 +67,23 @@ def part_widths(size: int) -> tuple[int, ...]:
     return (whole // 2, rest) if whole // 2 + rest < whole else (whole,)
 
 
-# By the widest head that each serves, and whether a bias is shared. For 16-bit inputs.
+# For 16-bit inputs on Hopper, by the widest head that each serves and what the scores read.
+# The tiles are (queries, keys, matrices, warps, stages, registers).
 _TUNED = {
-    (32, True): Plan(Tiles(64, 32, 2), Tiles(64, 32, 2), Tiles(32, 64, 2, registers=168)),
-    (32, False): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
-    (64, True): Plan(Tiles(64, 64), Tiles(64, 32, 2), Tiles(64, 64)),
-    (64, False): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
-    (128, False): Plan(Tiles(128, 64, warps=8), Tiles(128, 64, warps=8), Tiles(32, 64)),
-    (256, False): Plan(Tiles(64, 32), Tiles(64, 32), Tiles(32, 32, warps=8, stages=2)),
+    (32, "nothing"): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
+    (32, "shared"): Plan(Tiles(64, 64, 1, 4, 3, 128), Tiles(64, 32, 2, 4, 3, 128), Tiles(32, 64, 2, 4, 3, 168)),
+    (32, "own"): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
+    (48, "shared"): Plan(Tiles(128, 64, 1, 8, 3, 128), Tiles(128, 32, 2, 8, 3, 128), Tiles(32, 64, 1, 4, 3, 128)),
+    (64, "nothing"): Plan(Tiles(64, 64, 1, 4, 3, 128), Tiles(64, 64), Tiles(32, 64, 1, 4, 3, 168)),
+    (64, "shared"): Plan(Tiles(128, 64, 1, 8, 3, 128), Tiles(64, 32), Tiles(32, 64, 1, 4, 3, 168)),
+    (64, "own"): Plan(Tiles(128, 64, 1, 8, 3, 128), Tiles(64, 64, 1, 4, 4), Tiles(32, 64, 1, 4, 3, 168)),
+    (128, "nothing"): Plan(Tiles(64, 64), Tiles(128, 64, 1, 8), Tiles(32, 64)),
+    (128, "shared"): Plan(Tiles(128, 32, 1, 8), Tiles(128, 64, 1, 8), Tiles(32, 64)),
+    (128, "own"): Plan(Tiles(128, 32, 1, 8), Tiles(128, 64, 1, 8), Tiles(32, 64)),
+    **{
+        (256, terms): Plan(Tiles(128, 32, 1, 8), Tiles(64, 32), Tiles(32, 32, 1, 8))
+        for terms in ("nothing", "shared", "own")
+    },
 }
 
 
@@ -86,14 +93,15 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
         # Small and unequal, so that small tests cross every kind of tile boundary.
         matrices = 2 if traits.shared else 1
         return Plan(Tiles(32, 16, matrices), Tiles(32, 16, matrices), Tiles(16, 32, matrices))
-    width = max(32, next_power_of_two(max(traits.qk_size, traits.v_size)))
+    size = max(traits.qk_size, traits.v_size)
     if gpu.is_hopper and traits.itemsize == 2:
-        plan = _TUNED.get((width, traits.shared)) or _TUNED[width, False]
+        reads = "shared" if traits.shared else "own" if traits.pair_bytes else "nothing"
+        plan = next(plan for (widest, terms), plan in _TUNED.items() if size <= widest and terms == reads)
     else:
-        plan = _safe_plan(width * traits.itemsize, traits.itemsize)
+        plan = _safe_plan(next_power_of_two(size) * traits.itemsize, traits.itemsize)
     forward, queries, keys = (fit(tiles, kernel, traits, gpu) for kernel, tiles in zip(KERNELS, plan, strict=True))
     # The row terms are padded to the queries kernel's tiles; see row_terms.py.
-    return Plan(forward, queries, replace(keys, queries=min(keys.queries, queries.queries)))
+    return Plan(forward, queries, keys._replace(queries=min(keys.queries, queries.queries)))
 
 
 def _safe_plan(row_bytes: int, itemsize: int) -> Plan:
@@ -122,13 +130,13 @@ def fit(tiles: Tiles, kernel: Kernel, traits: Traits, gpu: Gpu) -> Tiles:
     """Give up what costs least until the tiles fit in shared memory."""
     while shared_memory(tiles, kernel, traits) > gpu.shared_memory:
         if tiles.matrices > 1:
-            tiles = replace(tiles, matrices=1)
+            tiles = tiles._replace(matrices=1)
         elif tiles.stages > 2 or (max(tiles.queries, tiles.keys) == 16 and tiles.stages > 1):
-            tiles = replace(tiles, stages=tiles.stages - 1)
+            tiles = tiles._replace(stages=tiles.stages - 1)
         elif tiles.keys > 16 and tiles.keys >= tiles.queries:
-            tiles = replace(tiles, keys=tiles.keys // 2)
+            tiles = tiles._replace(keys=tiles.keys // 2)
         elif tiles.queries > 16:
-            tiles = replace(tiles, queries=tiles.queries // 2)
+            tiles = tiles._replace(queries=tiles.queries // 2)
         else:
             break  # nothing is smaller, and the estimate errs high
     return tiles

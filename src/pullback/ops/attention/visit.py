@@ -1,7 +1,8 @@
 """Which tiles a program visits, and which of them lie on the edge.
 
 The *edge* starts at the first key that a key-only mask or bias touches, or else where the keys end. Tiles before it
-read none of those terms and check no bounds, so padding at the end of a sequence costs only the tiles that hold it.
+read none of those terms and check no bounds, so padding at the end of a sequence costs only the tile where it begins.
+Tiles above the causal diagonal, and those after the last key that is kept, are not visited.
 """
 
 import triton
@@ -35,6 +36,11 @@ def own_tiles(
 
 
 @triton.jit
+def is_repeat(indices: tl.tuple, PLACE: tl.constexpr) -> tl.tensor:
+    return PLACE > 0 and indices[PLACE][1] == indices[PLACE - 1][1]
+
+
+@triton.jit
 def last_key_of(problem: Problem, query: tl.tensor) -> tl.tensor:
     """The causal diagonal."""
     return query + (problem.keys - problem.queries if problem.causal == BOTTOM_RIGHT else 0)
@@ -42,45 +48,51 @@ def last_key_of(problem: Problem, query: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def end_of_keys(problem: Problem, query: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
-    """Where a tile of queries stops walking the keys.
+    """Past the last key that the causal mask leaves to a tile of queries."""
+    return tl.minimum(problem.keys, last_key_of(problem, query + QUERIES)) if problem.causal else problem.keys
 
-    Every walk takes at least one step, and says so: given a path around the loop, ptxas serialises the products in it.
+
+@triton.jit
+def keys_to_walk(
+    problem: Problem, indices: tl.tuple, query: tl.tensor, QUERIES: tl.constexpr, SKIP_PADDING: tl.constexpr
+) -> tl.tuple:
+    """Where the edge starts for a tile of queries, and where its walk ends.
+
+    Every walk takes at least one step, and says so: given a path around a loop, ptxas serialises the products in it.
     """
-    end = problem.keys
-    if problem.causal:
-        end = tl.maximum(tl.minimum(end, last_key_of(problem, query + QUERIES)), 1)
-    tl.assume(end > 0)
-    return end
-
-
-@triton.jit
-def start_of_queries(problem: Problem, key: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
-    """Where a tile of keys starts walking the queries. As above, it takes at least one step."""
-    start = 0
-    if problem.causal:
-        start = tl.minimum(tl.maximum(key - last_key_of(problem, 0), 0), problem.queries - 1) // QUERIES * QUERIES
-    tl.assume(problem.queries > start)
-    return start
-
-
-@triton.jit
-def first_edge_key(problem: Problem, indices: tl.tuple, end: tl.tensor) -> tl.tensor:
-    """The first key before `end` that a key-only mask hides or a key-only bias moves; else the number of keys."""
-    if len(problem.key_masks) + len(problem.key_biases) == 0:
-        return problem.keys
-    else:
-        first = tl.full([SCAN_STEP], problem.keys, tl.int32)
+    edge, end = problem.keys, end_of_keys(problem, query, QUERIES)
+    if len(problem.key_masks) + len(problem.key_biases) > 0:
+        first_touched = tl.full([SCAN_STEP], problem.keys, tl.int32)
+        last_kept = tl.full([SCAN_STEP], 0, tl.int32)
         for key in range(0, end, SCAN_STEP):
             keys = key + tl.arange(0, SCAN_STEP)
-            inside = keys < problem.keys
-            touched = tl.zeros([SCAN_STEP], tl.int1)
             for m in tl.static_range(len(indices)):
-                for n in tl.static_range(len(problem.key_masks)):
-                    touched |= tl.load(row_pointers(problem.key_masks[n], indices[m], 0, keys), inside, other=1) == 0
+                kept = kept_keys(problem, indices[m], key, SCAN_STEP)
+                touched = ~kept
                 for n in tl.static_range(len(problem.key_biases)):
-                    touched |= tl.load(row_pointers(problem.key_biases[n], indices[m], 0, keys), inside, other=0) != 0
-            first = tl.minimum(first, tl.where(touched, keys, problem.keys))
-        return tl.min(first, 0)
+                    touched |= tl.load(row_pointers(problem.key_biases[n], indices[m], 0, keys), kept, other=0) != 0
+                first_touched = tl.minimum(first_touched, tl.where(touched, keys, problem.keys))
+                last_kept = tl.where(kept, keys, last_kept)
+        edge = tl.min(first_touched, 0)
+        if SKIP_PADDING and len(problem.key_masks) > 0:
+            end = tl.minimum(end, tl.max(last_kept, 0) + 1)
+    end = tl.maximum(end, 1)
+    tl.assume(end > 0)
+    return edge, end
+
+
+@triton.jit
+def start_of_queries(problem: Problem, indices: tl.tuple, key: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """Where a tile of keys starts walking the queries. As above, it takes at least one step."""
+    start = tl.maximum(key - last_key_of(problem, 0), 0) if problem.causal else 0
+    if len(problem.key_masks) > 0:
+        kept = tl.full([TILES.keys], False, tl.int1)
+        for m in tl.static_range(len(indices)):
+            kept |= kept_keys(problem, indices[m], key, TILES.keys)
+        start = tl.where(tl.max(kept.to(tl.int32), 0) > 0, start, problem.queries)
+    start = tl.minimum(start, problem.queries - 1) // TILES.queries * TILES.queries
+    tl.assume(problem.queries > start)
+    return start
 
 
 @triton.jit

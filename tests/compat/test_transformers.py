@@ -1,0 +1,79 @@
+import copy
+
+import pytest
+import torch
+
+import pullback
+
+transformers = pytest.importorskip("transformers")
+pullback.compat.transformers.register()
+
+SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+T5 = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+
+
+def twins(auto, config, device):
+    models = [auto.from_config(copy.deepcopy(config), attn_implementation=name) for name in ("pullback", "eager")]
+    models[1].load_state_dict(models[0].state_dict())
+    return [model.to(device).eval() for model in models]
+
+
+def t5_twins(device):
+    return twins(transformers.AutoModelForSeq2SeqLM, transformers.T5Config(**T5, decoder_start_token_id=0), device)
+
+
+def padded_text(device, length=21, kept=13):
+    ids = torch.randint(2, 50, (2, length), device=device)
+    mask = torch.ones_like(ids)
+    mask[1, kept:] = 0
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def assert_same_loss_and_gradients(models, batch):
+    results = []
+    for model in models:
+        loss = model(**batch).loss
+        loss.backward()
+        results.append({"loss": loss, **{name: x.grad for name, x in model.named_parameters()}})
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("pads_decoder", [False, True])
+def test_t5(device, pads_decoder):
+    target = padded_text(device, 9, 5)
+    batch = padded_text(device) | {"labels": target["labels"]}
+    if pads_decoder:
+        batch["decoder_attention_mask"] = target["attention_mask"]
+    assert_same_loss_and_gradients(t5_twins(device), batch)
+
+
+def test_t5_generates_from_its_cache(device):
+    batch = padded_text(device)
+    del batch["labels"]
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    torch.testing.assert_close(*(model.generate(**batch, **options).logits for model in t5_twins(device)))
+
+
+@pytest.mark.parametrize("kept", [21, 13], ids=["unpadded", "padded"])
+@pytest.mark.parametrize("window", [None, 5])
+def test_causal_model_with_grouped_heads(device, kept, window):
+    config = transformers.MistralConfig(**SMALL, num_key_value_heads=1, sliding_window=window)
+    assert_same_loss_and_gradients(
+        twins(transformers.AutoModelForCausalLM, config, device), padded_text(device, kept=kept)
+    )
+
+
+def test_float_mask_gets_its_gradient_in_swin(device):
+    config = transformers.SwinConfig(
+        image_size=16, patch_size=2, embed_dim=16, depths=[2], num_heads=[2], window_size=4
+    )
+    batch = {"pixel_values": torch.randn(1, 3, 16, 16, device=device), "labels": torch.tensor([1], device=device)}
+    assert_same_loss_and_gradients(twins(transformers.AutoModelForImageClassification, config, device), batch)
+
+
+def test_what_is_unsupported_raises():
+    config = transformers.Gemma2Config(**SMALL, num_key_value_heads=2, head_dim=16)
+    with pytest.raises(NotImplementedError, match="softcap"):
+        twins(transformers.AutoModelForCausalLM, config, "cpu")[0](**padded_text("cpu"))
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        t5_twins("cpu")[0](**padded_text("cpu"), output_attentions=True)

@@ -1,0 +1,84 @@
+"""Compile launches for a GPU that is not there, and report what the kernels use.
+
+A stand-in driver answers for the GPU, and the launchers run unchanged on meta tensors. That needs a process in which
+Triton is not bound to the interpreter, so `compile_for` runs the launches in a fresh one.
+"""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from typing import NamedTuple
+
+# backend, architecture, threads in a warp, shared memory for one program
+TARGETS = {
+    "sm_80": ("cuda", 80, 32, 166912),
+    "sm_89": ("cuda", 89, 32, 101376),
+    "sm_90": ("cuda", 90, 32, 232448),
+    "sm_100": ("cuda", 100, 32, 232448),
+    "gfx942": ("hip", "gfx942", 64, 65536),
+}
+
+
+class Compiled(NamedTuple):
+    name: str
+    shared_memory: int
+    spilled_bytes: int
+    is_serialised: bool  # ptxas gave up on overlapping Hopper's asynchronous products, and waits after each
+
+
+def _inspect(kernel):
+    from triton import knobs
+
+    spilled, serialised = 0, False
+    if "cubin" in kernel.asm:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+            binary.write(kernel.asm["cubin"])
+            binary.flush()
+            command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary.name]
+            listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        spilled = int(re.search(r"STACK:(\d+)", listing)[1])
+        serialised = 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR")
+    return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised)
+
+
+def _compile(target, launch, arguments):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    *gpu, shared_memory = TARGETS[target]
+    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": 100}
+    driver = SimpleNamespace(
+        get_current_device=lambda: list(TARGETS).index(target),
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget(*gpu),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    triton.runtime.driver.set_active(driver)
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_without_launching(function, *args, warmup, **kwargs):
+        kernels.append(_inspect(run(function, *args, warmup=True, **kwargs)))
+
+    triton.JITFunction.run = compile_without_launching
+    try:
+        launch(**arguments)
+    finally:
+        triton.JITFunction.run = run
+    return kernels
+
+
+_process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def compile_for(target, launch, **arguments):
+    """The kernels of `launch(**arguments)`, after checking that each fits the target's shared memory."""
+    assert "TRITON_INTERPRET" not in os.environ
+    kernels = _process.submit(_compile, target, launch, arguments).result()
+    assert kernels
+    for kernel in kernels:
+        assert kernel.shared_memory <= TARGETS[target][-1], kernel
+    return kernels

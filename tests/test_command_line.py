@@ -1,0 +1,79 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pullback
+from pullback._cli import main
+from pullback.bench.attention import Attention
+from pullback.bench.run import run_all
+from pullback.bench.workloads import QUICK
+
+
+def run_python(code):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def test_info_names_the_path(device, capsys):
+    assert main(["info"]) == 0
+    has_kernels = torch.cuda.is_available() or "TRITON_INTERPRET" in os.environ
+    assert ("path      Triton kernels" in capsys.readouterr().out) == has_kernels
+
+
+def test_works_without_triton():
+    shown = run_python(
+        "import sys; sys.modules['triton'] = None\n"
+        "import torch, pullback._cli\n"
+        "q = torch.ones(1, 2, 4, requires_grad=True)\n"
+        "pullback.attention(q, q, q).sum().backward(); print(q.grad.sum().item())\n"
+        "pullback._cli.main(['info'])"
+    )
+    assert shown.startswith("8.0\n")
+    assert "triton    not installed" in shown
+
+
+def test_quick_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert main(["bench", "--quick", "--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.png")]) == 0
+    table, results = capsys.readouterr().out, json.loads((tmp_path / "r.json").read_text())["results"]
+    assert [result["workload"] for result in results] == list(QUICK)
+    for result in results:
+        ours, peer = result["measurements"]
+        assert result["speedup"] == pytest.approx(peer["step_ms"] / ours["step_ms"])
+        assert f"{ours['step_ms']:.3f}" in table
+    assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_wrong_results_are_not_timed(monkeypatch, capsys):
+    attention = pullback.attention
+    monkeypatch.setattr(pullback, "attention", lambda *tensors, **options: attention(*tensors, **options) * 1.1)
+    assert main(["bench", "--quick", "attention-causal"]) == 1
+    assert "out is wrong by" in capsys.readouterr().out
+
+
+def test_one_broken_workload_does_not_stop_the_others():
+    workloads = [Attention(name, (size, 1, 8, 8), with_flex=False) for name, size in (("broken", -1), ("fine", 2))]
+    broken, fine = run_all(workloads, torch.device("cpu"), jobs=2)
+    assert "negative dimension" in broken.ours.failure
+    assert fine.ours.step_ms > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--quick", "nope"], "unknown workload 'nope'"),
+        (["--quick", "--json", "missing/r.json"], "folder that exists"),
+        (["--quick", "--plot", "r.txt"], "must end in .png"),
+        (["--quick", "--jobs", "0"], "at least 1"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments])
+    assert message in capsys.readouterr().err
