@@ -10,7 +10,7 @@ import pkgutil
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import pullback.ops
 from pullback.ops.attention import autograd
@@ -22,6 +22,9 @@ KERNEL_PATH = pytest.param("gpu", marks=pytest.mark.gpu) if HAS_GPU else "interp
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
+if HAS_GPU:
+    # Each step of shrinking a failure would compile kernels of its own.
+    settings.register_profile("seeded", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 

@@ -5,7 +5,9 @@ import torch
 from pullback.ops.attention.call import Call, Cotangents, empty_gradients, empty_outputs
 
 
-def attention(size, dtype=torch.bfloat16, biases=(), masks=(), causal=0, dropout=0.0, kv_heads=4, deterministic=False):
+def attention(
+    size, length=512, dtype=torch.bfloat16, biases=(), masks=(), causal=0, dropout=0.0, kv_heads=4, deterministic=False
+):
     """`biases` and `masks` are names of shapes."""
     from pullback.ops.attention.backward import backward
     from pullback.ops.attention.forward import forward
@@ -13,11 +15,11 @@ def attention(size, dtype=torch.bfloat16, biases=(), masks=(), causal=0, dropout
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    shapes = {"shared": (1, 4, 512, 512), "own": (8, 4, 512, 512), "key": (8, 1, 1, 512)}
+    shapes = {"shared": (1, 4, length, length), "own": (8, 4, length, length), "key": (8, 1, 1, length)}
     call = Call(
-        empty(8, 4, 512, size),
-        empty(8, kv_heads, 512, size),
-        empty(8, kv_heads, 512, size),
+        empty(8, 4, length, size),
+        empty(8, kv_heads, length, size),
+        empty(8, kv_heads, length, size),
         [empty(*shapes[name], dtype=torch.float32 if len(biases) > 1 else dtype) for name in biases],
         [empty(*shapes[name], dtype=torch.bool) for name in masks],
         empty(2, dtype=torch.int64) if dropout else None,

@@ -5,7 +5,9 @@ import torch
 
 from pullback.runtime.random import draw_seed, random_words
 
-SIZE = 512
+SIZE = 1024
+# Among the ten million shifts tried, fair coins pass this in 999 runs of 1,000.
+LARGEST_BY_CHANCE = 6.5
 
 
 def signs(seed, stream=0, rate=0.5, start=0):
@@ -28,7 +30,7 @@ def test_no_pattern_within_a_stream(rate, start):
         x = signs(draw_seed("cpu"), rate=rate, start=start)
         assert (x.sum() / SIZE).abs() < 5
         assert max(x.sum(0).abs().max(), x.sum(1).abs().max()) / SIZE**0.5 < 5.5
-        assert largest_correlation(x, x) < 6
+        assert largest_correlation(x, x) < LARGEST_BY_CHANCE
         squares = x[::2, ::2] * x[1::2, ::2] * x[::2, 1::2] * x[1::2, 1::2]
         assert (squares.sum() / (SIZE / 2)).abs() < 5
 
@@ -37,4 +39,4 @@ def test_streams_and_seeds_are_unrelated():
     seed = draw_seed("cpu")
     neighbours = [signs(seed, 1), signs(seed, 2), *(signs(seed + step) for step in 1 - torch.eye(2, dtype=torch.int64))]
     for other in neighbours:
-        assert largest_correlation(signs(seed), other) < 6
+        assert largest_correlation(signs(seed), other) < LARGEST_BY_CHANCE

@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 USUAL = {
     "nothing": {"causal": 2},
     "shared": {"biases": ["shared"], "masks": ["key"]},
+    "short": {"biases": ["shared"], "length": 49},
     "own": {"biases": ["own"]},
 }
 EVERYTHING = {
@@ -23,7 +24,7 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("terms", USUAL)
-@pytest.mark.parametrize("size", [32, 48, 64, 128, 256])
+@pytest.mark.parametrize("size", [32, 64, *(pytest.param(n, marks=pytest.mark.sweep) for n in (48, 128, 256))])
 def test_hopper_plans_keep_their_pace(size, terms):
     for kernel in compile_for("sm_90", meta_launches.attention, size=size, **USUAL[terms]):
         assert not kernel.is_serialised, kernel
@@ -39,7 +40,9 @@ def test_safe_plans_barely_spill(target, size):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("size", "dtype"), [(256, torch.float16), (256, torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(256, torch.float16), pytest.param(256, torch.float32, marks=pytest.mark.sweep)], ids=str
+)
 def test_heaviest_calls_fit(target, size, dtype):
     names = {
         kernel.name for kernel in compile_for(target, meta_launches.attention, size=size, dtype=dtype, **EVERYTHING)

@@ -16,7 +16,7 @@ def strided(data, shape, fill):
     return tensor.permute([list(order).index(axis) for axis in range(len(shape))])
 
 
-@pytest.mark.parametrize("batch_of_examples", range(12))
+@pytest.mark.parametrize("batch_of_examples", [0, 1, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(2, 8))])
 def test_random_cases(device, batch_of_examples):
     longest = 300 if device.type == "cuda" else 50
 

@@ -9,8 +9,7 @@ import functools
 import itertools
 import multiprocessing
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -123,17 +122,18 @@ def main() -> None:
     with context.Manager() as manager, ProcessPoolExecutor(options.jobs, context) as pool:
         trials = list(itertools.chain.from_iterable(pool.map(trials_of, options.shapes or SHAPES)))
         outcomes = pool.map(functools.partial(_measure, turn=manager.Lock()), trials)
-        rankings = defaultdict(list)
-        for trial, outcome in zip(trials, tqdm(outcomes, total=len(trials), disable=None), strict=True):
-            tiles = getattr(trial.plan, trial.kernel)
-            if isinstance(outcome, str):
-                tqdm.write(f"{trial.shape}, {trial.kernel}, {tiles}: {outcome}")
-            else:
-                rankings[trial.shape, trial.kernel].append((outcome, tiles))
-    for (shape, kernel), timed in rankings.items():
-        print(f"{shape}, {kernel} kernel; shipped: {timed[0][0]:.3f} ms a pass")
-        for milliseconds, tiles in sorted(timed, key=lambda entry: entry[0])[: options.top]:
-            print(f"  {milliseconds:.3f}  {tiles}")
+        finished = zip(trials, tqdm(outcomes, total=len(trials), disable=None), strict=True)
+        for (shape, kernel), group in itertools.groupby(finished, lambda pair: pair[0][:2]):
+            tried = [(getattr(trial.plan, kernel), outcome) for trial, outcome in group]
+            tqdm.write(f"{shape}, {kernel} kernel, in ms for the whole pass:\n{_ranking(tried, options.top)}")
+
+
+def _ranking(tried: Sequence[tuple[Tiles, float | str]], top: int) -> str:
+    """The shipped tiles, which come first, then the fastest, then those that failed."""
+    fastest = sorted((pair for pair in tried[1:] if not isinstance(pair[1], str)), key=lambda pair: pair[1])[:top]
+    failed = [pair for pair in tried[1:] if isinstance(pair[1], str)]
+    lines = [f"  {x if isinstance(x, str) else round(x, 3)}  {tiles}" for tiles, x in (tried[0], *fastest, *failed)]
+    return "\n".join([f"{lines[0]} (shipped)", *lines[1:]])
 
 
 if __name__ == "__main__":

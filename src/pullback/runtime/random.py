@@ -21,7 +21,8 @@ def draw_seed(device: torch.device) -> torch.Tensor:
 
 def threshold_of(probability: float) -> int:
     """The top 31 bits of a word fall below this with `probability`."""
-    return min(round(probability * 2**31), 2**31 - 1)
+    # Odd, because Triton would compile anew for a multiple of 16.
+    return int(probability * 2**31) | 1
 
 
 def _scramble(word: torch.Tensor, key: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pullback.ops.attention.axes import Axes, Strides, axes_of
 from pullback.ops.attention.call import Call, is_pair_term, varies
-from pullback.ops.attention.tiles import Plan, Traits, plan_for
+from pullback.ops.attention.tiles import SHORT, Plan, Traits, plan_for
 from pullback.runtime.device import allows_tf32, current_gpu
 from pullback.runtime.matrices import BROADCAST, Matrices
 from pullback.runtime.random import threshold_of
@@ -111,7 +111,8 @@ def set_up(call: Call, plan: Plan | None = None) -> Setup:
 
 def traits_of(call: Call, axes: Axes) -> Traits:
     pair_bytes = sum(term.element_size() for term in (*call.biases, *call.masks) if is_pair_term(term))
-    return Traits(call.q.shape[-1], call.v.shape[-1], call.q.element_size(), pair_bytes, axes.shared > 1)
+    short = max(call.q.shape[-2], call.k.shape[-2]) <= SHORT
+    return Traits(call.q.shape[-1], call.v.shape[-1], call.q.element_size(), pair_bytes, axes.shared > 1, short)
 
 
 def _partition(terms: Iterable[Matrices], test: Callable[[Matrices], bool]) -> list[tuple[Matrices, ...]]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pullback.runtime.device import Gpu
 from pullback.runtime.sizes import ceil_div, next_power_of_two
 
+SHORT = 64
 Kernel = Literal["forward", "queries", "keys"]
 KERNELS: tuple[Kernel, ...] = ("forward", "queries", "keys")
 
@@ -47,13 +48,14 @@ class Plan(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """All that the choice depends on. Lengths are absent, so that a new one compiles nothing."""
+    """All that the choice depends on. Of the lengths it knows one bit, so that new ones compile nothing."""
 
     qk_size: int
     v_size: int
     itemsize: int
     pair_bytes: int  # bytes of bias and mask read for each score
     shared: bool  # whether neighbouring matrices share their pair biases
+    short: bool  # whether a matrix of scores is at most SHORT by SHORT
 
 
 def part_widths(size: int) -> tuple[int, ...]:
@@ -67,9 +69,12 @@ def part_widths(size: int) -> tuple[int, ...]:
     return (whole // 2, rest) if whole // 2 + rest < whole else (whole,)
 
 
-# For 16-bit inputs on Hopper, by the widest head that each serves and what the scores read.
+# For 16-bit inputs on Hopper, by the widest head that each serves and the kind of call; the first match wins.
+# A call is short, or its scores read nothing, a shared bias, or a bias or mask of their own.
 # The tiles are (queries, keys, matrices, warps, stages, registers).
 _TUNED = {
+    (32, "short"): Plan(Tiles(64, 32, 2), Tiles(64, 32, 2, 4, 3, 128), Tiles(32, 64, 2, 4, 3, 168)),
+    (128, "short"): Plan(Tiles(64, 32), Tiles(64, 32), Tiles(32, 64)),
     (32, "nothing"): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
     (32, "shared"): Plan(Tiles(64, 64, 1, 4, 3, 128), Tiles(64, 32, 2, 4, 3, 128), Tiles(32, 64, 2, 4, 3, 168)),
     (32, "own"): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
@@ -95,8 +100,8 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
         return Plan(Tiles(32, 16, matrices), Tiles(32, 16, matrices), Tiles(16, 32, matrices))
     size = max(traits.qk_size, traits.v_size)
     if gpu.is_hopper and traits.itemsize == 2:
-        reads = "shared" if traits.shared else "own" if traits.pair_bytes else "nothing"
-        plan = next(plan for (widest, terms), plan in _TUNED.items() if size <= widest and terms == reads)
+        kinds = ["shared" if traits.shared else "own" if traits.pair_bytes else "nothing"] + ["short"] * traits.short
+        plan = next(plan for (widest, kind), plan in _TUNED.items() if size <= widest and kind in kinds)
     else:
         plan = _safe_plan(next_power_of_two(size) * traits.itemsize, traits.itemsize)
     forward, queries, keys = (fit(tiles, kernel, traits, gpu) for kernel, tiles in zip(KERNELS, plan, strict=True))
@@ -128,6 +133,8 @@ def shared_memory(tiles: Tiles, kernel: Kernel, traits: Traits) -> int:
 
 def fit(tiles: Tiles, kernel: Kernel, traits: Traits, gpu: Gpu) -> Tiles:
     """Give up what costs least until the tiles fit in shared memory."""
+    if not traits.shared:
+        tiles = tiles._replace(matrices=1)
     while shared_memory(tiles, kernel, traits) > gpu.shared_memory:
         if tiles.matrices > 1:
             tiles = tiles._replace(matrices=1)

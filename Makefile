@@ -1,0 +1,30 @@
+# Each target makes the virtual environment that it needs.
+# For another torch: make test VENV=.venv-2.11 TORCH=torch==2.11.0
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch
+TESTS ?=
+
+.PHONY: run test lint
+
+run: $(VENV)/.installed
+	$(VENV)/bin/pullback bench --quick
+
+test: $(VENV)/.installed-dev
+	$(VENV)/bin/pytest -n auto --maxprocesses 8 $(TESTS)
+
+lint: $(VENV)/.installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --no-compile '$(TORCH)' -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --no-compile '$(TORCH)' -e '.[dev]'
+	touch $@ $(VENV)/.installed
