@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import make_qkv
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from pullback.functional import scaled_dot_product_attention
 
@@ -34,6 +35,15 @@ def test_matches_torch(device, shapes, options):
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         expected = run(F.scaled_dot_product_attention)
     torch.testing.assert_close(run(scaled_dot_product_attention), expected)
+
+
+@pytest.mark.parametrize(("make", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 2)])
+def test_causal_bias(make, diagonal):
+    q, k, v = make_qkv("cpu", (2, 2), 3, 5, dtype=torch.float32)
+    expected = F.scaled_dot_product_attention(q, k, v, torch.ones(3, 5, dtype=torch.bool).tril(diagonal))
+    torch.testing.assert_close(scaled_dot_product_attention(q, k, v, make(3, 5)), expected)
+    with pytest.raises(ValueError, match=r"attn_mask must be for lengths \(3, 5\)"):
+        scaled_dot_product_attention(q, k, v, make(3, 6))
 
 
 def test_bool_mask_with_causal(device):

@@ -1,11 +1,12 @@
 """Operators with the signatures of `torch.nn.functional`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pullback.ops.attention.api import attention, check_tensor, check_term
+from pullback.ops.attention.api import CausalArgument, as_number, attention, check_tensor, check_term, is_causal_bias
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -29,11 +30,15 @@ def scaled_dot_product_attention(
         check_tensor(name, tensor)
         if tensor.ndim < 2:
             raise ValueError(f"{name} must be [..., L, D], but got shape {list(tensor.shape)}")
+    dropout_p = as_number("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be in [0, 1], but got {dropout_p!r}")
     q, k, v = _broadcast(query, key, value, enable_gqa)
     bias = mask = None
-    if attn_mask is not None:
+    causal: CausalArgument = "top-left" if is_causal else False
+    if is_causal_bias(attn_mask):
+        causal = _alignment_of(attn_mask, q, k, is_causal)
+    elif attn_mask is not None:
         check_tensor("attn_mask", attn_mask)
         check_term("attn_mask", attn_mask, q, k)
         if attn_mask.dtype == torch.bool:
@@ -45,12 +50,19 @@ def scaled_dot_product_attention(
 
     drops_all = dropout_p == 1
     dropout = 0.0 if drops_all else dropout_p
-    out = attention(
-        q, k, v, bias=bias, mask=mask, causal="top-left" if is_causal else False, scale=scale, dropout=dropout
-    )
+    out = attention(q, k, v, bias=bias, mask=mask, causal=causal, scale=scale, dropout=dropout)
     if drops_all:
         out = out * 0
     return out.squeeze(0) if max(query.ndim, key.ndim, value.ndim) == 2 else out
+
+
+def _alignment_of(causal_bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> CausalArgument:
+    lengths = (causal_bias.seq_len_q, causal_bias.seq_len_kv)
+    if lengths != (q.shape[-2], k.shape[-2]):
+        raise ValueError(f"attn_mask must be for lengths {(q.shape[-2], k.shape[-2])}, but is for {lengths}")
+    if is_causal:
+        raise ValueError("is_causal must be False when attn_mask is a CausalBias")
+    return "top-left" if causal_bias.variant.name == "UPPER_LEFT" else True
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_upper_left
 
 import pullback
 
@@ -36,9 +37,13 @@ BAD_CALLS = [
     ({"mask": torch.zeros(5, 7)}, TypeError, "mask must be a bool tensor.* as bias"),
     ({"mask": torch.zeros(2, 7).bool()}, ValueError, "mask must broadcast"),
     ({"causal": "bottom"}, ValueError, 'causal must be False, True or "top-left"'),
-    ({"scale": math.nan}, ValueError, "scale must be a finite number"),
-    ({"scale": torch.tensor(1.0)}, ValueError, "scale must be a finite number"),
-    ({"dropout": 1.0}, ValueError, r"dropout must be a number in \[0, 1\)"),
+    ({"scale": math.nan}, ValueError, "scale must be finite in float32, but got nan"),
+    ({"scale": 1e40}, ValueError, "scale must be finite in float32"),
+    ({"scale": torch.tensor(1.0, requires_grad=True)}, TypeError, "scale must be a constant number"),
+    ({"dropout": None}, TypeError, "dropout must be a constant number"),
+    ({"return_lse": "no"}, TypeError, "return_lse must be a bool"),
+    ({"bias": causal_upper_left(5, 7)}, TypeError, "bias must hold values"),
+    ({"dropout": 1.0}, ValueError, r"dropout must be in \[0, 1\)"),
     ({"dropout": -0.1}, ValueError, "dropout must be"),
 ]
 

@@ -50,6 +50,11 @@ def test_bias_too_small_to_pad_is_read_in_place(kernel_device, monkeypatch):
     check_attention(*make_qkv(kernel_device, (2, 3), 5, size=8), bias=torch.randn(2, 1, 5, 5, device=kernel_device))
 
 
+def test_small_bias_is_summed_in_several_copies(kernel_device, monkeypatch):
+    monkeypatch.setattr("pullback.ops.attention.fragments.SMALL_BIAS_COPIES", 3)
+    check_attention(*make_qkv(kernel_device, (25, 1), 31, size=64), bias=torch.randn(31, 31, device=kernel_device))
+
+
 def test_three_biases_and_three_masks(device):
     shapes = [(2, 3, 1, 1, 37), (2, 1, 2, 37, 37), (2, 3, 2, 37, 37)]
     dtypes = [torch.float32, torch.float16, torch.float64]

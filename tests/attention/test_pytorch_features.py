@@ -1,5 +1,6 @@
 """Attention under the rest of PyTorch."""
 
+import numpy as np
 import pytest
 import torch
 from oracle import check_attention, make_qkv, padding_mask
@@ -12,6 +13,9 @@ import pullback
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    # The caches on disk would not notice a change to an operator's fake.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
 
 
 def test_gradcheck(device):
@@ -39,6 +43,31 @@ def test_compiled_with_swapped_axes(device):
     compiled = torch.compile(pullback.attention, fullgraph=True)
     mask = padding_mask(device, [19, 9], 19)
     check_attention(q, k, v, bias=biases, mask=mask, causal="top-left", with_lse=True, attention=compiled)
+
+
+def test_compiled_with_one_tensor_in_several_places(device):
+    x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((1, 2, 5, 8), (5, 5)))
+
+    def loss(x, bias):
+        return pullback.attention(x, x, x, bias=(bias, bias), scale=1 / np.sqrt(8)).square().sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, bias), (x, bias)) for f in (compiled, loss)))
+
+
+def test_numpy_and_tensor_scalars():
+    q, k, v = make_qkv("cpu", (1, 1), 5)
+    expected = pullback.attention(q, k, v, scale=0.5, causal=True)
+    for scale in (np.float32(0.5), torch.tensor(0.5)):
+        assert torch.equal(pullback.attention(q, k, v, scale=scale, causal=np.True_, dropout=np.int64(0)), expected)
+
+
+def test_a_layout_seen_before_takes_its_new_tensors(kernel_device):
+    """Launches are planned once for each layout. The first call here has q = k = v, and the last is misaligned."""
+    q, k, v = make_qkv(kernel_device, (2, 1), 20)
+    shifted = torch.randn(q.numel() + 1, device=kernel_device).half()[1:].view_as(q)
+    for inputs in ((q, q, q), (q, k, v), (v, shifted, k)):
+        check_attention(*inputs, bias=torch.randn(20, 20, device=kernel_device), dropout=0.1)
 
 
 def test_compiled_once_for_all_lengths(device):

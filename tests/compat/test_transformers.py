@@ -71,6 +71,29 @@ def test_float_mask_gets_its_gradient_in_swin(device):
     assert_same_loss_and_gradients(twins(transformers.AutoModelForImageClassification, config, device), batch)
 
 
+def test_padding_becomes_a_key_only_mask():
+    model, batch = t5_twins("cpu")[0], padded_text("cpu")
+    mask = transformers.masking_utils.create_bidirectional_mask(
+        model.config, torch.zeros(2, 21, 16), batch["attention_mask"]
+    )
+    assert mask.shape == (2, 1, 21, 21)
+    assert mask.stride(2) == 0
+
+
+def test_models_that_take_causality_from_the_mask():
+    umt5 = transformers.UMT5Config(**T5, decoder_start_token_id=0)
+    assert_same_loss_and_gradients(twins(transformers.AutoModelForSeq2SeqLM, umt5, "cpu"), padded_text("cpu", kept=21))
+    doge = transformers.DogeConfig(**SMALL)
+    assert_same_loss_and_gradients(twins(transformers.AutoModelForCausalLM, doge, "cpu"), padded_text("cpu", kept=21))
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "xglm", "mpt"])
+def test_models_outside_the_interface_are_refused(model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    with pytest.raises(ValueError, match='does not support attn_implementation="pullback"'), torch.device("meta"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="pullback")
+
+
 def test_what_is_unsupported_raises():
     config = transformers.Gemma2Config(**SMALL, num_key_value_heads=2, head_dim=16)
     with pytest.raises(NotImplementedError, match="softcap"):

@@ -16,20 +16,55 @@ _UNSUPPORTED = {
     "cache": "a paged cache",
     "head_mask": "a head mask",
 }
+# These rely on the mask for causality, though they claim to work without one.
+_NEED_A_CAUSAL_MASK = ("doge", "umt5")
 
 
 def register() -> None:
-    """Make `attn_implementation="pullback"` available to every model that uses transformers' attention interface."""
+    """Make `attn_implementation="pullback"` available. A model that cannot use it is refused when it is built."""
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface
-        from transformers.masking_utils import sdpa_mask
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
     except ImportError as error:
         raise ImportError("pullback.compat.transformers needs transformers 5.17 or later") from error
-
+    if "pullback" in AttentionInterface():
+        return
     AttentionInterface.register("pullback", _attend)
-    # Without a mask function, transformers drops the padding. This one gives a bool mask, sliding windows included,
-    # and leaves plain padding as an expanded view, which the kernels take for a key-only mask.
-    AttentionMaskInterface.register("pullback", sdpa_mask)
+    # Without a mask function, transformers drops the padding.
+    AttentionMaskInterface.register("pullback", _make_mask)
+
+    # transformers vets only its own implementations. A model that it would refuse for SDPA takes these masks for
+    # eager ones, and sees future tokens.
+    vet = PreTrainedModel.get_correct_attn_implementation
+
+    def vet_pullback_too(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> Any:
+        if requested_attention == "pullback" and not _takes_sdpa_masks(model):
+            raise ValueError(
+                f'{type(model).__name__} does not support attn_implementation="pullback", which needs '
+                "transformers' attention interface and its support for SDPA"
+            )
+        return vet(model, requested_attention, *args, **kwargs)
+
+    PreTrainedModel.get_correct_attn_implementation = vet_pullback_too
+
+
+def _takes_sdpa_masks(model: Any) -> bool:
+    library_classes = [cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")]
+    return model._supports_sdpa and all(
+        cls._can_set_attn_implementation() for cls in library_classes if hasattr(cls, "_can_set_attn_implementation")
+    )
+
+
+def _make_mask(*, q_length: int, **options: Any) -> Any:
+    """SDPA's bool mask, or None where the module's own causality says it all."""
+    from transformers.masking_utils import bidirectional_mask_function, sdpa_mask
+
+    if options.get("mask_function") is bidirectional_mask_function and options.get("attention_mask") is not None:
+        # Padding alone. One expanded row is a key-only mask, which costs less than asking the GPU if it is needed.
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return sdpa_mask(q_length=1, **options).expand(-1, -1, q_length, -1)
+    if getattr(options.get("config"), "model_type", None) in _NEED_A_CAUSAL_MASK:
+        options["allow_is_causal_skip"] = False
+    return sdpa_mask(q_length=q_length, **options)
 
 
 def _attend(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from pullback.runtime.random import draw_seed
 
 MAX_HEAD_SIZE = 256
 MAX_TERMS = 3
+MAX_SCALE = 3.4e38
 # Kernels count positions in 32 bits, and a tile may reach past the end.
 MAX_LENGTH = 2**30
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -83,17 +85,35 @@ def attention(
     q, k, v = _autocast("q", q), _autocast("k", k), _autocast("v", v)
     _check_qkv(q, k, v)
     biases, masks = _terms("bias", bias, q, k), _terms("mask", mask, q, k)
-    if scale is None:
-        scale = 1 / math.sqrt(q.shape[-1])
-    elif not _is_number(scale) or not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be a finite number or None, but got {scale!r}")
-    if not _is_number(dropout) or not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be a number in [0, 1), but got {dropout!r}")
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else as_number("scale", scale)
+    if not -MAX_SCALE < scale < MAX_SCALE:
+        raise ValueError(f"scale must be finite in float32, but got {scale}")
+    dropout = as_number("dropout", dropout)
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be in [0, 1), but got {dropout}")
+    if not isinstance(return_lse, (bool, np.bool_)):
+        raise TypeError(f"return_lse must be a bool, but got {type(return_lse).__name__}")
     alignment = _alignment(causal)
 
     seed = draw_seed(q.device) if dropout > 0 else None
-    out, lse = attend(Call(q, k, v, biases, masks, seed, alignment, float(scale), float(dropout)), return_lse)
+    out, lse = attend(Call(q, k, v, biases, masks, seed, alignment, scale, dropout), return_lse)
     return out if lse is None else (out, lse)
+
+
+def as_number(name: str, value: object) -> float:
+    """What torch takes for a number: Python's, NumPy's, or a constant CPU tensor with no axes."""
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, np.floating, np.integer)):
+        return float(value)
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # how torch.compile sees NumPy's numbers
+        return float(value)
+    if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not value.requires_grad:
+        return float(value)
+    raise TypeError(f"{name} must be a constant number on the host, but got {type(value).__name__}")
+
+
+def is_causal_bias(value: object) -> bool:
+    """torch's CausalBias passes for a float tensor, but holds no values. Importing its class would take seconds."""
+    return type(value).__name__ == "CausalBias"
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -101,10 +121,6 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, but got a {'nested' if value.is_nested else 'sparse'} one")
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and not isinstance(value, bool)
 
 
 def _autocast(name: str, tensor: Tensor) -> Tensor:
@@ -167,6 +183,8 @@ def _terms(kind: Literal["bias", "mask"], given: Terms, q: Tensor, k: Tensor) ->
 
 def check_term(name: str, term: Tensor, q: Tensor, k: Tensor) -> None:
     """Check the device and the shape of a bias or mask."""
+    if is_causal_bias(term):
+        raise TypeError(f"{name} must hold values, but got a CausalBias. Pass causal instead")
     _check_device(name, term, q)
     scores = (*q.shape[:-1], k.shape[-2])
     if term.ndim > q.ndim or not all(
@@ -185,7 +203,7 @@ def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
 
 
 def _alignment(causal: CausalArgument) -> int:
-    if isinstance(causal, bool):
+    if isinstance(causal, (bool, np.bool_)):
         return Causal.BOTTOM_RIGHT.value if causal else Causal.NONE.value
     if isinstance(causal, str) and causal == "top-left":
         return Causal.TOP_LEFT.value

@@ -119,5 +119,8 @@ def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     widen = interpreting() and call.q.is_cpu
     if widen:
         tensors = [x.float() if x is not None and x.dtype == torch.bfloat16 else x for x in tensors]
+    if torch.compiler.is_compiling():
+        # Given one tensor twice, Dynamo drops one of its gradients in silence (torch 2.11) or refuses the call.
+        tensors = [None if x is None else x.view_as(x) for x in tensors]
     out, lse = _Attention.apply((call.causal, call.scale, call.dropout), len(call.biases), return_lse, *tensors)
     return out.to(call.q.dtype) if widen else out, lse

@@ -6,7 +6,6 @@ then the rest. The inner axis is one that all pair biases share, where there is 
 a bias and its gradient in L2, and one program can take several matrices along it for one load of the bias.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +17,6 @@ from pullback.ops.attention.call import Call, matrix_shape, varies
 from pullback.runtime.matrices import BROADCAST, Matrices, Stride
 
 Strides = tuple[Stride, ...]
-ITEMSIZES = {size: tl.constexpr(size) for size in (1, 2, 4, 8)}
 
 
 class Axes(NamedTuple):
@@ -29,9 +27,16 @@ class Axes(NamedTuple):
 
     def matrices(self, tensor: Tensor) -> Matrices:
         """A tensor of shape `[..., H or Hkv or 1, rows, columns]`."""
-        strides, itemsize = (0, 0, *tensor.stride()), tensor.element_size()
-        batch = _batch_strides(self, tensor.shape[:-2], strides[2:-2], itemsize)
-        return Matrices(tensor, batch, strides[-2] * itemsize, strides[-1], ITEMSIZES[itemsize])
+        itemsize = tensor.element_size()
+        natural = _natural_strides(self.natural, tensor.shape[:-2], tensor.stride()[:-2])
+        batch = tuple(natural[axis] * itemsize or BROADCAST for axis in self.order)
+        row, column = (0, 0, *tensor.stride())[-2:]
+        return Matrices(tensor, batch, row * itemsize, column, tl.constexpr(itemsize))
+
+    def stacked(self, tensor: Tensor) -> Matrices:
+        """Several such tensors along a first axis, which comes first in an index too."""
+        first = self.matrices(tensor[0])
+        return first._replace(pointer=tensor, batch=(tensor.stride(0) * tensor.element_size(), *first.batch))
 
     def rows(self, tensor: Tensor) -> Matrices:
         """q, k, v or their like. Its row stride is compiled in when it is a constant of the model, such as D or H * D.
@@ -39,7 +44,9 @@ class Axes(NamedTuple):
         Addresses within a tile are then immediates, which frees the registers for one more program on a processor.
         A stride that spans a batch axis would compile anew for each batch size, and stays a variable.
         """
-        return self.matrices(tensor)._replace(row=_row_stride(tensor.shape, tensor.stride(), tensor.element_size()))
+        matrices, row = self.matrices(tensor), tensor.stride(-2)
+        spans_batch = any(varies(tensor, axis) and tensor.stride(axis) < row for axis in range(-tensor.ndim, -3))
+        return matrices if spans_batch or row == 0 else matrices._replace(row=tl.constexpr(matrices.row))
 
     def term(self, tensor: Tensor) -> Matrices:
         """A bias or mask, which may also broadcast along the queries and the keys."""
@@ -57,13 +64,9 @@ class Axes(NamedTuple):
 
 
 def axes_of(call: Call) -> Axes:
-    pair_biases = tuple(bias.shape[:-2] for bias in call.biases if min(matrix_shape(bias)) > 1)
-    return _arrange(call.q.shape[:-2], call.k.shape[-3], pair_biases)
-
-
-@functools.lru_cache(maxsize=1024)
-def _arrange(batch: Sequence[int], kv_heads: int, pair_biases: Sequence[Sequence[int]]) -> Axes:
-    natural = (*batch[:-1], kv_heads, batch[-1] // kv_heads)
+    *leading, heads = call.q.shape[:-2]
+    natural = (*leading, call.k.shape[-3], heads // call.k.shape[-3])
+    pair_biases = [bias.shape[:-2] for bias in call.biases if min(matrix_shape(bias)) > 1]
     group = len(natural) - 1
     others = list(reversed(range(group)))
     biases = [_natural_strides(natural, shape, [1] * len(shape)) for shape in pair_biases]
@@ -71,19 +74,6 @@ def _arrange(batch: Sequence[int], kv_heads: int, pair_biases: Sequence[Sequence
     inner = max(shared, key=natural.__getitem__, default=others[0])
     order = (group, inner, *(axis for axis in others if axis != inner))
     return Axes(natural, order, tuple(natural[axis] for axis in order), natural[inner] if shared else 1)
-
-
-@functools.lru_cache(maxsize=4096)
-def _batch_strides(axes: Axes, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Strides:
-    natural = _natural_strides(axes.natural, shape, strides)
-    return tuple(natural[axis] * itemsize or BROADCAST for axis in axes.order)
-
-
-@functools.lru_cache(maxsize=4096)
-def _row_stride(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Stride:
-    row = strides[-2]
-    spans_batch = any(size > 1 and 0 < stride < row for size, stride in zip(shape[:-3], strides, strict=False))
-    return row * itemsize if spans_batch or row == 0 else tl.constexpr(row * itemsize)
 
 
 def _natural_strides(natural: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> list[int]:

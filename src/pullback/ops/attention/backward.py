@@ -21,10 +21,11 @@ from pullback.ops.attention.backward_bias import sum_in_order
 from pullback.ops.attention.backward_keys import keys_kernel
 from pullback.ops.attention.backward_queries import PairGradients, Saved, queries_kernel
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads
-from pullback.ops.attention.fragments import stage, unstage, zero_sum
+from pullback.ops.attention.fragments import stage, unstage, zero_sums
 from pullback.ops.attention.problem import Setup, set_up
 from pullback.ops.attention.row_terms import empty_row_terms
 from pullback.ops.attention.tiles import Plan
+from pullback.runtime.script import Script, scripted
 
 
 class BiasGradients(NamedTuple):
@@ -40,47 +41,59 @@ class BiasGradients(NamedTuple):
 def backward(
     call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, plan: Plan | None = None
 ) -> None:
-    setup = set_up(call, plan)
-    _, axes, plan = setup
+    # The cotangent of a sum is one expanded number, which the kernels would load element by element.
+    dout = cotangents.out if cotangents.out.stride(-1) == 1 else cotangents.out.contiguous()
+    dlse = None if cotangents.lse is None else cotangents.lse.unsqueeze(-2)
+    _backward(call, outputs, dout, dlse, gradients, plan)
+
+
+@scripted
+def _backward(
+    script: Script,
+    call: Call,
+    outputs: Outputs,
+    dout: Tensor,
+    dlse: Tensor | None,
+    gradients: Gradients,
+    plan: Plan | None,
+) -> None:
+    setup = set_up(script, call, plan)
+    axes, plan = setup.axes, setup.plan
     dbiases = _sort(gradients.biases, setup)
     staged = [stage(bias, setup, plan.queries.queries, plan.keys.keys) for bias in call.biases if setup.stages(bias)]
     problem = setup.problem([upright for upright, _ in staged])
-    # The cotangent of a sum is one expanded number, which the kernels would load element by element.
-    dout = axes.rows(cotangents.out if cotangents.out.stride(-1) == 1 else cotangents.out.contiguous())
-    dlse = None if cotangents.lse is None else axes.matrices(cotangents.lse.unsqueeze(-2))
-    row_terms = axes.matrices(empty_row_terms(call.q, plan.queries.queries))
+    saved = Saved(
+        axes.rows(outputs.out),
+        axes.matrices(outputs.statistics),
+        axes.rows(dout),
+        None if dlse is None else axes.matrices(dlse),
+    )
+    row_terms = empty_row_terms(setup)
 
     if call.causal:
         for dbias in dbiases.stored:
-            dbias.zero_()  # the tiles above the diagonal are never visited
-    saved = Saved(axes.rows(outputs.out), axes.matrices(outputs.statistics), dout, dlse)
-    dpairs = PairGradients(tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sum(x, setup) for x in dbiases.atomic))
-    queries_kernel[plan.queries.grid(axes.sizes, problem.queries, plan.queries.queries)](
-        problem, saved, axes.rows(gradients.q), dpairs, row_terms, plan.queries, **plan.queries.options
+            script.call(Tensor.zero_, dbias)  # the tiles above the diagonal are never visited
+    dpairs = PairGradients(
+        tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sums(x, setup) for x in dbiases.atomic)
     )
-    for total, dbias in zip(dpairs.summed, dbiases.atomic, strict=True):
-        unstage(total, dbias, setup)
+    dq, tiles = axes.rows(gradients.q), plan.queries
+    programs = tiles.programs(axes.sizes, problem.queries, tiles.queries)
+    script.launch(queries_kernel, programs, problem, saved, dq, dpairs, row_terms, tiles, **tiles.options)
+    for sums, dbias in zip(dpairs.summed, dbiases.atomic, strict=True):
+        unstage(sums, dbias, setup)
     for dbias in dbiases.ordered:
-        sum_in_order(problem, dout, row_terms, dbias, setup)
+        sum_in_order(problem, saved.dout, row_terms, dbias, setup)
 
     problem = problem._replace(staged_biases=tuple(transposed for _, transposed in staged))
-    kv_sizes = (1, *axes.sizes[1:])
-    dk, dv, dkey_bias = axes.rows(gradients.k), axes.rows(gradients.v), None
-    if dbiases.by_key:
-        dkey_bias = axes.matrices(call.q.new_empty((*call.q.shape[:-2], 1, problem.keys), dtype=torch.float32))
-    keys_kernel[plan.keys.grid(kv_sizes, problem.keys, plan.keys.keys)](
-        problem, kv_sizes, dout, row_terms, dk, dv, dkey_bias, plan.keys, **plan.keys.options
-    )
-    if dkey_bias is not None:
-        for dbias in dbiases.by_key:
-            _reduce_into(dbias, dkey_bias.pointer, call)
-
+    key_sums = script.buffer((*call.q.shape[:-2], 1, problem.keys), torch.float32) if dbiases.by_key else None
+    results = (axes.rows(gradients.k), axes.rows(gradients.v), None if key_sums is None else axes.matrices(key_sums))
+    kv_sizes, tiles = (1, *axes.sizes[1:]), plan.keys
+    programs = tiles.programs(kv_sizes, problem.keys, tiles.keys)
+    script.launch(keys_kernel, programs, problem, kv_sizes, saved.dout, row_terms, *results, tiles, **tiles.options)
+    for dbias in dbiases.by_key:
+        script.call(_reduce_into, dbias, key_sums, call)
     for dbias in dbiases.by_row:
-        if cotangents.lse is None:
-            dbias.zero_()
-        else:
-            empty = outputs.statistics[..., 1, :] == -math.inf
-            _reduce_into(dbias, cotangents.lse.masked_fill(empty, 0).unsqueeze(-1), call)
+        script.call(_set_row_gradient, dbias, dlse, outputs.statistics, call)
 
 
 def _sort(dbiases: list[Tensor | None], setup: Setup) -> BiasGradients:
@@ -101,6 +114,13 @@ def _sort(dbiases: list[Tensor | None], setup: Setup) -> BiasGradients:
         else:
             kinds.ordered.append(dbias)
     return kinds
+
+
+def _set_row_gradient(dbias: Tensor, dlse: Tensor | None, statistics: Tensor, call: Call) -> None:
+    if dlse is None:
+        dbias.zero_()
+    else:
+        _reduce_into(dbias, dlse.masked_fill(statistics[..., 1:, :] == -math.inf, 0).mT, call)
 
 
 def _reduce_into(dbias: Tensor, parts: Tensor, call: Call) -> None:

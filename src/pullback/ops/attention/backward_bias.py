@@ -73,10 +73,13 @@ def sum_in_order(problem: Problem, dout: Matrices, row_terms: Matrices, dbias: T
     affordable = max(1, setup.call.q.numel() // dbias.numel())
     slices = min(shared_count, affordable, ceil_div(PROGRAMS_PER_PROCESSOR * current_gpu().processors, programs))
 
-    partial = dbias.new_empty((slices, *dbias.shape), dtype=torch.float32)
-    first = axes.matrices(partial[0])
-    partial_sums = first._replace(batch=(partial.stride(0) * partial.element_size(), *first.batch))
-    bias_kernel[(programs * slices,)](
-        problem, dout, row_terms, partial_sums, own_sizes, shared_sizes, shared_count, slices, tiles, **tiles.options
+    partial_sums = setup.script.buffer((slices, *dbias.shape), torch.float32)
+    operands = (problem, dout, row_terms, axes.stacked(partial_sums))
+    setup.script.launch(
+        bias_kernel, programs * slices, *operands, own_sizes, shared_sizes, shared_count, slices, tiles, **tiles.options
     )
-    dbias.copy_(partial[0] if slices == 1 else partial.sum(0))
+    setup.script.call(_add_slices, dbias, partial_sums)
+
+
+def _add_slices(dbias: Tensor, partial_sums: Tensor) -> None:
+    dbias.copy_(partial_sums[0] if len(partial_sums) == 1 else partial_sums.sum(0))

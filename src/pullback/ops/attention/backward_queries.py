@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from pullback.ops.attention.fragments import write_fragments
+from pullback.ops.attention.fragments import Sums, add_to_sums
 from pullback.ops.attention.heads import (
     add_weighted,
     all_products,
@@ -40,7 +40,7 @@ class Saved(NamedTuple):
 
 class PairGradients(NamedTuple):
     stored: tuple[Matrices, ...]
-    summed: tuple[Matrices, ...]  # fp32, in fragment order
+    summed: tuple[Sums, ...]
 
 
 @triton.jit
@@ -98,7 +98,7 @@ def queries_kernel(
         for n in tl.static_range(len(dbiases.stored)):
             store_tile(dbiases.stored[n], indices[0], query, key, shape, dpair)
         for n in tl.static_range(len(dbiases.summed)):
-            write_fragments(dbiases.summed[n], indices[0], (query, key), dpair, TILES.queries, ADD=True)
+            add_to_sums(dbiases.summed[n], indices[0], (query, key), dpair, indices[0][1] // TILES.matrices)
 
     for m in tl.static_range(len(indices)):
         if not is_repeat(indices, m):

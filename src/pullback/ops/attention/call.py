@@ -62,12 +62,8 @@ class Gradients(NamedTuple):
 
 def empty_outputs(call: Call) -> Outputs:
     q = call.q
-    shape = (*q.shape[:-2], 2, q.shape[-2])
-    # Rows start 16 bytes apart whatever the length, or Triton would compile for each alignment.
-    strides = [1, (q.shape[-2] + 3) // 4 * 4]
-    for size in reversed(shape[1:-1]):
-        strides.append(strides[-1] * size)
-    statistics = q.new_empty_strided(shape, strides[::-1], dtype=call.accumulator_dtype)
+    # Interleaved, so that fewer strides depend on the length, whose alignment Triton compiles for.
+    statistics = q.new_empty((*q.shape[:-1], 2), dtype=call.accumulator_dtype).mT
     return Outputs(_empty_rows_like(q, call.v.shape[-1]), statistics)
 
 

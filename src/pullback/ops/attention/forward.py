@@ -17,6 +17,7 @@ from pullback.ops.attention.scores import Place, drop, dropout_gain, dropout_str
 from pullback.ops.attention.tiles import Plan
 from pullback.ops.attention.visit import keys_to_walk, load_keys, own_tiles
 from pullback.runtime.matrices import Matrices, row_pointers
+from pullback.runtime.script import Script, scripted
 
 # Starting from the lowest float, not -inf, spares a row with no key yet the NaN of -inf - -inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -60,9 +61,11 @@ def forward_kernel(problem: Problem, out: Matrices, statistics: Matrices, TILES:
         tl.store(row_pointers(statistics, indices[m], 1, queries), tl.log(total), present)
 
 
-def forward(call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
-    setup = set_up(call, plan)
+@scripted
+def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
+    setup = set_up(script, call, plan)
     axes, tiles = setup.axes, setup.plan.forward
     problem = setup.problem([stage(bias, setup, tiles.queries)[0] for bias in call.biases if setup.stages(bias)])
-    grid = tiles.grid(axes.sizes, problem.queries, tiles.queries)
-    forward_kernel[grid](problem, axes.rows(outputs.out), axes.matrices(outputs.statistics), tiles, **tiles.options)
+    out, statistics = axes.rows(outputs.out), axes.matrices(outputs.statistics)
+    programs = tiles.programs(axes.sizes, problem.queries, tiles.queries)
+    script.launch(forward_kernel, programs, problem, out, statistics, tiles, **tiles.options)

@@ -12,6 +12,7 @@ walks it. It is padded with zeros to whole tiles, so no access needs a bounds ch
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -22,6 +23,17 @@ from pullback.ops.attention.call import varies
 from pullback.ops.attention.problem import Setup
 from pullback.runtime.matrices import Matrices, load_tile, start_of_row, store_tile, unravel
 from pullback.runtime.sizes import ceil_div, round_up
+
+# Atomic additions to one address take turns, and a small bias lies in too few slices of L2 to keep them all busy.
+SMALL_BIAS = 2**16  # elements of a matrix
+SMALL_BIAS_COPIES = 16
+
+
+class Sums(NamedTuple):
+    """fp32 accumulators for the gradient of a shared bias, whose total it is."""
+
+    stack: Matrices
+    copies: tl.constexpr
 
 
 @triton.jit
@@ -67,6 +79,12 @@ def write_fragments(
 
 
 @triton.jit
+def add_to_sums(sums: Sums, index: tl.tuple, corner: tl.tuple, tile: tl.tensor, bundle: tl.tensor) -> None:
+    """Neighbouring bundles of matrices add to different copies."""
+    write_fragments(sums.stack, (bundle % sums.copies,) + index, corner, tile, tile.shape[0], ADD=True)
+
+
+@triton.jit
 def _own_copy_tile(sizes: tl.tuple, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     tile, matrix = unravel(tl.program_id(0), (tl.cdiv(shape[1], WIDTH), tl.cdiv(shape[0], HEIGHT)))
     return unravel(matrix, sizes)[0], tile[1] * HEIGHT, tile[0] * WIDTH
@@ -85,10 +103,13 @@ def stage_kernel(
 
 @triton.jit
 def unstage_kernel(
-    total: Matrices, dbias: Matrices, sizes: tl.tuple, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    sums: Sums, dbias: Matrices, sizes: tl.tuple, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     index, row, column = _own_copy_tile(sizes, shape, HEIGHT, WIDTH)
-    store_tile(dbias, index, row, column, shape, load_fragments(total, index, (row, column), HEIGHT, WIDTH))
+    total = load_fragments(sums.stack, (0,) + index, (row, column), HEIGHT, WIDTH)
+    for copy in tl.static_range(1, sums.copies):
+        total += load_fragments(sums.stack, (copy,) + index, (row, column), HEIGHT, WIDTH)
+    store_tile(dbias, index, row, column, shape, total)
 
 
 def _padded(batch: Sequence[int], shape: Sequence[int], height: int, setup: Setup) -> tuple[int, ...]:
@@ -96,33 +117,35 @@ def _padded(batch: Sequence[int], shape: Sequence[int], height: int, setup: Setu
     return (*batch, rows // height, height * columns)
 
 
-def _grid(sizes: Sequence[int], shape: Sequence[int], height: int, width: int) -> tuple[int]:
-    return (math.prod(sizes) * ceil_div(shape[0], height) * ceil_div(shape[1], width),)
+def _programs(sizes: Sequence[int], shape: Sequence[int], height: int, width: int) -> int:
+    return math.prod(sizes) * ceil_div(shape[0], height) * ceil_div(shape[1], width)
 
 
 def stage(bias: Tensor, setup: Setup, *heights: int) -> tuple[Matrices, ...]:
     """A copy of a pair bias in strips of the first height and, given a second, one of its transpose in those."""
-    axes, block, shape = setup.axes, setup.plan.block, tuple(bias.shape[-2:])
+    script, axes, block, shape = setup.script, setup.axes, setup.plan.block, tuple(bias.shape[-2:])
     batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
     dtype = torch.float32 if bias.dtype == torch.float64 else bias.dtype
     copies = tuple(
-        axes.matrices(bias.new_empty(_padded(batch, oriented, height, setup), dtype=dtype))
+        axes.matrices(script.buffer(_padded(batch, oriented, height, setup), dtype))
         for oriented, height in zip((shape, shape[::-1]), heights, strict=False)
     )
     sizes = axes.sizes_of(copies[0])
-    stage_kernel[_grid(sizes, shape, block, block)](
-        axes.term(bias), copies, sizes, shape, block, heights, num_warps=4 if block <= 64 else 8
-    )
+    programs, warps = _programs(sizes, shape, block, block), 4 if block <= 64 else 8
+    script.launch(stage_kernel, programs, axes.term(bias), copies, sizes, shape, block, heights, num_warps=warps)
     return copies
 
 
-def zero_sum(dbias: Tensor, setup: Setup) -> Matrices:
-    """An fp32 accumulator for `dbias`, in the queries kernel's strips."""
+def zero_sums(dbias: Tensor, setup: Setup) -> Sums:
+    """Accumulators for `dbias`, in the queries kernel's strips."""
     shape = _padded(dbias.shape[:-2], dbias.shape[-2:], setup.plan.queries.queries, setup)
-    return setup.axes.matrices(dbias.new_zeros(shape, dtype=torch.float32))
+    affordable = SMALL_BIAS_COPIES * math.prod(shape) <= setup.call.q.numel() // 4
+    copies = SMALL_BIAS_COPIES if shape[-2] * shape[-1] < SMALL_BIAS and affordable else 1
+    stack = setup.script.buffer((copies, *shape), torch.float32, zeroed=True)
+    return Sums(setup.axes.stacked(stack), tl.constexpr(copies))
 
 
-def unstage(total: Matrices, dbias: Tensor, setup: Setup) -> None:
-    sizes, shape = setup.axes.sizes_of(total), tuple(dbias.shape[-2:])
-    tile = (setup.plan.queries.queries, min(setup.plan.block, 64))
-    unstage_kernel[_grid(sizes, shape, *tile)](total, setup.axes.matrices(dbias), sizes, shape, *tile)
+def unstage(sums: Sums, dbias: Tensor, setup: Setup) -> None:
+    target, shape = setup.axes.matrices(dbias), tuple(dbias.shape[-2:])
+    sizes, tile = setup.axes.sizes_of(target), (setup.plan.queries.queries, min(setup.plan.block, 64))
+    setup.script.launch(unstage_kernel, _programs(sizes, shape, *tile), sums, target, sizes, shape, *tile)

@@ -14,6 +14,7 @@ from pullback.ops.attention.tiles import SHORT, Plan, Traits, plan_for
 from pullback.runtime.device import allows_tf32, current_gpu
 from pullback.runtime.matrices import BROADCAST, Matrices
 from pullback.runtime.random import threshold_of
+from pullback.runtime.script import Script
 from pullback.runtime.sizes import round_up
 
 SMALL_PADDING = 2**20  # elements
@@ -48,8 +49,9 @@ class Problem(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What the launchers decide about a call."""
+    """What the launchers decide about a call, and the script that they write."""
 
+    script: Script
     call: Call
     axes: Axes
     plan: Plan
@@ -74,7 +76,7 @@ class Setup(NamedTuple):
 
     def problem(self, staged: Sequence[Matrices]) -> Problem:
         """`staged` holds the copies of the biases that this `stages`."""
-        call, axes, _ = self
+        call, axes = self.call, self.axes
         in_place = [axes.term(bias) for bias in call.biases if not self.stages(bias)]
         biases, key_biases = _partition(in_place, lambda bias: bias.row is BROADCAST)
         masks, key_masks = _partition(map(axes.term, call.masks), lambda mask: mask.row is mask.batch[0] is BROADCAST)
@@ -103,10 +105,10 @@ class Setup(NamedTuple):
         )
 
 
-def set_up(call: Call, plan: Plan | None = None) -> Setup:
+def set_up(script: Script, call: Call, plan: Plan | None) -> Setup:
     """The tuner passes a `plan` of its own."""
     axes = axes_of(call)
-    return Setup(call, axes, plan or plan_for(traits_of(call, axes), current_gpu()))
+    return Setup(script, call, axes, plan or plan_for(traits_of(call, axes), current_gpu()))
 
 
 def traits_of(call: Call, axes: Axes) -> Traits:

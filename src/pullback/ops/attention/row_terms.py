@@ -7,15 +7,17 @@ so they need no check for the end of the queries.
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from pullback.ops.attention.problem import Setup
 from pullback.ops.attention.scores import RowTerms
 from pullback.runtime.matrices import Matrices, row_pointers
 from pullback.runtime.sizes import round_up
 
 
-def empty_row_terms(q: Tensor, tile: int) -> Tensor:
-    return q.new_empty((*q.shape[:-2], 3, round_up(q.shape[-2], tile)), dtype=torch.float32)
+def empty_row_terms(setup: Setup) -> Matrices:
+    *batch, queries, _ = setup.call.q.shape
+    shape = (*batch, 3, round_up(queries, setup.plan.queries.queries))
+    return setup.axes.matrices(setup.script.buffer(shape, torch.float32))
 
 
 @triton.jit

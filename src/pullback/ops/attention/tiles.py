@@ -1,6 +1,5 @@
 """(problem, GPU) -> how each kernel is launched. `python -m pullback.bench.tune` informs the table."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -26,9 +25,9 @@ class Tiles(NamedTuple):
         cap = {"maxnreg": self.registers} if self.registers else {}
         return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
-    def grid(self, sizes: Sequence[int], length: int, tile: int) -> tuple[int]:
-        """One program for each tile along `length`, in each bundle of matrices."""
-        return (ceil_div(length, tile) * sizes[0] * ceil_div(sizes[1], self.matrices) * math.prod(sizes[2:]),)
+    def programs(self, sizes: Sequence[int], length: int, tile: int) -> int:
+        """One for each tile along `length`, in each bundle of matrices."""
+        return ceil_div(length, tile) * sizes[0] * ceil_div(sizes[1], self.matrices) * math.prod(sizes[2:])
 
 
 class Plan(NamedTuple):
@@ -92,7 +91,6 @@ _TUNED = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_for(traits: Traits, gpu: Gpu) -> Plan:
     if gpu.backend == "interpreter":
         # Small and unequal, so that small tests cross every kind of tile boundary.

@@ -1,0 +1,117 @@
+"""Launchers that decide once for each layout of their tensors, and replay from then on.
+
+Describing strides, choosing tiles and Triton's own dispatch take hundreds of microseconds a pass, which is more than
+many kernels do. None of that depends on the data. So a launcher sees only meta tensors, and writes a *script*: the
+buffers to allocate and the steps to take. Running the script puts the real tensors in their places.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Concatenate, ParamSpec, cast
+
+import torch
+from torch import Tensor
+
+from pullback.runtime.device import allows_tf32, current_gpu
+
+SCRIPTS_KEPT = 512  # for each launcher
+
+Arguments = ParamSpec("Arguments")
+Fill = Callable[[Sequence[Tensor]], Any]
+
+
+class Script:
+    def __init__(self) -> None:
+        self._stand_ins: list[Tensor] = []
+        self._buffers: list[tuple[Callable[..., Tensor], tuple[int, ...], torch.dtype]] = []
+        self._steps: list[tuple[Callable[..., object], Fill]] = []
+
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
+        """Scratch memory for one run."""
+        self._buffers.append((torch.zeros if zeroed else torch.empty, tuple(shape), dtype))
+        self._stand_ins.append(torch.empty(shape, dtype=dtype, device="meta"))
+        return self._stand_ins[-1]
+
+    def call(self, function: Callable[..., object], *arguments: object) -> None:
+        """A step in PyTorch. Its tensors, in tuples or not, are the launcher's arguments or buffers, never views."""
+        self._steps.append((function, self._filler(arguments)))
+
+    def launch(self, kernel: Any, programs: int, *arguments: object, **options: object) -> None:
+        """A step in Triton, with every argument of the kernel given by position."""
+        grid, launch_compiled = (programs, 1, 1), None
+
+        def launch(*filled: object) -> None:
+            nonlocal launch_compiled
+            if launch_compiled is not None:
+                launch_compiled(*filled)
+            elif (compiled := kernel[grid](*filled, **options)) is not None:  # the interpreter compiles nothing
+                launch_compiled = compiled[grid]
+
+        self.call(launch, *arguments)
+
+    def _filler(self, value: Any) -> Fill:
+        """A function from the real tensors to `value` with them in place of their stand-ins."""
+        if isinstance(value, Tensor):
+            return operator.itemgetter([id(tensor) for tensor in self._stand_ins].index(id(value)))
+        kind, template = type(value), list(value)
+        holes = [(place, self._filler(item)) for place, item in enumerate(value) if _holds_tensor(item)]
+
+        def fill(tensors: Sequence[Tensor]) -> Any:
+            items = template.copy()
+            for place, filler in holes:
+                items[place] = filler(tensors)
+            return tuple.__new__(kind, items)
+
+        return fill
+
+    def _stand_in(self, layout: Any) -> Any:
+        """Undo `_layout_of`, with meta tensors."""
+        if not isinstance(layout, tuple):
+            return layout
+        kind, *items = layout
+        if kind is not Tensor:
+            return tuple.__new__(kind, map(self._stand_in, items))
+        shape, strides, dtype, _ = items
+        self._stand_ins.append(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+        return self._stand_ins[-1]
+
+    def _run(self, tensors: list[Tensor], device: torch.device) -> None:
+        tensors += [allocate(shape, dtype=dtype, device=device) for allocate, shape, dtype in self._buffers]
+        for step, fill in self._steps:
+            step(*fill(tensors))
+
+
+def scripted(launcher: Callable[Concatenate[Script, Arguments], None]) -> Callable[Arguments, None]:
+    """Call `launcher` once for each layout of its positional arguments: tensors, plain values, and tuples of those."""
+
+    @functools.lru_cache(maxsize=SCRIPTS_KEPT)
+    def write(layout: Hashable, settings: Hashable) -> Script:
+        script = Script()
+        launcher(script, *script._stand_in(layout))  # type: ignore[call-arg]
+        return script
+
+    def run(*arguments: Any) -> None:
+        tensors: list[Tensor] = []
+        layout = _layout_of(arguments, tensors)
+        device = tensors[0].device
+        # All that a launcher may read besides its arguments.
+        settings = (device, current_gpu(), allows_tf32(), torch.are_deterministic_algorithms_enabled())
+        write(layout, settings)._run(tensors, device)
+
+    return cast("Callable[Arguments, None]", run)
+
+
+def _layout_of(value: Any, tensors: list[Tensor]) -> Hashable:
+    """Everything about `value` but its tensors' contents. Those tensors are appended to `tensors`."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        # Triton compiles for whether a pointer is aligned to 16 bytes.
+        return Tensor, value.shape, value.stride(), value.dtype, value.data_ptr() % 16 == 0
+    if isinstance(value, (tuple, list)):
+        return tuple if isinstance(value, list) else type(value), *[_layout_of(item, tensors) for item in value]
+    return value  # type: ignore[no-any-return]
+
+
+def _holds_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, tuple) and any(map(_holds_tensor, value)))
