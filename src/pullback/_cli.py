@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     bench.add_argument("--quick", action="store_true", help="small shapes beside plain PyTorch; needs no GPU")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="also draw them (.png, .svg or .pdf)")
-    bench.add_argument("--jobs", type=int, default=8, help="workloads to compile at once (default: 8)")
+    bench.add_argument("--jobs", type=int, default=9, help="workloads to compile at once (default: 9)")
     options = parser.parse_args(arguments)
 
     if options.command == "info":

@@ -96,7 +96,8 @@ def test_models_outside_the_interface_are_refused(model_type):
 
 def test_what_is_unsupported_raises():
     config = transformers.Gemma2Config(**SMALL, num_key_value_heads=2, head_dim=16)
-    with pytest.raises(NotImplementedError, match="softcap"):
+    # Later releases of transformers withdraw its support for SDPA, so there it is refused when it is built.
+    with pytest.raises((NotImplementedError, ValueError), match=r"Gemma2.*does not support"):
         twins(transformers.AutoModelForCausalLM, config, "cpu")[0](**padded_text("cpu"))
     with pytest.raises(NotImplementedError, match="output_attentions"):
         t5_twins("cpu")[0](**padded_text("cpu"), output_attentions=True)

@@ -27,6 +27,7 @@ class Case:
     flops: float = 0  # the least arithmetic, and the least memory traffic, of a step
     traffic: float = 0
     counts_host_time: bool = False
+    shows_memory: bool = True
 
 
 class Workload(Protocol):

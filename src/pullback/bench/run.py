@@ -1,8 +1,9 @@
 """Check every contender, then time it. Peers compile for minutes, so workloads do that in parallel processes."""
 
+import contextlib
 import multiprocessing
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from pullback.bench import timing
-from pullback.bench.case import Case, Measurement, Result, Workload
+from pullback.bench.case import OURS, Case, Contender, Measurement, Result, Workload
 
 
 def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int) -> list[Result]:
@@ -36,46 +37,43 @@ def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int) -> l
 def _run(workload: Workload, device: torch.device, all_compiled: Any, turn: Any) -> Result:
     try:
         case = workload.prepare(device)
-        measurements = _check(case, device)
+        measurements = [Measurement(contender.name, contender.is_peer) for contender in case.contenders]
+        for contender, measurement in zip(case.contenders, measurements, strict=True):
+            with _noting_failure(measurement, device):
+                contender.check()
     except Exception as error:
-        return Result(workload.name, [Measurement("pullback", is_peer=False, failure=_first_line(error))])
+        return Result(workload.name, [Measurement(OURS, is_peer=False, failure=_first_line(error))])
     finally:
         all_compiled.wait()
     with turn:
-        return _time(workload.name, case, measurements, device)
+        for contender, measurement in zip(case.contenders, measurements, strict=True):
+            if measurement.failure is None:
+                with _noting_failure(measurement, device):
+                    _measure(case, contender, measurement, device)
+        has_floor = device.type == "cuda" and case.traffic > 0
+        return Result(workload.name, measurements, timing.floor_ms(case.flops, case.traffic) if has_floor else None)
 
 
-def _check(case: Case, device: torch.device) -> list[Measurement]:
-    measurements = [Measurement(contender.name, contender.is_peer) for contender in case.contenders]
-    for contender, measurement in zip(case.contenders, measurements, strict=True):
-        try:
-            contender.check()
-        except Exception as error:  # a peer may refuse a workload in any way; the report says how
-            measurement.failure = _first_line(error)
-        _release(device)
-    return measurements
-
-
-def _time(name: str, case: Case, measurements: list[Measurement], device: torch.device) -> Result:
+def _measure(case: Case, contender: Contender, measurement: Measurement, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
-    for contender, measurement in zip(case.contenders, measurements, strict=True):
-        if measurement.failure is not None:
-            continue
-        measurement.forward_ms, measurement.step_ms = (
-            timing.device_ms(call) if on_gpu and not case.counts_host_time else timing.wall_ms(call, device)
-            for call in (contender.forward, contender.step)
-        )
-        if on_gpu:
-            measurement.scratch_mib, measurement.peak_mib = timing.memory_mib(contender.step)
-        _release(device)
-    return Result(name, measurements, timing.floor_ms(case.flops, case.traffic) if on_gpu and case.traffic else None)
+    measurement.forward_ms, measurement.step_ms = (
+        timing.device_ms(call) if on_gpu and not case.counts_host_time else timing.wall_ms(call, device)
+        for call in (contender.forward, contender.step)
+    )
+    if on_gpu and case.shows_memory:
+        measurement.scratch_mib, measurement.peak_mib = timing.memory_mib(contender.step)
 
 
-def _release(device: torch.device) -> None:
-    """Other processes share the GPU."""
+@contextlib.contextmanager
+def _noting_failure(measurement: Measurement, device: torch.device) -> Iterator[None]:
+    """A contender may refuse a workload, or run out of memory, in any way. The report says how."""
+    try:
+        yield
+    except Exception as error:
+        measurement.failure = _first_line(error)
     if device.type == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+        with contextlib.suppress(RuntimeError):  # a failure above may have left the context unusable
+            torch.cuda.empty_cache()  # other processes share the GPU
 
 
 def _first_line(error: Exception) -> str:

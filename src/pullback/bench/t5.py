@@ -1,5 +1,6 @@
-"""A whole T5-base step in transformers, on the host's clock."""
+"""A whole T5-base step in transformers, on the host's clock: launched from Python, or replayed as a CUDA graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,34 @@ import pullback
 from pullback.bench.case import OURS, Case, Contender, check_close
 
 
+class _Replays:
+    """Calls captured as CUDA graphs at their first use. Only the latest is kept, for each holds a step's memory."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Callable[[], object], torch.cuda.CUDAGraph] = {}
+
+    def of(self, call: Callable[[], object]) -> Callable[[], tuple[()]]:
+        def replay() -> tuple[()]:
+            if call not in self._graphs:
+                self._graphs.clear()
+                torch.cuda.empty_cache()
+                call()
+                self._graphs[call] = torch.cuda.CUDAGraph()
+                # transformers builds other masks during a capture, whose kernels are loaded then.
+                with torch.cuda.graph(self._graphs[call], capture_error_mode="relaxed"):
+                    call()
+            self._graphs[call].replay()
+            return ()
+
+        return replay
+
+
 @dataclass(frozen=True)
 class T5Step:
     """bf16, dropout 0.1, random weights. Half the rows are padded from `padded_from`."""
 
     name: str
+    graphed: bool = False
     batch: int = 16
     source_length: int = 1024
     padded_from: int = 900
@@ -37,6 +61,8 @@ class T5Step:
         kept = torch.ones_like(source)
         kept[::2, self.padded_from :] = 0
 
+        replays = _Replays()
+
         def contender(name: str, implementation: str) -> Contender:
             def run(implementation: str = implementation, samples: int = self.batch) -> Any:
                 # Each stack holds a copy of the config.
@@ -54,7 +80,8 @@ class T5Step:
                 finally:
                     model.train()
 
-            return Contender(name, run, step, check, is_peer=name != OURS)
+            calls = (replays.of(run), replays.of(step)) if self.graphed else (run, step)
+            return Contender(name, *calls, check, is_peer=name != OURS)
 
         contenders = [contender(OURS, "pullback"), contender("eager", "eager"), contender("SDPA", "sdpa")]
-        return Case(contenders, counts_host_time=True)
+        return Case(contenders, counts_host_time=True, shows_memory=not self.graphed)

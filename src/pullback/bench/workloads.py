@@ -18,6 +18,7 @@ FULL = _by_name(
     Attention("full-bias", (4, 16, 2048, 64), bias="full"),
     Attention("swin", (8192, 3, 49, 32), bias="shared"),
     T5Step("t5-base"),
+    T5Step("t5-base-graph", graphed=True),
 )
 
 QUICK = _by_name(
