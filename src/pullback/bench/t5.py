@@ -80,8 +80,9 @@ class T5Step:
                 finally:
                     model.train()
 
-            calls = (replays.of(run), replays.of(step)) if self.graphed else (run, step)
-            return Contender(name, *calls, check, is_peer=name != OURS)
+            if self.graphed:
+                return Contender(name, replays.of(run), replays.of(step), check, is_peer=name != OURS)
+            return Contender(name, run, step, check, is_peer=name != OURS)
 
         contenders = [contender(OURS, "pullback"), contender("eager", "eager"), contender("SDPA", "sdpa")]
         return Case(contenders, counts_host_time=True, shows_memory=not self.graphed)
