@@ -84,11 +84,8 @@ _TUNED = {
     (128, "nothing"): Plan(Tiles(64, 64), Tiles(128, 64, 1, 8), Tiles(32, 64)),
     (128, "shared"): Plan(Tiles(128, 32, 1, 8), Tiles(128, 64, 1, 8), Tiles(32, 64)),
     (128, "own"): Plan(Tiles(128, 32, 1, 8), Tiles(128, 64, 1, 8), Tiles(32, 64)),
-    **{
-        (256, terms): Plan(Tiles(128, 32, 1, 8), Tiles(64, 32), Tiles(32, 32, 1, 8))
-        for terms in ("nothing", "shared", "own")
-    },
 }
+_WIDEST = Plan(Tiles(128, 32, 1, 8), Tiles(64, 32), Tiles(32, 32, 1, 8))
 
 
 def plan_for(traits: Traits, gpu: Gpu) -> Plan:
@@ -99,7 +96,7 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
     size = max(traits.qk_size, traits.v_size)
     if gpu.is_hopper and traits.itemsize == 2:
         kinds = ["shared" if traits.shared else "own" if traits.pair_bytes else "nothing"] + ["short"] * traits.short
-        plan = next(plan for (widest, kind), plan in _TUNED.items() if size <= widest and kind in kinds)
+        plan = next((plan for (widest, kind), plan in _TUNED.items() if size <= widest and kind in kinds), _WIDEST)
     else:
         plan = _safe_plan(next_power_of_two(size) * traits.itemsize, traits.itemsize)
     forward, queries, keys = (fit(tiles, kernel, traits, gpu) for kernel, tiles in zip(KERNELS, plan, strict=True))
@@ -117,7 +114,7 @@ def _safe_plan(row_bytes: int, itemsize: int) -> Plan:
 
 
 def shared_memory(tiles: Tiles, kernel: Kernel, traits: Traits) -> int:
-    """An upper estimate, in bytes. The compile-only tests hold it to that."""
+    """An estimate in bytes that errs high. The compile-only tests check that the heaviest calls fit."""
     qk, v = (sum(part_widths(size)) * traits.itemsize for size in (traits.qk_size, traits.v_size))
     owned, walked = {
         "forward": (tiles.queries * qk, tiles.keys * (qk + v)),
