@@ -1,6 +1,7 @@
 """Check every contender, then time it. Peers compile for minutes, so workloads do that in parallel processes."""
 
 import contextlib
+import gc
 import multiprocessing
 import threading
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,10 @@ def _run(workload: Workload, device: torch.device, all_compiled: Any, turn: Any)
                 with _noting_failure(measurement, device):
                     _measure(case, contender, measurement, device)
         has_floor = device.type == "cuda" and case.traffic > 0
-        return Result(workload.name, measurements, timing.floor_ms(case.flops, case.traffic) if has_floor else None)
+        floor = timing.floor_ms(case.flops, case.traffic) if has_floor else None
+        del case, contender
+        _release(device)
+    return Result(workload.name, measurements, floor)
 
 
 def _measure(case: Case, contender: Contender, measurement: Measurement, device: torch.device) -> None:
@@ -71,9 +75,15 @@ def _noting_failure(measurement: Measurement, device: torch.device) -> Iterator[
         yield
     except Exception as error:
         measurement.failure = _first_line(error)
+    _release(device)
+
+
+def _release(device: torch.device) -> None:
+    """Other processes share the GPU's memory."""
     if device.type == "cuda":
-        with contextlib.suppress(RuntimeError):  # a failure above may have left the context unusable
-            torch.cuda.empty_cache()  # other processes share the GPU
+        gc.collect()
+        with contextlib.suppress(RuntimeError):  # a contender that failed may have left the context unusable
+            torch.cuda.empty_cache()
 
 
 def _first_line(error: Exception) -> str:

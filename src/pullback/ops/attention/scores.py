@@ -150,6 +150,9 @@ def pull_back(
     scores = scores_from(products, problem, place, TILES, BY_KEY)
     shifted = scores - along_queries(terms.largest, BY_KEY)
     weights = tl.exp2(shifted * LOG2_E - along_queries(terms.log2_total, BY_KEY))
-    dweights = drop(dweights, problem, place, stream, TILES, BY_KEY) * dropout_gain(problem)
-    dscores = weights * (dweights - along_queries(terms.delta, BY_KEY))
-    return drop(weights, problem, place, stream, TILES, BY_KEY), dscores
+    delta = along_queries(terms.delta, BY_KEY)
+    if problem.dropout is None:
+        return weights, weights * (dweights - delta)
+    else:
+        dropped = drop(weights, problem, place, stream, TILES, BY_KEY)
+        return dropped, dropped * (dweights * problem.dropout.gain) - weights * delta
