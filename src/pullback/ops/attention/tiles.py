@@ -99,6 +99,9 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
         plan = next((plan for (widest, kind), plan in _TUNED.items() if size <= widest and kind in kinds), _WIDEST)
     else:
         plan = _safe_plan(next_power_of_two(size) * traits.itemsize, traits.itemsize)
+    if gpu.backend == "hip":
+        # Triton 3.8 fails to compile this kernel's loop over grouped heads if it is pipelined and reads a mask.
+        plan = plan._replace(keys=plan.keys._replace(stages=1))
     forward, queries, keys = (fit(tiles, kernel, traits, gpu) for kernel, tiles in zip(KERNELS, plan, strict=True))
     # The row terms are padded to the queries kernel's tiles; see row_terms.py.
     return Plan(forward, queries, keys._replace(queries=min(keys.queries, queries.queries)))
