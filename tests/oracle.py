@@ -8,7 +8,7 @@ import pullback
 from pullback.runtime.random import draw_seed, random_words
 
 
-def assert_accurate(name, ours, plain, exact):
+def assert_accurate(name, ours, plain, exact, extra_floor=0.0):
     """Every element is within twice plain PyTorch's worst error in the same dtype, plus a rounding floor."""
     assert ours.shape == exact.shape, name
     assert ours.dtype == plain.dtype, name
@@ -17,7 +17,7 @@ def assert_accurate(name, ours, plain, exact):
     if finite.any():
         ours, plain, exact, epsilon = ours[finite], plain[finite], exact[finite], torch.finfo(ours.dtype).eps
         floor = (epsilon + 16 * torch.finfo(torch.float32).eps) * max(exact.abs().max().item(), 1)
-        allowed = 2 * (plain - exact).abs().max().item() + floor
+        allowed = 2 * (plain - exact).abs().max().item() + floor + extra_floor
         error = (ours - exact).abs().max().item()
         assert error <= allowed, f"{name} is wrong by {error:.3g}, where {allowed:.3g} is allowed"
 
@@ -59,7 +59,9 @@ def dropout_factors(q, k, rate):
     return (random_words(seed, streams, rows[:, None], columns).double() / 2**32 >= rate).double() / (1 - rate)
 
 
-def check_attention(q, k, v, *, bias=None, dropout=0.0, with_lse=False, attention=pullback.attention, **options):
+def check_attention(
+    q, k, v, *, bias=None, dropout=0.0, with_lse=False, allow_rounded_out=False, attention=pullback.attention, **options
+):
     """Hold the output, the log-sum-exp and every gradient to float64. Returns them by name."""
     inputs = (q, k, v, *as_tuple(bias))
     dout = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
@@ -80,9 +82,25 @@ def check_attention(q, k, v, *, bias=None, dropout=0.0, with_lse=False, attentio
 
     names = ["out", *["lse"] * with_lse, "dq", "dk", "dv", *(f"dbias{n}" for n in range(len(inputs) - 3))]
     results = run(ours)
-    for compared in zip(names, results, run(plain), run(plain, torch.float64), strict=True):
+    floors = [0.0] * len(names)
+    if allow_rounded_out:
+        floors[-len(inputs) :] = effect_of_rounded_out(plain, inputs, dout)
+    for compared in zip(names, results, run(plain), run(plain, torch.float64), floors, strict=True):
         assert_accurate(*compared)
     return dict(zip(names, results, strict=True))
+
+
+def effect_of_rounded_out(plain, inputs, dout):
+    """How far each gradient moves when sum(out * dout) is off by one rounding of out, as it is in the kernels.
+
+    That is the choice described under Accuracy in docs/attention.md. An error there acts as a cotangent of the
+    log-sum-exp. It stands out only where the true gradient cancels, as when a row has one key.
+    """
+    leaves = [x.detach().double().requires_grad_() for x in inputs]
+    out, lse = plain(*leaves[:3], bias=tuple(leaves[3:]))
+    error = torch.finfo(dout.dtype).eps * (out.detach() * dout).norm(dim=-1)
+    moves = torch.autograd.grad(lse, leaves, error * torch.randn_like(error).sign(), materialize_grads=True)
+    return [move.abs().max().item() for move in moves]
 
 
 def make_qkv(device, batch, queries, keys=None, size=16, v_size=None, kv_heads=None, dtype=torch.float16):

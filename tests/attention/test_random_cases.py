@@ -47,6 +47,7 @@ def test_random_cases(device, batch_of_examples):
             causal=data.draw(st.sampled_from([False, True, "top-left"])),
             dropout=data.draw(st.sampled_from([0.0, 0.3])),
             with_lse=data.draw(st.booleans()),
+            allow_rounded_out=True,
         )
 
     check()

@@ -63,7 +63,8 @@ def test_causal_model_with_grouped_heads(device, kept, window):
     )
 
 
-def test_float_mask_gets_its_gradient_in_swin(device):
+def test_float_mask_gets_its_gradient_in_swin(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # its TF32 would blur the patch embedding's gradient
     config = transformers.SwinConfig(
         image_size=16, patch_size=2, embed_dim=16, depths=[2], num_heads=[2], window_size=4
     )
