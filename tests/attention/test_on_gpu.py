@@ -11,6 +11,13 @@ import pullback
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def release_memory():
+    """Some of these take tens of GB, and other workers share the GPU."""
+    yield
+    torch.cuda.empty_cache()
+
+
 def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, device="cuda", dtype=dtype)
 
