@@ -16,16 +16,19 @@ class _Replays:
 
     def __init__(self) -> None:
         self._graphs: dict[Callable[[], object], torch.cuda.CUDAGraph] = {}
+        self._stream = torch.cuda.Stream()  # autograd remembers the warm-up's stream, so the capture shares it
 
     def of(self, call: Callable[[], object]) -> Callable[[], tuple[()]]:
         def replay() -> tuple[()]:
             if call not in self._graphs:
                 self._graphs.clear()
                 torch.cuda.empty_cache()
-                call()
+                torch.cuda.synchronize()
+                with torch.cuda.stream(self._stream):
+                    call()
                 self._graphs[call] = torch.cuda.CUDAGraph()
                 # transformers builds other masks during a capture, whose kernels are loaded then.
-                with torch.cuda.graph(self._graphs[call], capture_error_mode="relaxed"):
+                with torch.cuda.graph(self._graphs[call], stream=self._stream, capture_error_mode="relaxed"):
                     call()
             self._graphs[call].replay()
             return ()
@@ -61,7 +64,7 @@ class T5Step:
         kept = torch.ones_like(source)
         kept[::2, self.padded_from :] = 0
 
-        replays = _Replays()
+        replays = _Replays() if self.graphed else None
 
         def contender(name: str, implementation: str) -> Contender:
             def run(implementation: str = implementation, samples: int = self.batch) -> Any:
@@ -80,7 +83,7 @@ class T5Step:
                 finally:
                     model.train()
 
-            if self.graphed:
+            if replays is not None:
                 return Contender(name, replays.of(run), replays.of(step), check, is_peer=name != OURS)
             return Contender(name, run, step, check, is_peer=name != OURS)
 
