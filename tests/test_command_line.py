@@ -8,6 +8,7 @@ import torch
 
 import pullback
 from pullback._cli import main
+from pullback.bench import t5
 from pullback.bench.attention import Attention
 from pullback.bench.run import run_all
 from pullback.bench.workloads import QUICK
@@ -77,3 +78,14 @@ def test_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(["bench", *arguments])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+def test_t5_contenders_compute_the_same_model(monkeypatch, graphed):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(t5, "_Replays", lambda: None)  # the graphed workload's masks, with no GPU to capture on
+    workload = t5.T5Step("small", graphed, batch=2, source_length=8, padded_from=5, target_length=4, layers=1)
+    ours, *peers = workload.prepare(torch.device("cpu")).contenders
+    for peer in peers:
+        peer.check()
+    assert ours.forward().loss.isfinite()

@@ -64,13 +64,23 @@ class T5Step:
         kept = torch.ones_like(source)
         kept[::2, self.padded_from :] = 0
 
+        # transformers builds these with a copy from the host, which a graph cannot capture.
+        lowest = torch.finfo(torch.bfloat16).min
+        future = torch.full((1, 1, self.target_length, self.target_length), lowest, dtype=torch.bfloat16, device=device)
+        eager_masks = {
+            "attention_mask": (1 - kept[:, None, None, :]).bfloat16() * lowest,
+            "decoder_attention_mask": future.triu(1),
+        }
         replays = _Replays() if self.graphed else None
 
         def contender(name: str, implementation: str) -> Contender:
             def run(implementation: str = implementation, samples: int = self.batch) -> Any:
                 # Each stack holds a copy of the config.
                 model.encoder.config._attn_implementation = model.decoder.config._attn_implementation = implementation
-                return model(input_ids=source[:samples], attention_mask=kept[:samples], labels=labels[:samples])
+                masks = {"attention_mask": kept[:samples]}
+                if self.graphed and implementation == "eager":
+                    masks = {name: mask[:samples] for name, mask in eager_masks.items()}
+                return model(input_ids=source[:samples], labels=labels[:samples], **masks)
 
             def step() -> tuple[Tensor, ...]:
                 return torch.autograd.grad(run().loss, list(model.parameters()))
