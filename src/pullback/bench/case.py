@@ -75,3 +75,7 @@ def check_close(names: Sequence[str], results: Sequence[Tensor], expected: Seque
         error = float((result.detach().float() - truth.float()).abs().max() / truth.abs().max())
         if not error <= tolerance:
             raise ArithmeticError(f"{name} is wrong by {error:.2g} of its largest element")
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:160]

@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from pullback.bench import timing
-from pullback.bench.case import OURS, Case, Contender, Measurement, Result, Workload
+from pullback.bench.case import OURS, Case, Contender, Measurement, Result, Workload, first_line
 
 
 def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int) -> list[Result]:
@@ -43,7 +43,7 @@ def _run(workload: Workload, device: torch.device, all_compiled: Any, turn: Any)
             with _noting_failure(measurement, device):
                 contender.check()
     except Exception as error:
-        return Result(workload.name, [Measurement(OURS, is_peer=False, failure=_first_line(error))])
+        return Result(workload.name, [Measurement(OURS, is_peer=False, failure=first_line(error))])
     finally:
         all_compiled.wait()
     with turn:
@@ -74,7 +74,7 @@ def _noting_failure(measurement: Measurement, device: torch.device) -> Iterator[
     try:
         yield
     except Exception as error:
-        measurement.failure = _first_line(error)
+        measurement.failure = first_line(error)
     _release(device)
 
 
@@ -84,7 +84,3 @@ def _release(device: torch.device) -> None:
         gc.collect()
         with contextlib.suppress(RuntimeError):  # a contender that failed may have left the context unusable
             torch.cuda.empty_cache()
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:160]

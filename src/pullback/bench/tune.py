@@ -18,7 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pullback.bench.attention import Attention
-from pullback.bench.case import check_close
+from pullback.bench.case import check_close, first_line
 from pullback.bench.timing import device_ms
 from pullback.bench.workloads import FULL
 from pullback.ops.attention.axes import axes_of
@@ -95,7 +95,7 @@ def _measure(trial: Trial, turn: Any) -> float | str:
         results, expected = launch(), _launch(trial, None)
         check_close(["a result"] * len(results), results, expected, 2e-2)
     except Exception as error:  # tiles can fail in the compiler, at launch, or in their results
-        return f"{type(error).__name__}: {error}".splitlines()[0]
+        return first_line(error)
     with turn:
         return device_ms(launch, repeats=7)
 
