@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.ops.attention.api import CausalArgument, as_number, attention, check_tensor, check_term, is_causal_bias
+from pullback.ops.attention.api import CausalArgument, attention, check_term, is_causal_bias
+from pullback.runtime.arguments import as_number, check_tensor
 
 __all__ = ["scaled_dot_product_attention"]
 

@@ -28,6 +28,7 @@ class Case:
     traffic: float = 0
     counts_host_time: bool = False
     shows_memory: bool = True
+    recorded: Sequence["Measurement"] = ()  # stand-ins for peers that are not installed
 
 
 class Workload(Protocol):

@@ -53,6 +53,7 @@ def _run(workload: Workload, device: torch.device, all_compiled: Any, turn: Any)
                     _measure(case, contender, measurement, device)
         has_floor = device.type == "cuda" and case.traffic > 0
         floor = timing.floor_ms(case.flops, case.traffic) if has_floor else None
+        measurements += case.recorded
         del case, contender
         _release(device)
     return Result(workload.name, measurements, floor)

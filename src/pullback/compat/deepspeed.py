@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from pullback.ops.attention.api import attention, check_tensor, check_term
+from pullback.ops.attention.api import attention, check_term
+from pullback.runtime.arguments import check_tensor
 
 __all__ = ["DS4Sci_EvoformerAttention"]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pullback.ops.attention.autograd import attend
 from pullback.ops.attention.call import Call, Causal
+from pullback.runtime.arguments import FLOAT_DTYPES, as_flag, as_number, check_float_dtype, check_tensor
 from pullback.runtime.random import draw_seed
 
 MAX_HEAD_SIZE = 256
@@ -17,7 +18,6 @@ MAX_TERMS = 3
 MAX_SCALE = 3.4e38
 # Kernels count positions in 32 bits, and a tile may reach past the end.
 MAX_LENGTH = 2**30
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 Terms = Tensor | Sequence[Tensor | None] | None
 CausalArgument = bool | Literal["top-left"]
@@ -91,8 +91,7 @@ def attention(
     dropout = as_number("dropout", dropout)
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be in [0, 1), but got {dropout}")
-    if not isinstance(return_lse, (bool, np.bool_)):
-        raise TypeError(f"return_lse must be a bool, but got {type(return_lse).__name__}")
+    return_lse = as_flag("return_lse", return_lse)
     alignment = _alignment(causal)
 
     seed = draw_seed(q.device) if dropout > 0 else None
@@ -100,27 +99,9 @@ def attention(
     return out if lse is None else (out, lse)
 
 
-def as_number(name: str, value: object) -> float:
-    """What torch takes for a number: Python's, NumPy's, or a constant CPU tensor with no axes."""
-    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, np.floating, np.integer)):
-        return float(value)
-    if isinstance(value, np.ndarray) and value.ndim == 0:  # how torch.compile sees NumPy's numbers
-        return float(value)
-    if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not value.requires_grad:
-        return float(value)
-    raise TypeError(f"{name} must be a constant number on the host, but got {type(value).__name__}")
-
-
 def is_causal_bias(value: object) -> bool:
     """torch's CausalBias passes for a float tensor, but holds no values. Importing its class would take seconds."""
     return type(value).__name__ == "CausalBias"
-
-
-def check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
-    if value.is_nested or value.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, but got a {'nested' if value.is_nested else 'sparse'} one")
 
 
 def _autocast(name: str, tensor: Tensor) -> Tensor:
@@ -132,8 +113,7 @@ def _autocast(name: str, tensor: Tensor) -> Tensor:
 
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
-    if q.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"q must be float16, bfloat16, float32 or float64, but got {q.dtype}")
+    check_float_dtype("q", q.dtype)
     if q.ndim < 3:
         raise ValueError(f"q must be [..., H, Lq, D], but got shape {list(q.shape)}")
     for name, tensor in (("k", k), ("v", v)):

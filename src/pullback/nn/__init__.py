@@ -1,0 +1,5 @@
+"""Modules."""
+
+from pullback.nn._embedding import EmbeddingTables, Table
+
+__all__ = ["EmbeddingTables", "Table"]

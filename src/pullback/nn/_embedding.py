@@ -1,0 +1,205 @@
+"""`EmbeddingTables`: the module that owns the tables."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
+from pullback.ops.embedding.autograd import look_up
+from pullback.ops.embedding.bank import Bank
+from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Schema
+from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
+from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor
+
+FORMAT_VERSION = 1
+BAD_IDS = {"error": BadIds(reported=True), "skip": BadIds(reported=False)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """`rows` vectors of `dim` numbers. A `dtype` of None is the module's."""
+
+    rows: int
+    dim: int
+    pooling: Literal["sum", "mean", "none"] | None = "sum"
+    frozen: bool = False
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= as_integer("rows", self.rows) <= MAX_ROWS:
+            raise ValueError(f"rows must be 1 to {MAX_ROWS}, but got {self.rows}")
+        if not 1 <= as_integer("dim", self.dim) <= MAX_WIDTH:
+            raise ValueError(f"dim must be 1 to {MAX_WIDTH}, but got {self.dim}")
+        if self.pooling not in ("sum", "mean", "none", None):
+            raise ValueError(f'pooling must be "sum", "mean" or "none", but got {self.pooling!r}')
+        as_flag("frozen", self.frozen)
+        if self.dtype is not None:
+            check_float_dtype("dtype", self.dtype)
+
+
+class TableWeight(nn.Module):
+    """Holds one table's `weight`, so that it has the name that a `ModuleDict` of `EmbeddingBag` would give it."""
+
+    def __init__(self, table: Table, dtype: torch.dtype, device: torch.types.Device) -> None:
+        super().__init__()
+        values = torch.empty((table.rows, table.dim), dtype=table.dtype or dtype, device=device)
+        self.weight = nn.Parameter(values, requires_grad=not table.frozen)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)} x {self.weight.shape[1]}, {self.weight.dtype}"
+
+
+class _Weights:
+    """Reads the tables afresh at each call, for `to` and `load_state_dict` may replace them. It holds no cycle."""
+
+    def __init__(self, modules: Mapping[str, Any], names: Sequence[str]) -> None:
+        self._modules, self._names = modules, names
+
+    def __call__(self) -> list[Tensor]:
+        return [self._modules[name].weight for name in self._names]
+
+
+class EmbeddingTables(nn.Module):
+    """Many embedding tables, looked up in one launch. An optimizer from `pullback.optim` updates them in the backward.
+
+    Args:
+        tables: The tables by name. `self[name].weight` is a table's parameter, which starts from N(0, 1).
+        features: The name of each feature's table. By default each table has one feature.
+        dtype: Of the tables that name none.
+        output_dtype: By default the tables' dtype, or float32 if they differ.
+        bad_ids: An id outside its table is always left out. `"error"` also raises, and `"skip"` counts it.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        features: Sequence[str] | None = None,
+        dtype: torch.dtype = torch.float32,
+        output_dtype: torch.dtype | None = None,
+        device: torch.types.Device = None,
+        bad_ids: Literal["error", "skip"] = "error",
+    ) -> None:
+        super().__init__()
+        if not isinstance(bad_ids, str) or bad_ids not in BAD_IDS:
+            raise ValueError(f'bad_ids must be "error" or "skip", but got {bad_ids!r}')
+        check_float_dtype("dtype", dtype)
+        if output_dtype is not None:
+            check_float_dtype("output_dtype", output_dtype)
+        self.output_dtype = output_dtype
+        self._schema = _checked_schema(tables, features, BAD_IDS[bad_ids])
+        self._open_bank()
+        for name in tables:
+            if hasattr(self, name) or name == "format_version":
+                raise ValueError(f"a table cannot be named {name!r}, for the module has an attribute of that name")
+        for name, table in tables.items():
+            self.add_module(name, TableWeight(table, dtype, device))
+
+    def forward(
+        self,
+        ids: Tensor,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        batch_sizes: BatchSizes = None,
+    ) -> Tensor:
+        """Look up `B` samples of each of the `F` features.
+
+        Args:
+            ids: Flat, feature by feature, int32 or int64. Those after the last offset are ignored.
+            offsets: `F * B + 1` entries. Sample `b` of feature `f` is `ids[offsets[f*B + b] : offsets[f*B + b + 1]]`.
+            weights: A factor for each id. It is differentiable.
+            lengths: The `F * B` lengths of the bags, in place of `offsets`.
+            batch_sizes: A batch size for each feature, or a list of them for each (one a rank).
+
+        Returns:
+            `[B, the sum of the features' dims]`, or `[len(ids), dim]` without pooling. With pooling and `batch_sizes`
+            it is flat, in the order rank, feature, sample.
+        """
+        tables = self._bank.tables()
+        batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
+        dtype = self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
+        return look_up(self._bank, self._handle, self._anchor, batch, output_shape(self._schema, batch), dtype)
+
+    def __getitem__(self, name: str) -> TableWeight:
+        table = self._modules.get(name)
+        if not isinstance(table, TableWeight):
+            raise KeyError(f"there is no table {name!r}; the tables are {list(self._schema.names)}")
+        return table
+
+    def check_lookups(self) -> None:
+        """Wait for the lookups so far, and raise if one had a bad id or bad offsets that no call has raised yet."""
+        self._bank.faults.announce(wait=True)
+
+    def skipped_ids(self) -> dict[str, int]:
+        """How many bad ids each table has left out under `bad_ids="skip"`. It waits for the GPU."""
+        return dict(zip(self._schema.names, self._bank.faults.counts(), strict=True))
+
+    def _open_bank(self) -> None:
+        self._bank = Bank(self._schema, _Weights(self._modules, self._schema.names))
+        with torch.inference_mode(False):
+            self._handle = self._bank.new_handle()
+            self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has tables of its own, and no optimizer."""
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_bank", "_handle", "_anchor")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._open_bank()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """torch calls this before it loads any table, and would itself go on loading after a misfit."""
+        # Without a version, these are plain weights, such as those of a ModuleDict of EmbeddingBag.
+        check_format_version(state_dict.pop(f"{prefix}format_version", FORMAT_VERSION), FORMAT_VERSION)
+        for name, table in zip(self._schema.names, self._bank.tables(), strict=True):
+            if (key := f"{prefix}{name}.weight") in state_dict:
+                check_saved_tensor(key, state_dict[key], table.shape)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if strict and isinstance(state_dict, Mapping):
+            versioned = {"format_version": FORMAT_VERSION, **state_dict}
+            check_format_version(versioned["format_version"], FORMAT_VERSION)
+            check_keys("it", versioned, list(self.state_dict()))
+        return super().load_state_dict(state_dict, strict, assign)
+
+
+def _checked_schema(tables: Mapping[str, Table], features: Sequence[str] | None, bad_ids: BadIds) -> Schema:
+    if not isinstance(tables, Mapping):
+        raise TypeError(f"tables must be a dict from names to Table, but got {type(tables).__name__}")
+    if not tables:
+        raise ValueError("tables must hold at least one Table, but is empty")
+    for name, table in tables.items():
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(f"a table's name must be a string that is not empty and has no dot, but got {name!r}")
+        if not isinstance(table, Table):
+            raise TypeError(f"tables[{name!r}] must be a Table, but got {type(table).__name__}")
+    numbers = {name: number for number, name in enumerate(tables)}
+    features = list(tables) if features is None else features
+    if not isinstance(features, (list, tuple)) or not features:
+        raise TypeError(f"features must be a list that names a table for each feature, but got {features!r}")
+    for name in features:
+        if not isinstance(name, str) or name not in numbers:
+            raise ValueError(f"features must name tables among {list(tables)}, but got {name!r}")
+
+    rows, widths = (tuple(int(getattr(table, size)) for table in tables.values()) for size in ("rows", "dim"))
+    poolings = tuple(table.pooling or "none" for table in tables.values())
+    if "none" in poolings and (len(set(poolings)) > 1 or len(set(widths)) > 1):
+        raise ValueError(
+            'with pooling="none" the output is [len(ids), dim], so every table must have that pooling and one dim, '
+            f"but got poolings {list(poolings)} and dims {list(widths)}"
+        )
+    return Schema(tuple(tables), rows, widths, poolings, tuple(numbers[name] for name in features), bad_ids)

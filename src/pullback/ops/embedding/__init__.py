@@ -1,0 +1,1 @@
+"""Table-batched embeddings, with the optimizer fused into the backward."""

@@ -1,0 +1,133 @@
+"""The two operators, their fakes, and the autograd function that joins them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pullback.ops.embedding.bank import Bank, bank_of
+from pullback.ops.embedding.call import Batch, Pullback
+from pullback.ops.embedding.paths import path_for
+
+_BATCH = "Tensor ids, Tensor offsets, Tensor? weights, SymInt[] sizes"
+# Both do a little on the host at every call, which the graphs of torch.compile's "reduce-overhead" would skip.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library = torch.library.Library("pullback", "FRAGMENT")
+_library.define(
+    f"embedding_forward(Tensor handle, Tensor[] tables, SymInt[] shape, ScalarType dtype, {_BATCH}) -> Tensor", tags=_TAGS
+)
+# The handle stands for the tables and their states. Unless it is declared mutated, a compiler drops the update.
+_library.define(
+    f"embedding_backward(Tensor(a!) handle, Tensor gradient, bool updates, bool weights_wanted, {_BATCH}) -> Tensor",
+    tags=_TAGS,
+)
+
+
+def empty_output(handle: Tensor, tables: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *_: Any) -> Tensor:
+    return tables[0].new_empty(shape, dtype=dtype)
+
+
+def empty_weights_gradient(handle: Tensor, gradient: Tensor, updates: bool, wanted: bool, *batch: Any) -> Tensor:
+    weights = Batch(*batch).weights
+    return weights.new_empty(weights.shape) if wanted and weights is not None else gradient.new_empty(0)
+
+
+def _forward(handle: Tensor, tables: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *batch: Any) -> Tensor:
+    bank, out = bank_of(handle), empty_output(handle, tables, shape, dtype)
+    bank.faults.announce()
+    with path_for(bank, tables) as path:
+        path.forward(bank, tables, Batch(*batch), out)
+    return out
+
+
+def _backward(handle: Tensor, gradient: Tensor, updates: bool, weights_wanted: bool, *batch: Any) -> Tensor:
+    bank, pullback = bank_of(handle), Pullback(Batch(*batch), gradient)
+    dweights = empty_weights_gradient(handle, gradient, updates, weights_wanted, *batch)
+    if weights_wanted:
+        with path_for(bank, tables := bank.tables()) as path:
+            path.weights_gradient(bank, tables, pullback, dweights)
+    if updates and bank.optimizer is not None:
+        bank.optimizer.receive(bank, pullback)
+    return dweights
+
+
+_library.impl("embedding_forward", _forward, "CompositeExplicitAutograd")
+_library.impl("embedding_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("pullback::embedding_forward", empty_output, lib=_library)
+torch.library.register_fake("pullback::embedding_backward", empty_weights_gradient, lib=_library)
+
+
+def _refuse_second_derivative() -> None:
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise NotImplementedError("EmbeddingTables has no second derivative, so its backward refuses create_graph=True")
+
+
+class _FusedLookup(torch.autograd.Function):
+    """The tables are no inputs of this function. An empty `anchor` that needs a gradient makes its backward run."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor | None, weights: Tensor | None, ids: Tensor, offsets: Tensor, *rest: Any
+    ) -> Tensor:
+        sizes, handle, *_ = rest
+        ctx.sizes, ctx.handle, ctx.updates = sizes, handle, anchor is not None
+        ctx.save_for_backward(ids, offsets, weights)
+        out: Tensor = torch.ops.pullback.embedding_forward.default(*rest[1:], ids, offsets, weights, sizes)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        wanted = ctx.needs_input_grad[1]
+        dweights = torch.ops.pullback.embedding_backward.default(
+            ctx.handle, gradient, ctx.updates, wanted, *ctx.saved_tensors, ctx.sizes
+        )
+        return None, dweights if wanted else None, None, None, None, None, None, None, None
+
+
+class _SparseLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *tables: Tensor) -> Tensor:
+        handle, shape, dtype, batch = call
+        ctx.bank, ctx.sizes, ctx.tables = bank_of(handle), batch.sizes, tables
+        ctx.save_for_backward(batch.ids, batch.offsets, weights, *(tables if ctx.needs_input_grad[1] else ()))
+        out: Tensor = torch.ops.pullback.embedding_forward.default(handle, tables, shape, dtype, *batch)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        ids, offsets, weights, *_ = ctx.saved_tensors
+        pullback, tables = Pullback(Batch(ids, offsets, weights, ctx.sizes), gradient), ctx.tables
+        dweights = weights.new_empty(weights.shape) if ctx.needs_input_grad[1] else None
+        dtables: list[Tensor | None] = [None] * len(tables)
+        with path_for(ctx.bank, tables) as path:
+            if dweights is not None:
+                path.weights_gradient(ctx.bank, tables, pullback, dweights)
+            for number, rows, sums in path.row_gradients(ctx.bank, tables, pullback, ctx.needs_input_grad[2:]):
+                table = tables[number]
+                dtables[number] = torch.sparse_coo_tensor(
+                    rows[None], sums.to(table.dtype), table.shape, check_invariants=False, is_coalesced=True
+                )
+        return None, dweights, *dtables
+
+
+def look_up(
+    bank: Bank, handle: Tensor, anchor: Tensor, batch: Batch, shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """A differentiable lookup of a checked batch."""
+    tables = bank.tables()
+    trains = torch.is_grad_enabled() and any([table.requires_grad for table in tables])  # noqa: C419
+    out: Tensor
+    if trains and bank.optimizer is None:
+        sparse_lookup = _SparseLookup.apply
+        if torch.compiler.is_compiling():
+            sparse_lookup = torch.compiler.disable(sparse_lookup, reason="sparse gradients cannot be compiled")
+        out = sparse_lookup((handle, shape, dtype, batch), batch.weights, *tables)
+        return out
+    if torch.compiler.is_compiling():
+        tables = [table.detach() for table in tables]
+    ids, offsets, weights, sizes = batch
+    out = _FusedLookup.apply(anchor if trains else None, weights, ids, offsets, sizes, handle, tables, shape, dtype)
+    return out

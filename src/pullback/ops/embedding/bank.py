@@ -1,0 +1,65 @@
+"""All that the operators know of one set of tables. An operator's schema cannot carry it, so a handle stands for it."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pullback.ops.embedding.call import Pullback, Schema
+from pullback.ops.embedding.faults import Faults
+from pullback.runtime.arguments import check_float_dtype
+from pullback.runtime.uploads import Uploads
+
+_banks: "weakref.WeakValueDictionary[int, Bank]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Receiver(Protocol):
+    def receive(self, bank: "Bank", pullback: Pullback) -> None: ...
+
+
+class Bank:
+    def __init__(self, schema: Schema, tables: Callable[[], list[Tensor]]) -> None:
+        self.schema = schema
+        self.tables = tables
+        self.faults = Faults(schema)
+        self.uploads = Uploads()
+        self.optimizer: Receiver | None = None
+        self.checked: Hashable = None  # the fingerprint of the tables that last passed `check`
+
+    def new_handle(self) -> Tensor:
+        """A tensor, so that an operator can declare it mutated, and so that one compiled graph serves any bank."""
+        number = next(_numbers)
+        _banks[number] = self
+        handle = torch.tensor(number, device="cpu")
+        handle.bank = self  # type: ignore[attr-defined]  # a backward may outlive its module
+        return handle
+
+    def check(self, tables: Sequence[Tensor]) -> None:
+        """Kernels reach the tables by address, and a user may have put anything in a parameter's place."""
+        if (current := fingerprint(tables)) == self.checked:
+            return
+        first = tables[0]
+        for name, table, *shape in zip(self.schema.names, tables, self.schema.rows, self.schema.widths, strict=True):
+            check_float_dtype(f"table {name!r}", table.dtype)
+            if list(table.shape) != shape or not table.is_contiguous():
+                raise ValueError(
+                    f"table {name!r} must be a contiguous {shape}, but has shape {list(table.shape)} "
+                    f"and strides {list(table.stride())}"
+                )
+            if table.device != first.device:
+                raise ValueError(f"table {name!r} must be on {first.device} like the first, but is on {table.device}")
+            if (table.dtype == torch.float64) != (first.dtype == torch.float64):
+                raise TypeError(f"all tables or none must be float64, but got {first.dtype} and {table.dtype}")
+        self.checked = current
+
+
+def fingerprint(tensors: Sequence[Tensor]) -> Hashable:
+    return tuple([(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()) for tensor in tensors])
+
+
+def bank_of(handle: Tensor) -> Bank:
+    return _banks[int(handle)]

@@ -1,0 +1,105 @@
+"""What a set of tables is, what one lookup is given, and what one update is given."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pullback.ops.embedding.rules import Rule
+
+MAX_WIDTH = 4096
+MAX_ROWS = 2**32
+MAX_IDS = 2**30  # kernels count ids and bags in 32 bits, and a tile may reach past the end
+
+
+class BadIds(NamedTuple):
+    """What becomes of an id outside its table. One that is not reported is counted."""
+
+    reported: bool
+    reads_first_row: bool = False  # as FBGEMM does; otherwise the id is left out
+
+
+class Schema(NamedTuple):
+    """All that stays fixed for the life of the tables."""
+
+    names: tuple[str, ...]
+    rows: tuple[int, ...]
+    widths: tuple[int, ...]
+    poolings: tuple[str, ...]
+    features: tuple[int, ...]  # each feature's table
+    bad_ids: BadIds
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.poolings[0] != "none"
+
+    @property
+    def feature_widths(self) -> list[int]:
+        return [self.widths[table] for table in self.features]
+
+
+class Batch(NamedTuple):
+    """The checked arguments of a lookup."""
+
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+    sizes: Sequence[int]  # [feature][rank], flattened. Empty if the features share one batch size.
+
+    def contiguous(self) -> "Batch":
+        weights = None if self.weights is None else self.weights.contiguous()
+        return Batch(self.ids.contiguous(), self.offsets.contiguous(), weights, self.sizes)
+
+
+class Pullback(NamedTuple):
+    """A lookup, and the gradient of its output."""
+
+    batch: Batch
+    gradient: Tensor
+
+    @property
+    def is_empty(self) -> bool:
+        return self.batch.ids.numel() == 0 or self.gradient.numel() == 0
+
+
+class Update(NamedTuple):
+    """One step of an optimizer. Whatever may change between replays of a graph is a tensor on the tables' device."""
+
+    rule: Rule
+    states: Sequence[Sequence[Tensor] | None]  # for each table; None if it is frozen
+    values: Sequence[float]  # the rule's settings
+    max_gradient: float | None
+    max_norm: float | None
+    settings: Tensor  # max_gradient, max_norm, then the rule's settings
+    clock: Tensor  # the number of updates so far, and a word of scratch
+    seed: Tensor | None  # None rounds to nearest
+    factor: Tensor | None = None  # multiplies the gradient
+    veto: Tensor | None = None  # unless it is zero, nothing changes
+
+
+class Segment(NamedTuple):
+    """The bags of one feature and one rank."""
+
+    size: int
+    width: int
+    place: int  # where they start in the flat output
+
+
+def first_bags(schema: Schema, batch: Batch) -> list[int]:
+    """Where each feature's bags start, and where the last one's end."""
+    count = len(schema.features)
+    if not batch.sizes:
+        return [feature * ((len(batch.offsets) - 1) // count) for feature in range(count + 1)]
+    return list(itertools.accumulate(batch.sizes, initial=0))[:: len(batch.sizes) // count]
+
+
+def segments(schema: Schema, sizes: Sequence[int]) -> list[list[Segment]]:
+    """`[feature][rank]`. The output is ordered the other way: by rank, feature, sample."""
+    widths, ranks = schema.feature_widths, len(sizes) // len(schema.features)
+    found: list[list[Segment]] = [[] for _ in widths]
+    place = 0
+    for rank, (feature, width) in itertools.product(range(ranks), enumerate(widths)):
+        found[feature].append(Segment(sizes[feature * ranks + rank], width, place))
+        place += sizes[feature * ranks + rank] * width
+    return found

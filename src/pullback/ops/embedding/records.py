@@ -1,0 +1,130 @@
+"""Tables and features as integers on the device. Kernels find tables by address, so one launch serves any number.
+
+Every row of a table that is trained has a *key*: its id, plus the rows of the trained tables before it.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.embedding.call import Schema
+from pullback.ops.embedding.tiles import Kind
+from pullback.runtime.sizes import next_power_of_two
+from pullback.runtime.uploads import upload
+
+# A table's fields. The addresses of its optimizer states follow them.
+ADDRESS, ROWS, WIDTH, KIND, DTYPE, FIRST_KEY, END_KEY, STATES = map(tl.constexpr, range(8))
+# A feature's fields.
+TABLE, COLUMN, IS_MEAN = map(tl.constexpr, range(3))
+
+DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+class Layout(NamedTuple):
+    """What kernels are compiled for."""
+
+    table_slots: int  # the tables, rounded up to a power of two
+    features: int
+    alignment: int  # in elements: every row of a table, an output or a gradient starts at a multiple
+    is_pooled: bool
+    reports_bad_ids: bool
+    reads_first_row: bool
+
+
+class Records(NamedTuple):
+    tables: Tensor  # [field, table]
+    features: Tensor  # [field, feature]
+
+
+class Description(NamedTuple):
+    records: Records
+    layout: Layout
+    kinds: list[Kind]
+    table_kinds: list[int]
+    dtypes: tuple[tl.dtype, ...]
+    first_keys: list[int]  # and last, a key that no row has
+
+
+def describe(
+    schema: Schema, tables: Sequence[Tensor], states: Sequence[Sequence[Tensor] | None], widest_vector: int
+) -> Description:
+    """A table whose states are None gets no keys."""
+    own_kinds = [Kind(next_power_of_two(table.shape[1]), DTYPES[table.dtype]) for table in tables]
+    kinds = sorted(set(own_kinds), key=lambda kind: (kind.columns, kind.dtype.name))
+    table_kinds = [kinds.index(kind) for kind in own_kinds]
+    dtypes = tuple(dict.fromkeys(kind.dtype for kind in kinds))
+    key_counts = [0 if own is None else len(table) for table, own in zip(tables, states, strict=True)]
+    first_keys = list(itertools.accumulate(key_counts, initial=0))
+
+    fields = [
+        [table.data_ptr() for table in tables],
+        [len(table) for table in tables],
+        list(schema.widths),
+        table_kinds,
+        [dtypes.index(kind.dtype) for kind in own_kinds],
+        first_keys[:-1],
+        first_keys[1:],
+        *map(list, itertools.zip_longest(*([state.data_ptr() for state in own or ()] for own in states), fillvalue=0)),
+    ]
+    slots = next_power_of_two(len(tables))
+    padding = [first_keys[-1]] * (slots - len(tables))  # only END_KEY is read there
+    features = [
+        schema.features,
+        list(itertools.accumulate(schema.feature_widths[:-1], initial=0)),
+        [schema.poolings[table] == "mean" for table in schema.features],
+    ]
+    device = tables[0].device
+    records = Records(upload([field + padding for field in fields], device), upload(features, device))
+
+    addressed = [*tables, *(state for own in states for state in own or ())]
+    alignment = math.gcd(widest_vector, *schema.widths, *(x.data_ptr() // x.itemsize for x in addressed))
+    layout = Layout(slots, len(schema.features), alignment, schema.is_pooled, *schema.bad_ids)
+    return Description(records, layout, kinds, table_kinds, dtypes, first_keys)
+
+
+@triton.jit
+def of_table(records: Records, FIELD: tl.constexpr, table: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    return tl.load(records.tables + FIELD * LAYOUT.table_slots + table)
+
+
+@triton.jit
+def of_feature(records: Records, FIELD: tl.constexpr, feature: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    return tl.load(records.features + FIELD * LAYOUT.features + feature).to(tl.int32)
+
+
+@triton.jit
+def aligned(count: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Tell the compiler that a count of elements is a multiple of the alignment, so that it loads vectors."""
+    ALIGNMENT: tl.constexpr = LAYOUT.alignment
+    return tl.multiple_of(count & -ALIGNMENT, ALIGNMENT)  # a hint on the argument itself would be lost
+
+
+@triton.jit
+def width_of(records: Records, table: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    return aligned(of_table(records, WIDTH, table, LAYOUT).to(tl.int32), LAYOUT)
+
+
+@triton.jit
+def row_start(row: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Both factors fit in 32 bits, which makes this one instruction."""
+    return row.to(tl.uint32).to(tl.int64) * width.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def pointer_of(
+    records: Records, FIELD: tl.constexpr, table: tl.tensor, TYPE: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    BYTES: tl.constexpr = LAYOUT.alignment * TYPE.primitive_bitwidth // 8
+    return tl.multiple_of(of_table(records, FIELD, table, LAYOUT).to(tl.pointer_type(TYPE)), BYTES)
+
+
+@triton.jit
+def table_of_key(records: Records, key: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    SLOTS: tl.constexpr = LAYOUT.table_slots
+    return tl.sum((of_table(records, END_KEY, tl.arange(0, SLOTS), LAYOUT) <= key).to(tl.int32))

@@ -1,0 +1,160 @@
+"""The specification and the CPU path, in PyTorch operators. It reads ids on the host, and raises for bad ones at once."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pullback.ops.embedding.bank import Bank
+from pullback.ops.embedding.call import Batch, Pullback, Schema, Update, first_bags, segments
+from pullback.ops.embedding.faults import announce_id, bad_offsets
+from pullback.ops.embedding.rounding import round_stochastically
+from pullback.ops.embedding.rules import norm
+
+ELEMENTS_AT_ONCE = 2**20
+
+
+class Entries(NamedTuple):
+    """The ids of one feature that name a row."""
+
+    positions: Tensor  # in the batch's ids
+    rows: Tensor
+    targets: Tensor  # in the feature's part of the output
+    shares: Tensor  # 1, or 1 / the bag's length
+    weights: Tensor
+
+    def pieces(self, width: int) -> Iterator["Entries"]:
+        return map(Entries._make, zip(*(field.split(ELEMENTS_AT_ONCE // width) for field in self), strict=True))
+
+
+class Feature(NamedTuple):
+    table: int
+    entries: Entries
+    parts: list[Tensor]  # views of the output or its gradient, which together are [targets, width]
+    bad_ids: Tensor
+
+    @property
+    def whole(self) -> Tensor:
+        return self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)
+
+
+def _sum_dtype(table: Tensor) -> torch.dtype:
+    return torch.promote_types(table.dtype, torch.float32)
+
+
+def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> Iterator[Feature]:
+    offsets, bounds = batch.offsets.long(), first_bags(schema, batch)
+    lengths = offsets.diff()
+    is_bad = (offsets[:-1] < 0) | (offsets[:-1] > offsets[1:]) | (offsets[1:] > len(batch.ids))
+    if is_bad.any():
+        raise bad_offsets(int(is_bad.nonzero()[0]))
+    starts = offsets[bounds].clamp(0, len(batch.ids)).tolist()  # the lone offset of an empty batch bounds no bag
+    if not schema.is_pooled:
+        all_parts = [[out[start:end]] for start, end in itertools.pairwise(starts)]
+    elif batch.sizes:
+        all_parts = [
+            [out[place : place + size * width].unflatten(0, (size, width)) for size, width, place in ranks]
+            for ranks in segments(schema, batch.sizes)
+        ]
+    else:
+        all_parts = [[columns] for columns in out.split(schema.feature_widths, 1)]
+
+    for feature, table in enumerate(schema.features):
+        positions = torch.arange(starts[feature], starts[feature + 1], device=out.device)
+        own_lengths = lengths[bounds[feature] : bounds[feature + 1]]
+        bags, ids = torch.repeat_interleave(own_lengths), batch.ids[positions].long()
+        ones = torch.ones_like(ids, dtype=dtype)
+        exists = (ids >= 0) & (ids < schema.rows[table])
+        entries = Entries(
+            positions,
+            ids * exists,
+            bags if schema.is_pooled else positions - starts[feature],
+            ones / own_lengths[bags] if schema.poolings[table] == "mean" else ones,
+            ones if batch.weights is None else batch.weights[positions].to(dtype),
+        )
+        bad_ids = ids[~exists]
+        if len(bad_ids) and not schema.bad_ids.reads_first_row:
+            entries = Entries._make(field[exists] for field in entries)
+        yield Feature(table, entries, all_parts[feature], bad_ids)
+
+
+def forward(bank: Bank, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
+    schema, dtype = bank.schema, _sum_dtype(tables[0])
+    if not schema.is_pooled:
+        out.zero_()
+    for number, (table, entries, parts, bad_ids) in enumerate(_features(schema, batch, out, dtype)):
+        if len(bad_ids) and schema.bad_ids.reported:
+            announce_id(schema, number, int(bad_ids[0]))
+        elif len(bad_ids):
+            bank.faults.buffers(out.device)[1][table] += len(bad_ids)
+        sizes, width = [len(part) for part in parts], schema.widths[table]
+        sums = out.new_zeros((sum(sizes), width), dtype=dtype)
+        for piece in entries.pieces(width):
+            rows = tables[table].index_select(0, piece.rows)
+            sums.index_add_(0, piece.targets, rows * (piece.shares * piece.weights)[:, None])
+        for part, values in zip(parts, sums.split(sizes), strict=True):
+            part.copy_(values)
+
+
+def weights_gradient(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, dweights: Tensor) -> None:
+    dtype = _sum_dtype(tables[0])
+    dweights.zero_()
+    for feature in _features(bank.schema, *pullback, dtype):
+        gradient = feature.whole.to(dtype)
+        for piece in feature.entries.pieces(gradient.shape[1]):
+            products = tables[feature.table][piece.rows] * gradient[piece.targets]
+            dweights[piece.positions] = (products.sum(1) * piece.shares).to(dweights.dtype)
+
+
+def _row_gradients(
+    schema: Schema, pullbacks: Sequence[Pullback], wanted: Sequence[bool], dtype: torch.dtype
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each wanted table: its number, the rows that were looked up, and their summed gradients."""
+    features = [feature for pullback in pullbacks for feature in _features(schema, *pullback, dtype)]
+    for table in itertools.compress(range(len(wanted)), wanted):
+        users = [feature for feature in features if feature.table == table]
+        rows = torch.cat([pullbacks[0].batch.ids[:0].long(), *(user.entries.rows for user in users)]).unique()
+        sums = rows.new_zeros((len(rows), schema.widths[table]), dtype=dtype)
+        for user in users:
+            gradient = user.whole
+            for piece in user.entries.pieces(schema.widths[table]):
+                terms = gradient.index_select(0, piece.targets).to(dtype) * (piece.shares * piece.weights)[:, None]
+                sums.index_add_(0, torch.searchsorted(rows, piece.rows), terms)
+        yield table, rows, sums
+
+
+def row_gradients(
+    bank: Bank, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]
+) -> list[tuple[int, Tensor, Tensor]]:
+    return list(_row_gradients(bank.schema, [pullback], wanted, _sum_dtype(tables[0])))
+
+
+def update_tables(bank: Bank, tables: Sequence[Tensor], pullbacks: Sequence[Pullback], update: Update) -> None:
+    if update.veto is not None and update.veto.item():
+        return
+    dtype, step = _sum_dtype(tables[0]), int(update.clock[0]) + 1
+    if update.factor is not None:
+        pullbacks = [Pullback(batch, gradient.to(dtype) * update.factor) for batch, gradient in pullbacks]
+    if (limit := update.max_gradient) is not None:
+        pullbacks = [Pullback(batch, gradient.to(dtype).clamp(-limit, limit)) for batch, gradient in pullbacks]
+
+    # A rule may be a user's, and raise. So nothing is stored until every table's results are there.
+    stores = []
+    trained = [states is not None for states in update.states]
+    for number, rows, g in _row_gradients(bank.schema, pullbacks, trained, dtype):
+        if len(rows) == 0:
+            continue
+        table, states = tables[number], [state.view(len(state), -1) for state in update.states[number] or ()]
+        old = tuple(state[rows].to(dtype) for state in states)
+        w, new = update.rule.twin(table[rows].to(dtype), g, old, update.values, step, g.shape[1])
+        if update.max_norm is not None:
+            w = w * (update.max_norm / norm(w)).clamp(max=1)
+        if update.seed is not None and table.itemsize == 2:
+            w = round_stochastically(w, table.dtype, update.seed, step, number, rows)
+        for target, values in zip((table, *states), (w, *new), strict=True):
+            stores.append((target, rows, values.to(target.dtype).expand(len(rows), target.shape[1])))
+    for target, rows, values in stores:
+        target.detach().index_copy_(0, rows, values)
+    update.clock[0] += bool(stores)

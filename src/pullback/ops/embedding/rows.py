@@ -1,0 +1,134 @@
+"""Apply a rule to some rows of a table: load them and their states, and store what the rule makes of them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.embedding import records as field
+from pullback.ops.embedding import rounding
+from pullback.ops.embedding.records import Records, of_table, pointer_of, row_start, width_of
+from pullback.ops.embedding.rules_kernel import norm
+from pullback.runtime.random_kernel import open_stream, random_words
+
+STREAMS_PER_STEP = tl.constexpr(rounding.STREAMS_PER_STEP)
+SMALLEST_NORMAL_HALF = tl.constexpr(rounding.SMALLEST_NORMAL_HALF)
+MAX_GRADIENT, MAX_NORM, RULE_SETTINGS = map(tl.constexpr, range(3))
+
+
+class Optimizer(NamedTuple):
+    """The tensors of `call.Update`."""
+
+    settings: Tensor
+    clock: Tensor
+    seed: Tensor | None
+    factor: Tensor | None
+
+
+class Form(NamedTuple):
+    """The part of `call.Update` that kernels are compiled for."""
+
+    settings: int
+    states: int
+    row_states: int  # bit n is set if state n has one number a row
+    clips: bool
+    limits_norm: bool
+
+
+class Table(NamedTuple):
+    first_key: tl.tensor
+    width: tl.tensor
+    arrays: tl.tuple  # pointers to the weights, and then to each state
+    settings: tl.tuple
+    max_norm: tl.tensor
+    step: tl.tensor
+    stream: tl.tuple | None
+
+
+@triton.jit
+def open_table(
+    records: Records,
+    table: tl.tensor,
+    optimizer: Optimizer,
+    step: tl.tensor,
+    DTYPE: tl.constexpr,
+    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> Table:
+    STATES: tl.constexpr = FORM.states
+    SETTINGS: tl.constexpr = FORM.settings
+    arrays = (pointer_of(records, field.ADDRESS, table, DTYPE, LAYOUT),)
+    for number in tl.static_range(STATES):
+        arrays += (pointer_of(records, field.STATES + number, table, tl.float32, LAYOUT),)
+    settings = ()
+    for number in tl.static_range(SETTINGS):
+        settings += (tl.load(optimizer.settings + RULE_SETTINGS + number),)
+    stream = (0, 0)
+    if optimizer.seed is not None:
+        stream = open_stream(optimizer.seed, step * STREAMS_PER_STEP + table)
+    first_key, width = of_table(records, field.FIRST_KEY, table, LAYOUT), width_of(records, table, LAYOUT)
+    return Table(first_key, width, arrays, settings, tl.load(optimizer.settings + MAX_NORM), step, stream)
+
+
+@triton.jit
+def _cells(table: Table, rows: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr, ONE_A_ROW: tl.constexpr) -> tl.tuple:
+    if ONE_A_ROW:
+        return rows.to(tl.int64)[:, None], wanted[:, None]
+    else:
+        columns = tl.arange(0, COLUMNS)[None, :]
+        return row_start(rows, table.width)[:, None] + columns, wanted[:, None] & (columns < table.width)
+
+
+@triton.jit
+def load_rows(table: Table, rows: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+    """The weights, and the states."""
+    cells, present = _cells(table, rows, wanted, COLUMNS, False)
+    w = tl.load(table.arrays[0] + cells, present, 0.0).to(tl.float32)
+    state = ()
+    for number in tl.static_range(len(table.arrays) - 1):
+        own_cells, own_present = _cells(table, rows, wanted, COLUMNS, (FORM.row_states >> number) & 1)
+        state += (tl.load(table.arrays[1 + number] + own_cells, own_present, 0.0),)
+    return w, state
+
+
+@triton.jit
+def _round_stochastically(x: tl.tensor, words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """See `rounding.py`."""
+    if tl.bfloat16 == DTYPE:
+        rounded = ((x.to(tl.uint32, bitcast=True) + (words >> 16)) >> 16 << 16).to(tl.float32, bitcast=True)
+    else:
+        sign = x.to(tl.uint32, bitcast=True) >> 31 << 31
+        lift = tl.where(tl.abs(x) < SMALLEST_NORMAL_HALF, SMALLEST_NORMAL_HALF, 0.0)
+        lift = (lift.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+        bits = ((x + lift).to(tl.uint32, bitcast=True) + (words >> 19)) >> 13 << 13
+        rounded = bits.to(tl.float32, bitcast=True) - lift
+    return tl.where(x == x, rounded, x)
+
+
+@triton.jit
+def update_rows(
+    table: Table,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    old: tl.tuple,
+    g: tl.tensor,
+    ROUNDS: tl.constexpr,
+    RULE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    COLUMNS: tl.constexpr = g.shape[1]
+    DTYPE: tl.constexpr = table.arrays[0].dtype.element_ty
+    w, state = RULE(old[0], g, old[1], table.settings, table.step.to(tl.float32), table.width)
+    if FORM.limits_norm:
+        size = norm(w, table.width)
+        w *= tl.where(size > table.max_norm, table.max_norm / size, 1.0)
+    if ROUNDS and tl.float32 != DTYPE:
+        w = _round_stochastically(w, random_words(table.stream, rows[:, None], tl.arange(0, COLUMNS)[None, :]), DTYPE)
+
+    tl.debug_barrier()  # many threads read a row's state, and one writes it
+    cells, present = _cells(table, rows, wanted, COLUMNS, False)
+    tl.store(table.arrays[0] + cells, w, present)
+    for number in tl.static_range(len(table.arrays) - 1):
+        own_cells, own_present = _cells(table, rows, wanted, COLUMNS, (FORM.row_states >> number) & 1)
+        tl.store(table.arrays[1 + number] + own_cells, state[number], own_present)

@@ -1,0 +1,177 @@
+"""A rule for one row, dressed as a `torch.optim.Optimizer`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pullback.nn import EmbeddingTables
+from pullback.ops.embedding.rules import RULES, Extent, Rule, Twin
+from pullback.ops.embedding.updater import LIMITS, Settings, Updater
+from pullback.runtime.arguments import as_flag
+from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor, misfit
+
+FORMAT_VERSION = 1
+_TAKEN = ("tables", "rule", "params", "in_backward", "stochastic_rounding", *LIMITS)
+
+
+def register_rule(
+    name: str, kernel: Any, twin: Twin, settings: Sequence[str] = ("lr",), states: Mapping[str, Extent] | None = None
+) -> None:
+    """Add a rule for `FusedOptimizer(tables, name, ...)`.
+
+    Args:
+        kernel: A `triton.jit` function `(w, g, state, settings, step, width) -> (w, state)`.
+        twin: The same function in PyTorch, for the CPU.
+        settings: The names of the numbers that the rule is given, in order.
+        states: The names of its states, in order. Each has a number for every `"element"` or for every `"row"`.
+    """
+    if not isinstance(name, str) or (name in RULES and RULES[name].kernel is None):
+        raise ValueError(f"name must be a string that no built-in rule has, but got {name!r}")
+    if not hasattr(kernel, "fn"):
+        raise TypeError(f"kernel must be a triton.jit function, but got {type(kernel).__name__}")
+    if not callable(twin):
+        raise TypeError(f"twin must be a function, but got {type(twin).__name__}")
+    if isinstance(settings, str) or len(set(settings) - set(_TAKEN)) != len(settings):
+        raise ValueError(f"settings must be a list of distinct names, none among {_TAKEN}, but got {settings!r}")
+    states = {} if states is None else states
+    if not isinstance(states, Mapping) or any(extent not in ("element", "row") for extent in states.values()):
+        raise ValueError(f'states must map each name to "element" or "row", but got {states!r}')
+    RULES[name] = Rule(name, twin, tuple(settings), dict(states), kernel)
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """Applies a rule to the rows of `tables` that were looked up. It replaces any optimizer that they had.
+
+    Args:
+        rule: The name of a rule. Its settings follow as keywords.
+        in_backward: If True, each lookup's backward is one update. If False, `step` makes one update of them all.
+        max_gradient: Clamps each element of the gradient of a lookup's output.
+        max_norm: Scales an updated row down to this norm.
+        stochastic_rounding: For 16-bit tables. Its seed is drawn from torch's generator now, and saved with the state.
+    """
+
+    # GradScaler then calls `step` whatever it found, and without a host wait.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        tables: EmbeddingTables,
+        rule: str,
+        *,
+        in_backward: bool = True,
+        max_gradient: float | None = None,
+        max_norm: float | None = None,
+        stochastic_rounding: bool = True,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(tables, EmbeddingTables):
+            raise TypeError(f"tables must be a pullback.nn.EmbeddingTables, but got {type(tables).__name__}")
+        if not isinstance(rule, str) or rule not in RULES:
+            raise ValueError(f"rule must be one of {list(RULES)}, but got {rule!r}")
+        if set(settings) != set(RULES[rule].settings):
+            raise TypeError(f"rule {rule!r} takes the settings {list(RULES[rule].settings)}, but got {list(settings)}")
+        flags = as_flag("in_backward", in_backward), as_flag("stochastic_rounding", stochastic_rounding)
+        weights = tables._bank.tables()
+        if weights[0].is_meta:
+            raise ValueError("tables must be on a real device, but are on meta. Call to_empty first")
+        defaults = {**settings, "max_gradient": max_gradient, "max_norm": max_norm}
+        group = Settings(RULES[rule].settings, defaults, weights[0].device)
+
+        self._tables, self._updater = tables, Updater(RULES[rule], weights, group, *flags)
+        super().__init__([*weights, self._updater.probe], dict(group))
+        group["params"] = self.param_groups[0]["params"]
+        self.param_groups = [group]
+        self.state.update(zip(weights, self._updater.states, strict=True))
+        tables._bank.optimizer = self._updater
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise NotImplementedError(
+                f"{type(self).__name__} serves one EmbeddingTables. Give other parameters an optimizer of their own"
+            )
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Apply what the backwards have kept, as one update. With `in_backward=True` they have kept nothing."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self._tables._bank.optimizer is not self._updater:
+            raise RuntimeError("these tables were given another optimizer since, and this one no longer updates them")
+        found_inf = getattr(self, "found_inf", None)
+        if found_inf is not None and self._updater.in_backward:
+            raise RuntimeError(
+                "GradScaler needs in_backward=False. With in_backward=True the backward has already applied the "
+                "scaled gradient to the tables"
+            )
+        with torch.no_grad():
+            self._updater.apply_kept(self._tables._bank, getattr(self, "grad_scale", None), found_inf)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget what the backwards have kept."""
+        self._updater.discard_kept()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each table's state under its name, the settings, the step count and the rounding seed."""
+        updater, names = self._updater, self._tables._schema.names
+        return {
+            "format_version": FORMAT_VERSION,
+            "rule": updater.rule.name,
+            "state": {name: dict(states) for name, states in zip(names, updater.states, strict=True)},
+            "param_groups": [{**updater.settings, "params": list(names)}],
+            "step": updater.clock[0].clone(),
+            "seed": updater.seed.clone(),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy a state dict in, in place. One that does not fit is refused before anything changes."""
+        group = self._checked_group(state_dict)
+        updater, tables = self._updater, self._tables._bank.tables()
+        saved = [state_dict["state"][name] for name in self._tables._schema.names]
+        for number, table in enumerate(tables):
+            if saved[number] and not updater.states[number]:
+                updater.allocate(number, table)
+        with torch.no_grad():
+            for states, values in zip(updater.states, saved, strict=True):
+                for name, state in states.items():
+                    state.copy_(values.get(name, state.new_zeros(())))  # a table that was frozen has saved none
+            updater.clock[0].copy_(state_dict["step"])
+            updater.seed.copy_(state_dict["seed"])
+        updater.settings.update(group)
+        updater.discard_kept()
+
+    def _checked_group(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Check all of a state dict, and return its settings."""
+        updater, names = self._updater, self._tables._schema.names
+        if not isinstance(saved, Mapping) or "format_version" not in saved:
+            raise misfit("it has no format_version, so it is not from an optimizer of pullback")
+        check_format_version(saved["format_version"], FORMAT_VERSION)
+        check_keys("it", dict(saved), ["format_version", "rule", "state", "param_groups", "step", "seed"])
+        if saved["rule"] != updater.rule.name:
+            raise misfit(f"it is for the rule {saved['rule']!r}, but this optimizer's is {updater.rule.name!r}")
+        check_saved_tensor("step", saved["step"], (), is_float=False)
+        check_saved_tensor("seed", saved["seed"], updater.seed.shape, is_float=False)
+        check_keys("its state", saved["state"], names)
+        for name, table in zip(names, self._tables._bank.tables(), strict=True):
+            if saved["state"][name] != {}:
+                check_keys(f"the state of table {name!r}", saved["state"][name], list(updater.rule.states))
+                for key, shape in updater.state_shapes(table).items():
+                    check_saved_tensor(f"state {key!r} of table {name!r}", saved["state"][name][key], shape)
+
+        groups, needed = saved["param_groups"], [*updater.rule.settings, *LIMITS]
+        if not (isinstance(groups, list) and len(groups) == 1 and isinstance(groups[0], dict) and groups[0].keys() >= set(needed)):
+            raise misfit(f"its param_groups must be one dict that holds {needed}")
+        try:
+            return {name: updater.settings.vetted(name, value) for name, value in groups[0].items() if name != "params"}
+        except (TypeError, ValueError) as error:
+            raise misfit(str(error)) from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_tables": self._tables, "_updater": self._updater}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._tables._bank.optimizer = self._updater

@@ -1,0 +1,42 @@
+"""Checks that every family makes of its arguments."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def as_number(name: str, value: object) -> float:
+    """What torch takes for a number: Python's, NumPy's, or a constant CPU tensor with no axes."""
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, np.floating, np.integer)):
+        return float(value)
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # how torch.compile sees NumPy's numbers
+        return float(value)
+    if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not value.requires_grad:
+        return float(value)
+    raise TypeError(f"{name} must be a constant number on the host, but got {type(value).__name__}")
+
+
+def as_integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, np.integer)):
+        raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
+    return int(value) if isinstance(value, np.integer) else value  # type: ignore[return-value]
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be a bool, but got {type(value).__name__}")
+    return bool(value)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, but got a {'nested' if value.is_nested else 'sparse'} one")
+
+
+def check_float_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {dtype}")
