@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import pullback.ops
 from pullback.ops.attention import autograd
+from pullback.ops.embedding import autograd as embedding_autograd
 from pullback.runtime.device import has_triton
 
 HAS_GPU = torch.cuda.is_available()
@@ -76,6 +77,14 @@ def kernel_device(request, monkeypatch):
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    # The caches on disk would not notice a change to an operator's fake.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+@pytest.fixture
 def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
@@ -89,7 +98,7 @@ def seeded_and_poisoned(monkeypatch):
     def poisoned(allocate):
         def allocate_and_fill(*arguments):
             results = allocate(*arguments)
-            for field in results:
+            for field in [results] if isinstance(results, torch.Tensor) else results:
                 for tensor in field if isinstance(field, list) else [field]:
                     if type(tensor) is torch.Tensor:
                         tensor.fill_(math.nan)
@@ -100,3 +109,5 @@ def seeded_and_poisoned(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(autograd, "empty_outputs", poisoned(autograd.empty_outputs))
     monkeypatch.setattr(autograd, "empty_gradients", poisoned(autograd.empty_gradients))
+    for name in ("empty_output", "empty_weights_gradient"):
+        monkeypatch.setattr(embedding_autograd, name, poisoned(getattr(embedding_autograd, name)))

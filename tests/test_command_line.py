@@ -45,8 +45,8 @@ def test_quick_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     table, results = capsys.readouterr().out, json.loads((tmp_path / "r.json").read_text())["results"]
     assert [result["workload"] for result in results] == list(QUICK)
     for result in results:
-        ours, peer = result["measurements"]
-        assert result["speedup"] == pytest.approx(peer["step_ms"] / ours["step_ms"])
+        ours, *peers = result["measurements"]
+        assert result["speedup"] == pytest.approx(min(peer["step_ms"] for peer in peers) / ours["step_ms"])
         assert f"{ours['step_ms']:.3f}" in table
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 

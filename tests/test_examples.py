@@ -1,5 +1,9 @@
+import gzip
+
+import criteo
 import pytest
 import torch
+import train_dlrm
 import triangle_attention
 
 DEVICE = pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"
@@ -28,3 +32,50 @@ def test_t5_matches_eager_and_learns(where, pretrained):
     assert loss_error < 1e-5
     assert gradient_error < 1e-3
     assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize("where", [DEVICE])
+def test_dlrm_learns(where):
+    assert train_dlrm.main(["--steps", "90", "--batch-size", "256", "--rows", "500", "--device", where]) > 0.68
+
+
+def test_auc_counts_ties_as_half():
+    assert train_dlrm.area_under_curve(torch.tensor([1.0, 2, 2, 3]), torch.tensor([0, 0, 1, 1])) == 3.5 / 4
+
+
+CLICKS = "\t".join(["1", "-1", "", *["5"] * 11, "0000000b", *[""] * 25]) + "\n" + "\t".join(["0", *[""] * 38, "FF"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLICKS.encode(),
+        ("\ufeff" + CLICKS + "\n\n").replace("\n", "\r\n").encode(),
+        gzip.compress((CLICKS + "\n").encode()),
+    ],
+    ids=["bare", "windows", "gzip"],
+)
+def test_criteo_files(tmp_path, content):
+    (path := tmp_path / "day_0").write_bytes(content)
+    (batch,) = criteo.read_batches([path], 8, rows=10)
+    assert batch.labels.tolist() == [1, 0]
+    assert batch.counts[0, :3].sinh().round().tolist() == [-1, 0, 5]
+    assert (batch.ids.tolist(), batch.lengths.tolist()) == ([1, 5], [1, *[0] * 50, 1])
+    assert 0 <= train_dlrm.main([str(path), "--rows", "10", "--device", "cpu"]) <= 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLICKS[2:].encode(), "line 1: expected 40 tab-separated fields, but found 39"),
+        (CLICKS.replace("FF", "zz").encode(), "line 2: field 40 must be hexadecimal"),
+        (gzip.compress(CLICKS.encode())[:-9], "cannot be read"),
+        (b"", "holds no samples"),
+    ],
+    ids=["unlabelled", "not-hexadecimal", "cut-short", "empty"],
+)
+def test_bad_criteo_files(tmp_path, capsys, content, message):
+    (path := tmp_path / "day_0").write_bytes(content)
+    with pytest.raises(SystemExit):
+        train_dlrm.main([str(path), "--rows", "10", "--device", "cpu"])
+    assert message in capsys.readouterr().err

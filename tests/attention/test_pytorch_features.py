@@ -9,13 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pullback
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    # The caches on disk would not notice a change to an operator's fake.
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def test_gradcheck(device):

@@ -65,11 +65,11 @@ class Embedding:
     def prepare(self, device: torch.device) -> Case:
         x = self.inputs(device)
         ours, fbgemm = self.ours(x), self._fbgemm(x)
-        contenders, recorded = [self._contender(OURS, ours, x)], []
+        contenders, recorded = [self.contender(OURS, ours, x)], []
         if self.recorded is None:
-            contenders.append(self._contender("EmbeddingBag", self._pytorch(x, ours), x))
+            contenders.append(self.contender("EmbeddingBag", self._pytorch(x, ours), x))
         if fbgemm is not None:
-            contenders.append(self._contender("FBGEMM", fbgemm, x))
+            contenders.append(self.contender("FBGEMM", fbgemm, x))
         elif self.recorded is not None:
             recorded.append(Measurement("FBGEMM, as recorded on an H200", True, *self.recorded))
         # Each pass reads the batch. A row that is used is read twice, and written once.
@@ -142,7 +142,7 @@ class Embedding:
             weights = None if x.weights is None else x.weights[start:end].view(self.batch, -1)
             yield Inputs(x.ids[start:end].view(self.batch, -1), x.offsets, weights, dout)
 
-    def _contender(self, name: str, model: Model, x: Inputs) -> Contender:
+    def contender(self, name: str, model: Model, x: Inputs) -> Contender:
         def step() -> list[Tensor]:
             out = model.forward()
             out.backward(x.dout)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 MIB = 2**20
 # Cycles for which the GPU spins before each timed call, so that the host has queued all of the call by then.
-HEAD_START = 4_000_000
+HEAD_START = 10_000_000
 
 
 def device_ms(call: Callable[[], object], repeats: int = 25) -> float:

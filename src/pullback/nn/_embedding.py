@@ -16,7 +16,6 @@ from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor
 
 FORMAT_VERSION = 1
-BAD_IDS = {"error": BadIds(reported=True), "skip": BadIds(reported=False)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +63,9 @@ class _Weights:
         self._modules, self._names = modules, names
 
     def __call__(self) -> list[Tensor]:
-        return [self._modules[name].weight for name in self._names]
+        holders = [self._modules[name] for name in self._names]
+        # Module.__getattr__ takes a microsecond a table.
+        return [holder._parameters["weight"] if "weight" in holder._parameters else holder.weight for holder in holders]
 
 
 class EmbeddingTables(nn.Module):
@@ -78,6 +79,8 @@ class EmbeddingTables(nn.Module):
         bad_ids: An id outside its table is always left out. `"error"` also raises, and `"skip"` counts it.
     """
 
+    _BAD_IDS: Mapping[str, BadIds] = {"error": BadIds(reported=True), "skip": BadIds(reported=False)}
+
     def __init__(
         self,
         tables: Mapping[str, Table],
@@ -88,13 +91,13 @@ class EmbeddingTables(nn.Module):
         bad_ids: Literal["error", "skip"] = "error",
     ) -> None:
         super().__init__()
-        if not isinstance(bad_ids, str) or bad_ids not in BAD_IDS:
+        if not isinstance(bad_ids, str) or bad_ids not in self._BAD_IDS:
             raise ValueError(f'bad_ids must be "error" or "skip", but got {bad_ids!r}')
         check_float_dtype("dtype", dtype)
         if output_dtype is not None:
             check_float_dtype("output_dtype", output_dtype)
         self.output_dtype = output_dtype
-        self._schema = _checked_schema(tables, features, BAD_IDS[bad_ids])
+        self._schema = _checked_schema(tables, features, self._BAD_IDS[bad_ids])
         self._open_bank()
         for name in tables:
             if hasattr(self, name) or name == "format_version":
@@ -127,7 +130,7 @@ class EmbeddingTables(nn.Module):
         tables = self._bank.tables()
         batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
         dtype = self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
-        return look_up(self._bank, self._handle, self._anchor, batch, output_shape(self._schema, batch), dtype)
+        return look_up(tables, self._bank.optimizer is not None, self._handle, self._anchor, batch, output_shape(self._schema, batch), dtype)
 
     def __getitem__(self, name: str) -> TableWeight:
         table = self._modules.get(name)
@@ -161,19 +164,22 @@ class EmbeddingTables(nn.Module):
         destination[f"{prefix}format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """torch calls this before it loads any table, and would itself go on loading after a misfit."""
+        # torch calls this before it loads any table, and would itself go on loading after a misfit.
+        self._check_saved(state_dict, prefix)
+        state_dict.pop(f"{prefix}format_version", None)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _check_saved(self, state_dict: Mapping[str, Any], prefix: str) -> None:
         # Without a version, these are plain weights, such as those of a ModuleDict of EmbeddingBag.
-        check_format_version(state_dict.pop(f"{prefix}format_version", FORMAT_VERSION), FORMAT_VERSION)
+        check_format_version(state_dict.get(f"{prefix}format_version", FORMAT_VERSION), FORMAT_VERSION)
         for name, table in zip(self._schema.names, self._bank.tables(), strict=True):
             if (key := f"{prefix}{name}.weight") in state_dict:
                 check_saved_tensor(key, state_dict[key], table.shape)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if strict and isinstance(state_dict, Mapping):
-            versioned = {"format_version": FORMAT_VERSION, **state_dict}
-            check_format_version(versioned["format_version"], FORMAT_VERSION)
-            check_keys("it", versioned, list(self.state_dict()))
+            self._check_saved(state_dict, "")
+            check_keys("it", {"format_version": FORMAT_VERSION, **state_dict}, list(self.state_dict()))
         return super().load_state_dict(state_dict, strict, assign)
 
 

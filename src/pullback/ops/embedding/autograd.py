@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.ops.embedding.bank import Bank, bank_of
+from pullback.ops.embedding.bank import bank_of
 from pullback.ops.embedding.call import Batch, Pullback
 from pullback.ops.embedding.paths import path_for
 
@@ -36,6 +36,7 @@ def empty_weights_gradient(handle: Tensor, gradient: Tensor, updates: bool, want
 def _forward(handle: Tensor, tables: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *batch: Any) -> Tensor:
     bank, out = bank_of(handle), empty_output(handle, tables, shape, dtype)
     bank.faults.announce()
+    bank.refuse_replication()
     with path_for(bank, tables) as path:
         path.forward(bank, tables, Batch(*batch), out)
     return out
@@ -106,21 +107,19 @@ class _SparseLookup(torch.autograd.Function):
             if dweights is not None:
                 path.weights_gradient(ctx.bank, tables, pullback, dweights)
             for number, rows, sums in path.row_gradients(ctx.bank, tables, pullback, ctx.needs_input_grad[2:]):
-                table = tables[number]
-                dtables[number] = torch.sparse_coo_tensor(
-                    rows[None], sums.to(table.dtype), table.shape, check_invariants=False, is_coalesced=True
-                )
+                values, shape = sums.to(tables[number].dtype), tables[number].shape
+                with torch.sparse.check_sparse_tensor_invariants(enable=False):  # as an argument, it still warns
+                    dtables[number] = torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True)
         return None, dweights, *dtables
 
 
 def look_up(
-    bank: Bank, handle: Tensor, anchor: Tensor, batch: Batch, shape: Sequence[int], dtype: torch.dtype
+    tables: list[Tensor], is_fused: bool, handle: Tensor, anchor: Tensor, batch: Batch, shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
     """A differentiable lookup of a checked batch."""
-    tables = bank.tables()
     trains = torch.is_grad_enabled() and any([table.requires_grad for table in tables])  # noqa: C419
     out: Tensor
-    if trains and bank.optimizer is None:
+    if trains and not is_fused:
         sparse_lookup = _SparseLookup.apply
         if torch.compiler.is_compiling():
             sparse_lookup = torch.compiler.disable(sparse_lookup, reason="sparse gradients cannot be compiled")

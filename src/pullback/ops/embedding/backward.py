@@ -292,7 +292,7 @@ def _apply(entries: Sorted, description: Description, update: Update) -> None:
     shared = (entries, count, length, description.records, optimizer, scratch, rule.kernel or getattr(rules_kernel, rule.name), form)
     launches = tiles.update_tiles(description.kinds, is_per_row.count(False), gpu)
     for kernel, own_tiles in itertools.product((update_kernel, seams_kernel), launches):
-        kernel[(programs,)](*shared, own_tiles, description.layout, num_warps=own_tiles.warps, maxnreg=tiles.REGISTERS)
+        kernel[(programs,)](*shared, own_tiles, description.layout, num_warps=own_tiles.warps, maxnreg=tiles.REGISTERS if kernel is update_kernel else tiles.SEAM_REGISTERS)
 
 
 def update_tables(bank: Bank, tables: Sequence[Tensor], pullbacks: Sequence[Pullback], update: Update) -> None:

@@ -55,19 +55,20 @@ bags_kernel = triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignmen
 
 def bags_of(bank: Bank, batch: Batch, out: Tensor) -> Bags:
     ids, offsets, weights, sizes = batch.contiguous()
-    bounds = first_bags(bank.schema, batch)
-    uneven = bank.uploads.get(tuple(sizes), ids.device, lambda: _lay_out(bank, batch)) if sizes else None
-    largest = max(end - start for start, end in itertools.pairwise(bounds))
-    return Bags(ids, offsets, weights, len(ids), largest, out.stride(0), uneven)
+    largest, uneven = (offsets.numel() - 1) // len(bank.schema.features), None
+    if sizes:
+        largest, uneven = bank.uploads.get(tuple(sizes), ids.device, lambda: _lay_out(bank, batch))
+    return Bags(ids, offsets, weights, ids.numel(), largest, out.stride(0), uneven)
 
 
-def _lay_out(bank: Bank, batch: Batch) -> Uneven:
+def _lay_out(bank: Bank, batch: Batch) -> tuple[int, Uneven]:
     device, bounds = batch.ids.device, first_bags(bank.schema, batch)
     table = upload([segment for ranks in segments(bank.schema, batch.sizes) for segment in ranks], device)
     sizes, widths, places = table.T
     segment = torch.repeat_interleave(sizes, output_size=bounds[-1])
     samples = torch.arange(bounds[-1], device=device) - (sizes.cumsum(0) - sizes)[segment]
-    return Uneven(upload(bounds, device), places[segment] + samples * widths[segment])
+    largest = max(end - start for start, end in itertools.pairwise(bounds))
+    return largest, Uneven(upload(bounds, device), places[segment] + samples * widths[segment])
 
 
 def readable(gradient: Tensor, alignment: int) -> Tensor:
@@ -107,8 +108,11 @@ def place_of(
 
 @triton.jit
 def share_of(records: Records, feature: tl.tensor, length: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    is_mean = of_feature(records, field.IS_MEAN, feature, LAYOUT) != 0
-    return tl.div_rn(1.0, tl.where(is_mean, tl.maximum(length, 1), 1).to(tl.float32))
+    share = tl.full(length.shape, 1.0, tl.float32)
+    if LAYOUT.has_means:
+        is_mean = of_feature(records, field.IS_MEAN, feature, LAYOUT) != 0
+        share = tl.div_rn(share, tl.where(is_mean, tl.maximum(length, 1), 1).to(tl.float32))
+    return share
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from pullback.ops.embedding.call import Pullback, Schema
 from pullback.ops.embedding.faults import Faults
@@ -55,6 +56,18 @@ class Bank:
             if (table.dtype == torch.float64) != (first.dtype == torch.float64):
                 raise TypeError(f"all tables or none must be float64, but got {first.dtype} and {table.dtype}")
         self.checked = current
+
+    def refuse_replication(self) -> None:
+        """DDP averages gradients after the backward. By then each rank would have updated its copy in its own way."""
+        ddp = DistributedDataParallel._active_ddp_module
+        if ddp is None or self.optimizer is None or ddp.process_group.size() == 1:
+            return
+        replicated = set(map(id, ddp._module_parameters))
+        if any(table.requires_grad and id(table) in replicated for table in self.tables()):
+            raise RuntimeError(
+                "tables with an optimizer from pullback.optim would drift apart under DistributedDataParallel. "
+                "Train them with their sparse gradients and an optimizer of torch's"
+            )
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> Hashable:

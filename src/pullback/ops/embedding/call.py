@@ -90,7 +90,8 @@ def first_bags(schema: Schema, batch: Batch) -> list[int]:
     """Where each feature's bags start, and where the last one's end."""
     count = len(schema.features)
     if not batch.sizes:
-        return [feature * ((len(batch.offsets) - 1) // count) for feature in range(count + 1)]
+        size = (batch.offsets.numel() - 1) // count
+        return [feature * size for feature in range(count + 1)]
     return list(itertools.accumulate(batch.sizes, initial=0))[:: len(batch.sizes) // count]
 
 

@@ -78,6 +78,7 @@ def _index_dtype(largest: int) -> torch.dtype:
 
 
 def sort_entries(bank: Bank, description: Description, pullbacks: Sequence[Pullback], veto: Tensor | None) -> Sorted:
+    from pullback.ops.embedding.tiles import ENTRY_IDS as IDS
     layout = description.layout
     if len(pullbacks) == 1:
         gradient = readable(pullbacks[0].gradient, layout.alignment)
@@ -91,7 +92,7 @@ def sort_entries(bank: Bank, description: Description, pullbacks: Sequence[Pullb
         raise ValueError(f"one update takes at most {MAX_IDS} ids, but its lookups had {sum(id_counts)}")
     count = sum(id_count + ceil_div(id_count, IDS) for id_count in id_counts)
 
-    is_scaled = "mean" in bank.schema.poolings or any(pullback.batch.weights is not None for pullback in pullbacks)
+    is_scaled = layout.has_means or any(pullback.batch.weights is not None for pullback in pullbacks)
     keys = gradient.new_empty(count, dtype=_index_dtype(description.first_keys[-1]))
     sources = gradient.new_empty(count, dtype=_index_dtype(extent // layout.alignment))
     scales = gradient.new_empty(count, dtype=torch.float32) if is_scaled else None

@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     features: int
     alignment: int  # in elements: every row of a table, an output or a gradient starts at a multiple
     is_pooled: bool
+    has_means: bool
     reports_bad_ids: bool
     reads_first_row: bool
 
@@ -84,7 +85,7 @@ def describe(
 
     addressed = [*tables, *(state for own in states for state in own or ())]
     alignment = math.gcd(widest_vector, *schema.widths, *(x.data_ptr() // x.itemsize for x in addressed))
-    layout = Layout(slots, len(schema.features), alignment, schema.is_pooled, *schema.bad_ids)
+    layout = Layout(slots, len(schema.features), alignment, schema.is_pooled, "mean" in schema.poolings, *schema.bad_ids)
     return Description(records, layout, kinds, table_kinds, dtypes, first_keys)
 
 

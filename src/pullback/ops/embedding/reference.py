@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pullback.ops.embedding.bank import Bank
@@ -23,10 +24,7 @@ class Entries(NamedTuple):
     rows: Tensor
     targets: Tensor  # in the feature's part of the output
     shares: Tensor  # 1, or 1 / the bag's length
-    weights: Tensor
-
-    def pieces(self, width: int) -> Iterator["Entries"]:
-        return map(Entries._make, zip(*(field.split(ELEMENTS_AT_ONCE // width) for field in self), strict=True))
+    scales: Tensor  # the shares times the per-sample weights
 
 
 class Feature(NamedTuple):
@@ -42,6 +40,16 @@ class Feature(NamedTuple):
 
 def _sum_dtype(table: Tensor) -> torch.dtype:
     return torch.promote_types(table.dtype, torch.float32)
+
+
+def _weighted_sums(vectors: Tensor, picks: Tensor, scales: Tensor, starts: Tensor) -> Tensor:
+    """Sums of `scales * vectors[picks]` from each of `starts` to the next, in the dtype of `scales`."""
+    if len(picks) == 0:
+        return scales.new_zeros((len(starts), vectors.shape[1]))
+    if vectors.dtype != scales.dtype:
+        used, picks = picks.unique(return_inverse=True)
+        vectors = vectors[used].to(scales.dtype)
+    return F.embedding_bag(picks, vectors.detach(), starts, mode="sum", per_sample_weights=scales.detach())
 
 
 def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> Iterator[Feature]:
@@ -62,18 +70,15 @@ def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> 
         all_parts = [[columns] for columns in out.split(schema.feature_widths, 1)]
 
     for feature, table in enumerate(schema.features):
-        positions = torch.arange(starts[feature], starts[feature + 1], device=out.device)
+        own = slice(starts[feature], starts[feature + 1])
+        positions = torch.arange(own.start, own.stop, device=out.device)
         own_lengths = lengths[bounds[feature] : bounds[feature + 1]]
-        bags, ids = torch.repeat_interleave(own_lengths), batch.ids[positions].long()
+        bags, ids = torch.repeat_interleave(own_lengths), batch.ids[own].long()
         ones = torch.ones_like(ids, dtype=dtype)
         exists = (ids >= 0) & (ids < schema.rows[table])
-        entries = Entries(
-            positions,
-            ids * exists,
-            bags if schema.is_pooled else positions - starts[feature],
-            ones / own_lengths[bags] if schema.poolings[table] == "mean" else ones,
-            ones if batch.weights is None else batch.weights[positions].to(dtype),
-        )
+        shares = ones / own_lengths[bags] if schema.poolings[table] == "mean" else ones
+        scales = shares if batch.weights is None else shares * batch.weights[own].to(dtype)
+        entries = Entries(positions, ids * exists, bags if schema.is_pooled else positions - own.start, shares, scales)
         bad_ids = ids[~exists]
         if len(bad_ids) and not schema.bad_ids.reads_first_row:
             entries = Entries._make(field[exists] for field in entries)
@@ -89,11 +94,9 @@ def forward(bank: Bank, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> 
             announce_id(schema, number, int(bad_ids[0]))
         elif len(bad_ids):
             bank.faults.buffers(out.device)[1][table] += len(bad_ids)
-        sizes, width = [len(part) for part in parts], schema.widths[table]
-        sums = out.new_zeros((sum(sizes), width), dtype=dtype)
-        for piece in entries.pieces(width):
-            rows = tables[table].index_select(0, piece.rows)
-            sums.index_add_(0, piece.targets, rows * (piece.shares * piece.weights)[:, None])
+        sizes = [len(part) for part in parts]
+        starts = torch.searchsorted(entries.targets, torch.arange(sum(sizes), device=out.device))
+        sums = _weighted_sums(tables[table], entries.rows, entries.scales, starts)
         for part, values in zip(parts, sums.split(sizes), strict=True):
             part.copy_(values)
 
@@ -103,7 +106,8 @@ def weights_gradient(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, d
     dweights.zero_()
     for feature in _features(bank.schema, *pullback, dtype):
         gradient = feature.whole.to(dtype)
-        for piece in feature.entries.pieces(gradient.shape[1]):
+        pieces = (field.split(ELEMENTS_AT_ONCE // gradient.shape[1]) for field in feature.entries)
+        for piece in map(Entries._make, zip(*pieces, strict=True)):
             products = tables[feature.table][piece.rows] * gradient[piece.targets]
             dweights[piece.positions] = (products.sum(1) * piece.shares).to(dweights.dtype)
 
@@ -115,14 +119,17 @@ def _row_gradients(
     features = [feature for pullback in pullbacks for feature in _features(schema, *pullback, dtype)]
     for table in itertools.compress(range(len(wanted)), wanted):
         users = [feature for feature in features if feature.table == table]
-        rows = torch.cat([pullbacks[0].batch.ids[:0].long(), *(user.entries.rows for user in users)]).unique()
-        sums = rows.new_zeros((len(rows), schema.widths[table]), dtype=dtype)
-        for user in users:
-            gradient = user.whole
-            for piece in user.entries.pieces(schema.widths[table]):
-                terms = gradient.index_select(0, piece.targets).to(dtype) * (piece.shares * piece.weights)[:, None]
-                sums.index_add_(0, torch.searchsorted(rows, piece.rows), terms)
-        yield table, rows, sums
+        if not users:
+            like = pullbacks[0].gradient
+            yield table, like.new_empty(0, dtype=torch.int64), like.new_empty((0, schema.widths[table]), dtype=dtype)
+            continue
+        gradients = [user.whole for user in users]
+        firsts = itertools.accumulate(map(len, gradients), initial=0)
+        sources = torch.cat([user.entries.targets + first for user, first in zip(users, firsts, strict=False)])
+        scales = torch.cat([user.entries.scales for user in users])
+        keys, order = torch.cat([user.entries.rows for user in users]).sort(stable=True)
+        rows, counts = keys.unique_consecutive(return_counts=True)
+        yield table, rows, _weighted_sums(torch.cat(gradients), sources[order], scales[order], counts.cumsum(0) - counts)
 
 
 def row_gradients(

@@ -13,20 +13,24 @@ from pullback.runtime.device import INTERPRETER, Gpu
 from pullback.runtime.sizes import ceil_div, next_power_of_two
 
 LOOKUP_WARPS = 4
-LOOKUP_LOADS = 4  # of 16 bytes, that each thread keeps in flight
+LOOKUP_LOADS = 8  # of 16 bytes, that each thread keeps in flight
 BAGS_IN_BLOCK = 128
 
 LONG_ELEMENTS = 32
 SHORT_RUN = 4
 LOOKUP_REGISTERS = None
-LOOKUP_PIECES = 1
+LOOKUP_PIECES = 2
+LOOKUP_DEPTH = 1
+NARROW_DEPTH = 1
 UPDATE_ELEMENTS = 16  # that each thread holds of a tile of gradients
 WIDEST_FOR_ONE_WARP = 512
 WIDE_WARPS = 8
 SHORTEST_CHUNK, LONGEST_CHUNK = 32, 256
 CHUNKS_PER_PROCESSOR = 64
 SEAM_ELEMENTS = 64
-REGISTERS = None
+REGISTERS = 128
+SEAM_REGISTERS = 128
+ENTRY_IDS = 512
 
 
 class Kind(NamedTuple):
@@ -74,8 +78,9 @@ def lookup_tiles(kinds: Sequence[Kind], alignment: int, gpu: Gpu) -> LookupTiles
         vector = min(128 // dtype.primitive_bitwidth, columns, max(alignment, 4))
         # A bag gets fewer threads than its row has vectors, for each of them works out the row's address.
         pieces = min(max(columns // (8 * vector), 1), LOOKUP_PIECES)
-        elements = _threads(LOOKUP_WARPS, gpu) * vector * pieces
-        unroll = max(LOOKUP_LOADS // (pieces * ceil_div(columns, elements)), 1)
+        elements = _threads(LOOKUP_WARPS, gpu) * vector * pieces * (LOOKUP_DEPTH if columns > 32 else NARROW_DEPTH)
+        held = max(columns * _rows(elements, columns, BAGS_IN_BLOCK, gpu) // (_threads(LOOKUP_WARPS, gpu) * vector), 1)
+        unroll = max(LOOKUP_LOADS // held, 1)
         tiles.append((_rows(elements, columns, BAGS_IN_BLOCK, gpu), columns, pieces, dtype, unroll))
     return LookupTiles._make([*zip(*tiles, strict=True), 8 if gpu == INTERPRETER else BAGS_IN_BLOCK, _threads(LOOKUP_WARPS, gpu)])
 

@@ -92,6 +92,8 @@ class Updater:
         self.probe = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
         self.kept: list[Pullback] = []
         self._kept_in_capture = False
+        self._settled: object = None
+        self._trained: list[tuple[Tensor, ...] | None] = []
         self.trained_states(tables)
 
     def state_shapes(self, table: Tensor) -> dict[str, torch.Size]:
@@ -103,28 +105,33 @@ class Updater:
         self.states[number].update({name: table.new_zeros(shape, dtype=dtype) for name, shape in shapes.items()})
 
     def trained_states(self, tables: Sequence[Tensor]) -> list[tuple[Tensor, ...] | None]:
-        """Each table's states, or None if it is frozen. They are made when first needed, and follow the tables."""
+        """Each table's states, or None if it is frozen."""
+        if self._situation(tables) != self._settled:
+            self._settle(tables)
+            self._settled, names = self._situation(tables), self.rule.states
+            self._trained = [
+                tuple(states[name] for name in names) if table.requires_grad else None
+                for table, states in zip(tables, self.states, strict=True)
+            ]
+        return self._trained
+
+    def _situation(self, tables: Sequence[Tensor]) -> object:
+        addresses = [(id(state), state.data_ptr()) for states in self.states for state in states.values()]
+        return tables[0].device, tables[0].dtype, [table.requires_grad for table in tables], addresses
+
+    def _settle(self, tables: Sequence[Tensor]) -> None:
+        """States are made when first needed, and follow the tables. A user may also have replaced one."""
         device, dtype = tables[0].device, torch.promote_types(tables[0].dtype, torch.float32)
-        if self.clock.device != device:
-            refuse_first_use_in_capture(device)
-            self.clock, self.seed = self.clock.to(device), self.seed.to(device)
-            self.settings.on_device = self.settings.on_device.to(device)
-        found: list[tuple[Tensor, ...] | None] = []
+        refuse_first_use_in_capture(device)
+        self.clock, self.seed = self.clock.to(device), self.seed.to(device)
+        self.settings.on_device = self.settings.on_device.to(device)
         for number, (table, states) in enumerate(zip(tables, self.states, strict=True)):
-            if not table.requires_grad:
-                found.append(None)
-                continue
-            if self.rule.states and not states:
-                refuse_first_use_in_capture(device)
+            if table.requires_grad and not states:
                 self.allocate(number, table)
-            for name, shape in self.state_shapes(table).items():
-                # Kernels reach states by address, and a user may have replaced one.
-                if (state := states[name]).shape != shape:
-                    raise ValueError(f"state {name!r} must have shape {list(shape)}, but has {list(state.shape)}")
-                if state.device != device or state.dtype != dtype or not state.is_contiguous():
-                    states[name] = state.to(device, dtype).contiguous()
-            found.append(tuple([states[name] for name in self.rule.states]))
-        return found
+            for name, shape in self.state_shapes(table).items() if states else ():
+                if states[name].shape != shape:
+                    raise ValueError(f"state {name!r} must have shape {list(shape)}, but has {list(states[name].shape)}")
+                states[name] = states[name].to(device, dtype).contiguous()
 
     def receive(self, bank: Bank, pullback: Pullback) -> None:
         if self.in_backward:

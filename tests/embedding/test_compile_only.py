@@ -1,0 +1,36 @@
+"""The kernels compile for GPUs that are not here."""
+
+import meta_launches
+import pytest
+import torch
+from compile_only import TARGETS, compile_for
+
+pytest.importorskip("triton")
+
+EVERYTHING = {
+    "widths": [3, 600],
+    "dtypes": [torch.float16, torch.bfloat16],
+    "optimizer": "PartialRowWiseLAMB",
+    "pooling": "mean",
+    "weighted": True,
+    "weights_gradient": True,
+    "uneven": True,
+    "bad_ids": "skip",
+    "in_backward": False,
+    "max_gradient": 1,
+    "max_norm": 1,
+}
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=[] if name == "sm_90" else [pytest.mark.sweep]) for name in TARGETS]
+)
+def test_every_option_at_once(target):
+    names = {kernel.name for kernel in compile_for(target, meta_launches.embedding, **EVERYTHING)}
+    assert len(names) == 5
+
+
+@pytest.mark.parametrize("pooling", ["sum", "none"])
+def test_one_table_on_hopper_spills_little(pooling):
+    for kernel in compile_for("sm_90", meta_launches.embedding, widths=[128], pooling=pooling):
+        assert kernel.spilled_bytes <= 64, kernel
