@@ -1,8 +1,10 @@
 # Each target makes the virtual environment that it needs.
 # For another torch: make test VENV=.venv-2.11 TORCH=torch==2.11.0
+# ALSO names more packages to test beside.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
+ALSO ?=
 TESTS ?=
 
 .PHONY: run test lint
@@ -26,5 +28,5 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --no-compile '$(TORCH)' -e '.[dev]'
+	$(VENV)/bin/pip install --no-compile '$(TORCH)' $(ALSO) -e '.[dev]'
 	touch $@ $(VENV)/.installed

@@ -4,7 +4,9 @@ A line of a log is a label, 13 counts and 26 hexadecimal categories, with tabs b
 """
 
 import gzip
+import io
 import itertools
+import os
 import re
 import zlib
 from typing import NamedTuple
@@ -36,10 +38,9 @@ def as_batch(labels, counts, categories):
     return Batch(labels.float(), counts.float().asinh(), categories.T[present], present.flatten().long())
 
 
-def open_text(path):
-    with open(path, "rb") as file:
-        is_gzipped = file.read(2) == b"\x1f\x8b"
-    return (gzip.open if is_gzipped else open)(path, "rt", encoding="utf-8-sig")
+def as_text(file):
+    is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
+    return io.TextIOWrapper(gzip.GzipFile(fileobj=file) if is_gzipped else file, encoding="utf-8-sig")
 
 
 def fault_in(line):
@@ -54,8 +55,8 @@ def fault_in(line):
 def read_samples(path):
     found = 0
     try:
-        with open_text(path) as file:
-            for number, line in enumerate(file, 1):
+        with open(path, "rb") as file, as_text(file) as text:
+            for number, line in enumerate(text, 1):
                 if line.isspace():
                     continue
                 if not LINE.fullmatch(line := line.rstrip("\n")):
@@ -70,7 +71,8 @@ def read_samples(path):
 
 def read_batches(paths, batch_size, rows):
     for path in paths:  # a misspelt name should not wait for its turn
-        next(read_samples(path))
+        if not os.path.exists(path):
+            raise BadFile(f"{path} does not exist.")
     samples = itertools.chain.from_iterable(map(read_samples, paths))
     while lines := list(itertools.islice(samples, batch_size)):
         numbers = torch.tensor([[int(field or 0) for field in line[: 1 + COUNTS]] for line in lines])

@@ -153,7 +153,9 @@ def assert_near(name, ours, exact):
     """Within one rounding of each element to its dtype, and the rounding of an fp32 sum as large as any of them."""
     floor = 2e-5 * max(exact.abs().max().item(), 0.01) if exact.numel() else 0
     rounding = torch.finfo(ours.dtype).eps
-    torch.testing.assert_close(ours.detach().cpu().double(), exact, rtol=rounding, atol=floor, msg=lambda m: f"{name}: {m}")
+    torch.testing.assert_close(
+        ours.detach().cpu().double(), exact, rtol=rounding, atol=floor, msg=lambda m: f"{name}: {m}"
+    )
 
 
 def snapshot(tables, optimizer):

@@ -1,6 +1,7 @@
 """The Python in the docs runs."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,9 @@ SNIPPETS = [
 
 
 @pytest.mark.parametrize("code", SNIPPETS)
-def test_snippet_runs(code):
-    if "transformers" in code:
-        pytest.importorskip("transformers")
-    exec(code, {})
+def test_snippet_runs(code, tmp_path):
+    for package in ("transformers", "triton"):
+        if package in code:
+            pytest.importorskip(package)
+    (script := tmp_path / "snippet.py").write_text(code, encoding="utf-8")  # Triton reads its functions' source
+    runpy.run_path(str(script))

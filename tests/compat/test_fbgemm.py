@@ -117,9 +117,14 @@ def test_fbgemms_state_dict_that_does_not_fit_changes_nothing(real, options, mes
 def test_same_arguments_defaults_and_enums(real):
     mine, theirs = (inspect.signature(x.SplitTableBatchedEmbeddingBagsCodegen).parameters for x in (ours, real))
     for own, other in zip(list(mine.values())[:-1], theirs.values(), strict=False):
-        assert (own.name, getattr(own.default, "value", own.default)) == (other.name, getattr(other.default, "value", other.default))
+        assert (own.name, getattr(own.default, "value", own.default)) == (
+            other.name,
+            getattr(other.default, "value", other.default),
+        )
     rest = {name: parameter.default for name, parameter in theirs.items() if name not in mine}
-    module = ours.SplitTableBatchedEmbeddingBagsCodegen([(3, 4, real.EmbeddingLocation.HOST, real.ComputeDevice.CPU)], optimizer=real.OptimType.EXACT_ADAGRAD, **rest)
+    module = ours.SplitTableBatchedEmbeddingBagsCodegen(
+        [(3, 4, real.EmbeddingLocation.HOST, real.ComputeDevice.CPU)], optimizer=real.OptimType.EXACT_ADAGRAD, **rest
+    )
     assert list(module.get_optimizer_state()[0]) == ["sum"]
     for name in set(ours.__all__) - {"SplitTableBatchedEmbeddingBagsCodegen"}:
         assert {x.name: x.value for x in getattr(ours, name)} == {x.name: x.value for x in getattr(real, name)}
@@ -168,4 +173,6 @@ def test_missing_options_raise_by_name(options, message):
 
 def test_host_memory_caches_raise_by_name():
     with pytest.raises(NotImplementedError, match="MANAGED_CACHING"):
-        ours.SplitTableBatchedEmbeddingBagsCodegen([(3, 4, ours.EmbeddingLocation.MANAGED_CACHING, ours.ComputeDevice.CUDA)])
+        ours.SplitTableBatchedEmbeddingBagsCodegen(
+            [(3, 4, ours.EmbeddingLocation.MANAGED_CACHING, ours.ComputeDevice.CUDA)]
+        )

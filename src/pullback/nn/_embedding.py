@@ -64,8 +64,10 @@ class _Weights:
 
     def __call__(self) -> list[Tensor]:
         holders = [self._modules[name] for name in self._names]
-        # Module.__getattr__ takes a microsecond a table.
-        return [holder._parameters["weight"] if "weight" in holder._parameters else holder.weight for holder in holders]
+        try:
+            return [holder._parameters["weight"] for holder in holders]  # an attribute takes a microsecond a table
+        except KeyError:
+            return [holder.weight for holder in holders]
 
 
 class EmbeddingTables(nn.Module):
@@ -130,7 +132,15 @@ class EmbeddingTables(nn.Module):
         tables = self._bank.tables()
         batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
         dtype = self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
-        return look_up(tables, self._bank.optimizer is not None, self._handle, self._anchor, batch, output_shape(self._schema, batch), dtype)
+        return look_up(
+            tables,
+            self._bank.optimizer is not None,
+            self._handle,
+            self._anchor,
+            batch,
+            output_shape(self._schema, batch),
+            dtype,
+        )
 
     def __getitem__(self, name: str) -> TableWeight:
         table = self._modules.get(name)
@@ -154,7 +164,9 @@ class EmbeddingTables(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has tables of its own, and no optimizer."""
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_bank", "_handle", "_anchor")}
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in ("_bank", "_handle", "_anchor")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

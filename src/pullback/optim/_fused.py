@@ -162,7 +162,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                     check_saved_tensor(f"state {key!r} of table {name!r}", saved["state"][name][key], shape)
 
         groups, needed = saved["param_groups"], [*updater.rule.settings, *LIMITS]
-        if not (isinstance(groups, list) and len(groups) == 1 and isinstance(groups[0], dict) and groups[0].keys() >= set(needed)):
+        if not (
+            isinstance(groups, list)
+            and len(groups) == 1
+            and isinstance(groups[0], dict)
+            and groups[0].keys() >= set(needed)
+        ):
             raise misfit(f"its param_groups must be one dict that holds {needed}")
         try:
             return {name: updater.settings.vetted(name, value) for name, value in groups[0].items() if name != "params"}

@@ -41,7 +41,15 @@ OPTIMIZERS: dict[str, tuple[type[optim.FusedOptimizer] | None, tuple[str, ...]]]
     "NONE": (None, ()),
 }
 # These tune FBGEMM's caches and kernels, and change no result.
-WITHOUT_EFFECT = ("uvm_non_rowwise_momentum", "use_experimental_tbe", "uvm_host_mapped", "table_names", "embedding_table_index_type", "embedding_table_offset_type", "embedding_shard_info")
+WITHOUT_EFFECT = (
+    "uvm_non_rowwise_momentum",
+    "use_experimental_tbe",
+    "uvm_host_mapped",
+    "table_names",
+    "embedding_table_index_type",
+    "embedding_table_offset_type",
+    "embedding_shard_info",
+)
 
 
 class _Tables(EmbeddingTables):
@@ -147,7 +155,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         options: dict[str, Any] = {name: settings[name] for name in takes}
         self._max_gradient = max_gradient if gradient_clipping else None
         options |= {"lr": learning_rate, "max_gradient": self._max_gradient, "stochastic_rounding": stochastic_rounding}
-        self._fused = optimizer_class and optimizer_class(self.tables, **options)
+        self._fused = None if optimizer_class is None else optimizer_class(self.tables, **options)
 
     def forward(
         self,
@@ -262,7 +270,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         return result | {name: saved[f"{name}_offsets"] for name in unread}  # torch reports those as unexpected
 
 
-def _device(specs: Sequence[tuple[int, int, EmbeddingLocation, ComputeDevice]], device: torch.types.Device) -> torch.device:
+def _device(
+    specs: Sequence[tuple[int, int, EmbeddingLocation, ComputeDevice]], device: torch.types.Device
+) -> torch.device:
     kinds = set()
     for _, _, location, compute_device in specs:
         kinds.add(choose("location", location, EmbeddingLocation, {"DEVICE": "cuda", "HOST": "cpu"}))

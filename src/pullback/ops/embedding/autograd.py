@@ -15,7 +15,8 @@ _BATCH = "Tensor ids, Tensor offsets, Tensor? weights, SymInt[] sizes"
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _library = torch.library.Library("pullback", "FRAGMENT")
 _library.define(
-    f"embedding_forward(Tensor handle, Tensor[] tables, SymInt[] shape, ScalarType dtype, {_BATCH}) -> Tensor", tags=_TAGS
+    f"embedding_forward(Tensor handle, Tensor[] tables, SymInt[] shape, ScalarType dtype, {_BATCH}) -> Tensor",
+    tags=_TAGS,
 )
 # The handle stands for the tables and their states. Unless it is declared mutated, a compiler drops the update.
 _library.define(
@@ -114,7 +115,13 @@ class _SparseLookup(torch.autograd.Function):
 
 
 def look_up(
-    tables: list[Tensor], is_fused: bool, handle: Tensor, anchor: Tensor, batch: Batch, shape: Sequence[int], dtype: torch.dtype
+    tables: list[Tensor],
+    is_fused: bool,
+    handle: Tensor,
+    anchor: Tensor,
+    batch: Batch,
+    shape: Sequence[int],
+    dtype: torch.dtype,
 ) -> Tensor:
     """A differentiable lookup of a checked batch."""
     trains = torch.is_grad_enabled() and any([table.requires_grad for table in tables])  # noqa: C419

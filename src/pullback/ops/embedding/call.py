@@ -73,7 +73,8 @@ class Update(NamedTuple):
     max_norm: float | None
     settings: Tensor  # max_gradient, max_norm, then the rule's settings
     clock: Tensor  # the number of updates so far, and a word of scratch
-    seed: Tensor | None  # None rounds to nearest
+    seed: Tensor
+    rounds_stochastically: bool
     factor: Tensor | None = None  # multiplies the gradient
     veto: Tensor | None = None  # unless it is zero, nothing changes
 

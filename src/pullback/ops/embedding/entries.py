@@ -18,11 +18,12 @@ from pullback.ops.embedding import records as field
 from pullback.ops.embedding.bags import Bags, Uneven, bags_kernel, bags_of, find_bad_bag, locate, readable
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import MAX_IDS, Pullback
-from pullback.ops.embedding.records import Description, Records, of_table
+from pullback.ops.embedding.records import Description, Records, key_of_no_row, of_table
+from pullback.ops.embedding.tiles import IDS_TO_LOCATE
 from pullback.runtime.sizes import ceil_div
 
 VETO = tl.constexpr(-1)
-IDS = 512  # for each program
+IDS = tl.constexpr(IDS_TO_LOCATE)
 
 
 class Sorted(NamedTuple):
@@ -47,7 +48,6 @@ def entries_kernel(
     first_entry: tl.tensor,
     first_source: tl.tensor,
     veto: tl.tensor | None,
-    IDS: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
     bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, uneven)
@@ -56,7 +56,7 @@ def entries_kernel(
     present, own = positions < id_count, first_entry + positions
     entries = locate(bags, records, positions, LAYOUT)
 
-    no_row = of_table(records, field.END_KEY, LAYOUT.table_slots - 1, LAYOUT)
+    no_row = key_of_no_row(records, LAYOUT)
     key = of_table(records, field.FIRST_KEY, entries.table, LAYOUT) + entries.row
     is_trained = entries.exists & (key < of_table(records, field.END_KEY, entries.table, LAYOUT))
     tl.store(keys + own, tl.where(is_trained, key, no_row), present)
@@ -78,7 +78,6 @@ def _index_dtype(largest: int) -> torch.dtype:
 
 
 def sort_entries(bank: Bank, description: Description, pullbacks: Sequence[Pullback], veto: Tensor | None) -> Sorted:
-    from pullback.ops.embedding.tiles import ENTRY_IDS as IDS
     layout = description.layout
     if len(pullbacks) == 1:
         gradient = readable(pullbacks[0].gradient, layout.alignment)
@@ -90,7 +89,7 @@ def sort_entries(bank: Bank, description: Description, pullbacks: Sequence[Pullb
     id_counts = [len(pullback.batch.ids) for pullback in pullbacks]
     if sum(id_counts) > MAX_IDS:
         raise ValueError(f"one update takes at most {MAX_IDS} ids, but its lookups had {sum(id_counts)}")
-    count = sum(id_count + ceil_div(id_count, IDS) for id_count in id_counts)
+    count = sum(id_count + ceil_div(id_count, IDS_TO_LOCATE) for id_count in id_counts)
 
     is_scaled = layout.has_means or any(pullback.batch.weights is not None for pullback in pullbacks)
     keys = gradient.new_empty(count, dtype=_index_dtype(description.first_keys[-1]))
@@ -99,9 +98,9 @@ def sort_entries(bank: Bank, description: Description, pullbacks: Sequence[Pullb
     first_entry = first_source = 0
     for pullback, part in zip(pullbacks, parts, strict=True):
         bags = bags_of(bank, pullback.batch, part)
-        programs = ceil_div(bags.id_count, IDS)
+        programs = ceil_div(bags.id_count, IDS_TO_LOCATE)
         entries_kernel[(programs,)](
-            *bags, description.records, (keys, sources, scales), first_entry, first_source, veto, IDS, layout
+            *bags, description.records, (keys, sources, scales), first_entry, first_source, veto, layout
         )
         first_entry += bags.id_count + programs
         first_source += part.numel()

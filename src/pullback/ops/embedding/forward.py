@@ -31,7 +31,17 @@ from pullback.ops.embedding.bags import (
 )
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Batch
-from pullback.ops.embedding.records import Description, Records, aligned, row_start, describe, of_feature, of_table, pointer_of, width_of
+from pullback.ops.embedding.records import (
+    Description,
+    Records,
+    aligned,
+    describe,
+    of_feature,
+    of_table,
+    pointer_of,
+    row_start,
+    width_of,
+)
 from pullback.runtime.device import current_gpu
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import upload
@@ -70,7 +80,7 @@ def _pool(
     KIND: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    BAGS: tl.constexpr = TILES.rows[KIND]
+    BAGS: tl.constexpr = TILES.bags[KIND]
     PIECES: tl.constexpr = TILES.pieces[KIND]
     PIECE: tl.constexpr = TILES.columns[KIND] // PIECES
     UNROLL: tl.constexpr = TILES.unroll[KIND]
@@ -94,13 +104,15 @@ def _pool(
 
     total = tl.zeros([BAGS, PIECES, PIECE], tl.float32)
     for done in range(0, tl.max(length), UNROLL):
-        terms = ()
+        terms = ()  # all are asked for before the first is added
         for ahead in tl.static_range(UNROLL):
             in_bag = done + ahead < length
             row, exists, _is_bad = vet(tl.load(bags.ids + (start + done) + ahead, in_bag), rows, in_bag, LAYOUT)
             wanted = exists[:, None, None] & (columns < width)
             term = tl.load(values + row_start(row, width)[:, None, None], wanted, 0.0)
-            weight = 1.0 if bags.weights is None else tl.load(bags.weights + (start + done) + ahead, exists, 0.0).to(tl.float32)[:, None, None]
+            weight = 1.0
+            if bags.weights is not None:
+                weight = tl.load(bags.weights + (start + done) + ahead, exists, 0.0).to(tl.float32)[:, None, None]
             terms += ((term, weight),)
         for ahead in tl.static_range(UNROLL):
             total += terms[ahead][0].to(tl.float32) * terms[ahead][1]
@@ -133,8 +145,8 @@ def pool_kernel(
     job = jobs + 2 * (tl.program_id(0) // blocks)
     feature, tile = tl.load(job).to(tl.int32), tl.load(job + 1).to(tl.int32) * blocks + tl.program_id(0) % blocks
     kind = of_table(records, field.KIND, of_feature(records, field.TABLE, feature, LAYOUT), LAYOUT)
-    for number in tl.static_range(len(TILES.rows)):
-        if len(TILES.rows) == 1 or kind == number:
+    for number in tl.static_range(len(TILES.bags)):
+        if len(TILES.bags) == 1 or kind == number:
             _pool(bags, records, faults, out, feature, tile, TILES, number, LAYOUT)
 
 
@@ -181,7 +193,7 @@ def prepare_lookup(bank: Bank, tables: Sequence[Tensor]) -> Lookup:
         jobs = [
             (feature, number)
             for feature, table in enumerate(bank.schema.features)
-            for number in range(own_tiles.block // own_tiles.rows[description.table_kinds[table]])
+            for number in range(own_tiles.block // own_tiles.bags[description.table_kinds[table]])
         ]
         return Lookup(description, own_tiles, upload(jobs, tables[0].device))
 
@@ -194,9 +206,7 @@ def forward(bank: Bank, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> 
     bags, faults = bags_of(bank, batch, out), bank.faults.buffers(out.device)
     if layout.is_pooled:
         programs = len(jobs) * ceil_div(bags.batch_size, own_tiles.block)
-        pool_kernel[(programs,)](
-            *bags, records, jobs, faults, out, own_tiles, layout, num_warps=tiles.LOOKUP_WARPS, maxnreg=tiles.LOOKUP_REGISTERS
-        )
+        pool_kernel[(programs,)](*bags, records, jobs, faults, out, own_tiles, layout, num_warps=own_tiles.warps)
     else:
         width = out.shape[1]
         ids, columns = tiles.id_tile(width, gpu)

@@ -85,7 +85,9 @@ def describe(
 
     addressed = [*tables, *(state for own in states for state in own or ())]
     alignment = math.gcd(widest_vector, *schema.widths, *(x.data_ptr() // x.itemsize for x in addressed))
-    layout = Layout(slots, len(schema.features), alignment, schema.is_pooled, "mean" in schema.poolings, *schema.bad_ids)
+    layout = Layout(
+        slots, len(schema.features), alignment, schema.is_pooled, "mean" in schema.poolings, *schema.bad_ids
+    )
     return Description(records, layout, kinds, table_kinds, dtypes, first_keys)
 
 
@@ -123,6 +125,11 @@ def pointer_of(
 ) -> tl.tensor:
     BYTES: tl.constexpr = LAYOUT.alignment * TYPE.primitive_bitwidth // 8
     return tl.multiple_of(of_table(records, FIELD, table, LAYOUT).to(tl.pointer_type(TYPE)), BYTES)
+
+
+@triton.jit
+def key_of_no_row(records: Records, LAYOUT: tl.constexpr) -> tl.tensor:
+    return of_table(records, END_KEY, LAYOUT.table_slots - 1, LAYOUT)
 
 
 @triton.jit

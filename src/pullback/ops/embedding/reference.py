@@ -1,4 +1,4 @@
-"""The specification and the CPU path, in PyTorch operators. It reads ids on the host, and raises for bad ones at once."""
+"""The specification and the CPU path, in PyTorch operators. It reads ids on the host, so bad ones raise at once."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -129,7 +129,11 @@ def _row_gradients(
         scales = torch.cat([user.entries.scales for user in users])
         keys, order = torch.cat([user.entries.rows for user in users]).sort(stable=True)
         rows, counts = keys.unique_consecutive(return_counts=True)
-        yield table, rows, _weighted_sums(torch.cat(gradients), sources[order], scales[order], counts.cumsum(0) - counts)
+        yield (
+            table,
+            rows,
+            _weighted_sums(torch.cat(gradients), sources[order], scales[order], counts.cumsum(0) - counts),
+        )
 
 
 def row_gradients(
@@ -158,7 +162,7 @@ def update_tables(bank: Bank, tables: Sequence[Tensor], pullbacks: Sequence[Pull
         w, new = update.rule.twin(table[rows].to(dtype), g, old, update.values, step, g.shape[1])
         if update.max_norm is not None:
             w = w * (update.max_norm / norm(w)).clamp(max=1)
-        if update.seed is not None and table.itemsize == 2:
+        if update.rounds_stochastically and table.itemsize == 2:
             w = round_stochastically(w, table.dtype, update.seed, step, number, rows)
         for target, values in zip((table, *states), (w, *new), strict=True):
             stores.append((target, rows, values.to(target.dtype).expand(len(rows), target.shape[1])))

@@ -22,7 +22,7 @@ class Optimizer(NamedTuple):
 
     settings: Tensor
     clock: Tensor
-    seed: Tensor | None
+    seed: Tensor
     factor: Tensor | None
 
 
@@ -34,6 +34,7 @@ class Form(NamedTuple):
     row_states: int  # bit n is set if state n has one number a row
     clips: bool
     limits_norm: bool
+    rounds_stochastically: bool
 
 
 class Table(NamedTuple):
@@ -43,7 +44,7 @@ class Table(NamedTuple):
     settings: tl.tuple
     max_norm: tl.tensor
     step: tl.tensor
-    stream: tl.tuple | None
+    stream: tl.tuple
 
 
 @triton.jit
@@ -64,15 +65,15 @@ def open_table(
     settings = ()
     for number in tl.static_range(SETTINGS):
         settings += (tl.load(optimizer.settings + RULE_SETTINGS + number),)
-    stream = (0, 0)
-    if optimizer.seed is not None:
-        stream = open_stream(optimizer.seed, step * STREAMS_PER_STEP + table)
+    stream = open_stream(optimizer.seed, step * STREAMS_PER_STEP + table)
     first_key, width = of_table(records, field.FIRST_KEY, table, LAYOUT), width_of(records, table, LAYOUT)
     return Table(first_key, width, arrays, settings, tl.load(optimizer.settings + MAX_NORM), step, stream)
 
 
 @triton.jit
-def _cells(table: Table, rows: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr, ONE_A_ROW: tl.constexpr) -> tl.tuple:
+def _cells(
+    table: Table, rows: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr, ONE_A_ROW: tl.constexpr
+) -> tl.tuple:
     if ONE_A_ROW:
         return rows.to(tl.int64)[:, None], wanted[:, None]
     else:
@@ -113,7 +114,6 @@ def update_rows(
     wanted: tl.tensor,
     old: tl.tuple,
     g: tl.tensor,
-    ROUNDS: tl.constexpr,
     RULE: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
@@ -123,7 +123,7 @@ def update_rows(
     if FORM.limits_norm:
         size = norm(w, table.width)
         w *= tl.where(size > table.max_norm, table.max_norm / size, 1.0)
-    if ROUNDS and tl.float32 != DTYPE:
+    if FORM.rounds_stochastically and tl.float32 != DTYPE:
         w = _round_stochastically(w, random_words(table.stream, rows[:, None], tl.arange(0, COLUMNS)[None, :]), DTYPE)
 
     tl.debug_barrier()  # many threads read a row's state, and one writes it

@@ -74,7 +74,9 @@ def row_wise_adagrad_decoupled(w: Tensor, g: Tensor, state: State, settings: Set
     return (1 - lr * decay) * w - lr / (total.sqrt() + eps) * g, (total,)
 
 
-def _adam_step(w: Tensor, g: Tensor, square: Tensor, state: State, settings: Settings, step: int, trusts: bool) -> Result:
+def _adam_step(
+    w: Tensor, g: Tensor, square: Tensor, state: State, settings: Settings, step: int, trusts: bool
+) -> Result:
     lr, beta1, beta2, eps, decay = settings
     mean = beta1 * state[0] + (1 - beta1) * g
     variance = beta2 * state[1] + (1 - beta2) * square

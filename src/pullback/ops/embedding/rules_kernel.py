@@ -79,7 +79,9 @@ def _adam_step(
 
 
 @triton.jit
-def adam(w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor) -> tl.tuple:
+def adam(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
+) -> tl.tuple:
     return _adam_step(w, g, g * g, state, settings, step, width, TRUSTS=False)
 
 
@@ -91,7 +93,9 @@ def partial_row_wise_adam(
 
 
 @triton.jit
-def lamb(w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor) -> tl.tuple:
+def lamb(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
+) -> tl.tuple:
     return _adam_step(w, g, g * g, state, settings, step, width, TRUSTS=True)
 
 
@@ -103,7 +107,9 @@ def partial_row_wise_lamb(
 
 
 @triton.jit
-def lars(w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor) -> tl.tuple:
+def lars(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
+) -> tl.tuple:
     lr, momentum, eta, decay = settings
     size = norm(w, width)
     bound = norm(g, width) + decay * size

@@ -1,36 +1,27 @@
 """(tables, GPU) -> launch configurations. None of them depends on the batch, so a new batch size compiles nothing.
 
 Tables of one dtype whose widths round up to the same power of two are of one *kind*. A kernel has a branch, and a
-tile, for each kind that it serves.
+tile, for each kind that it serves. Tiles are sized by what a thread holds. The interpreter gets tiny ones.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from pullback.runtime.device import INTERPRETER, Gpu
-from pullback.runtime.sizes import ceil_div, next_power_of_two
+from pullback.runtime.sizes import next_power_of_two
 
-LOOKUP_WARPS = 4
-LOOKUP_LOADS = 8  # of 16 bytes, that each thread keeps in flight
-BAGS_IN_BLOCK = 128
+SAMPLES_IN_BLOCK = 128
+VECTORS_IN_FLIGHT = 8  # for each thread of the lookup
+IDS_TO_LOCATE = 256  # for each program that makes entries
 
-LONG_ELEMENTS = 32
-SHORT_RUN = 4
-LOOKUP_REGISTERS = None
-LOOKUP_PIECES = 2
-LOOKUP_DEPTH = 1
-NARROW_DEPTH = 1
-UPDATE_ELEMENTS = 16  # that each thread holds of a tile of gradients
 WIDEST_FOR_ONE_WARP = 512
-WIDE_WARPS = 8
-SHORTEST_CHUNK, LONGEST_CHUNK = 32, 256
-CHUNKS_PER_PROCESSOR = 64
-SEAM_ELEMENTS = 64
-REGISTERS = 128
-SEAM_REGISTERS = 128
-ENTRY_IDS = 512
+LONGEST_CHUNK = 128
+MOST_ROWS = 32
+SHORT_RUN = 4
+# Without a cap, ptxas gives the update more registers than pay, and has the seams wait for each load in turn.
+UPDATE_REGISTERS = 128
 
 
 class Kind(NamedTuple):
@@ -39,29 +30,33 @@ class Kind(NamedTuple):
 
 
 class LookupTiles(NamedTuple):
-    """Each field has an entry for each kind. A row of a tile is a bag, and `unroll` ids of each are in flight."""
+    """The tuples have an entry for each kind."""
 
-    rows: tuple[int, ...]
+    bags: tuple[int, ...]
     columns: tuple[int, ...]
-    pieces: tuple[int, ...]
-    dtypes: tuple[tl.dtype, ...]
+    pieces: tuple[int, ...]  # of a row, that each thread reads a part of
     unroll: tuple[int, ...]
+    dtypes: tuple[tl.dtype, ...]
     block: int  # the grid has a fixed number of programs for each block of so many samples
+    warps: int
     threads: int
 
 
 class UpdateTiles(NamedTuple):
-    """For the kinds from `first_kind` on that one launch serves. A row of a tile is a sorted entry, or a seam."""
+    """For the kinds from `first_kind` on that one launch serves."""
 
-    rows: tuple[int, ...]
-    long_rows: tuple[int, ...]
-    seam_rows: tuple[int, ...]
+    runs: tuple[int, ...]  # updated at once
+    entries: tuple[int, ...]  # of a long run, summed at once
+    seams: tuple[int, ...]  # summed at once
     columns: tuple[int, ...]
     dtypes: tuple[tl.dtype, ...]
     first_kind: int
     widest: int  # of all kinds
+    short_run: int
     warps: int
-    short: int
+
+    def options(self, gpu: Gpu) -> dict[str, Any]:
+        return {"num_warps": self.warps} | ({"maxnreg": UPDATE_REGISTERS} if gpu.backend == "cuda" else {})
 
 
 def _threads(warps: int, gpu: Gpu) -> int:
@@ -73,16 +68,17 @@ def _rows(elements: int, columns: int, most: int, gpu: Gpu) -> int:
 
 
 def lookup_tiles(kinds: Sequence[Kind], alignment: int, gpu: Gpu) -> LookupTiles:
-    tiles = []
+    """A thread takes two vectors: of one row, which halves the work on addresses, or of two if rows are narrow."""
+    warps = 2 if kinds[-1].columns <= 1024 else 8
+    threads, tiles = _threads(warps, gpu), []
     for columns, dtype in kinds:
         vector = min(128 // dtype.primitive_bitwidth, columns, max(alignment, 4))
-        # A bag gets fewer threads than its row has vectors, for each of them works out the row's address.
-        pieces = min(max(columns // (8 * vector), 1), LOOKUP_PIECES)
-        elements = _threads(LOOKUP_WARPS, gpu) * vector * pieces * (LOOKUP_DEPTH if columns > 32 else NARROW_DEPTH)
-        held = max(columns * _rows(elements, columns, BAGS_IN_BLOCK, gpu) // (_threads(LOOKUP_WARPS, gpu) * vector), 1)
-        unroll = max(LOOKUP_LOADS // held, 1)
-        tiles.append((_rows(elements, columns, BAGS_IN_BLOCK, gpu), columns, pieces, dtype, unroll))
-    return LookupTiles._make([*zip(*tiles, strict=True), 8 if gpu == INTERPRETER else BAGS_IN_BLOCK, _threads(LOOKUP_WARPS, gpu)])
+        bags = _rows(2 * threads * vector, columns, SAMPLES_IN_BLOCK, gpu)
+        vectors_held = max(bags * columns // (threads * vector), 2)
+        pieces = 2 if columns >= 16 * vector else 1
+        tiles.append((bags, columns, pieces, max(VECTORS_IN_FLIGHT // vectors_held, 1), dtype))
+    block = 8 if gpu == INTERPRETER else SAMPLES_IN_BLOCK
+    return LookupTiles._make([*zip(*tiles, strict=True), block, warps, threads])
 
 
 def id_tile(widest: int, gpu: Gpu) -> tuple[int, int]:
@@ -91,24 +87,24 @@ def id_tile(widest: int, gpu: Gpu) -> tuple[int, int]:
     return (32 if gpu == INTERPRETER else min(4096 // columns, 256)), columns
 
 
-def update_tiles(kinds: Sequence[Kind], full_states: int, gpu: Gpu) -> list[UpdateTiles]:
-    """A rule needs whole rows. One warp holds those of all but the widest tables, and then needs no barriers."""
+def update_tiles(kinds: Sequence[Kind], element_states: int, gpu: Gpu) -> list[UpdateTiles]:
+    """A rule needs whole rows. One warp holds those of all but the widest tables, and so waits for no other."""
     narrow = sum(kind.columns <= WIDEST_FOR_ONE_WARP for kind in kinds)
-    launches = []
-    for first, group, warps in ((0, kinds[:narrow], 1), (narrow, kinds[narrow:], WIDE_WARPS)):
+    short_run, launches = 2 if gpu == INTERPRETER else SHORT_RUN, []
+    for first, group, warps in ((0, kinds[:narrow], 1), (narrow, kinds[narrow:], 8)):
         if group:
             columns, dtypes = zip(*group, strict=True)
-            rows, long_rows, seam_rows = (
-                tuple(_rows(_threads(warps, gpu) * held, own, SHORTEST_CHUNK, gpu) for own in columns)
-                for held in (UPDATE_ELEMENTS // (2 if full_states else 1), LONG_ELEMENTS, SEAM_ELEMENTS)
+            runs, entries, seams = (
+                tuple(_rows(_threads(warps, gpu) * held, own, MOST_ROWS, gpu) for own in columns)
+                for held in (8 if element_states else 16, 32, 64)
             )
-            launches.append(UpdateTiles(rows, long_rows, seam_rows, columns, dtypes, first, kinds[-1].columns, warps, 2 if gpu == INTERPRETER else SHORT_RUN))
+            widest = kinds[-1].columns
+            launches.append(UpdateTiles(runs, entries, seams, columns, dtypes, first, widest, short_run, warps))
     return launches
 
 
 def chunk_length(entries: int, gpu: Gpu) -> int:
-    """Long chunks leave few seams, and short ones keep every processor busy."""
+    """Long chunks leave fewer seams, but there must be enough to keep every processor busy to the end."""
     if gpu == INTERPRETER:
         return 16
-    length = next_power_of_two(entries // (CHUNKS_PER_PROCESSOR * gpu.processors))
-    return min(max(length, SHORTEST_CHUNK), LONGEST_CHUNK)
+    return LONGEST_CHUNK if entries >= 64 * LONGEST_CHUNK * gpu.processors else LONGEST_CHUNK // 2

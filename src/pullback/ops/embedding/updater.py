@@ -130,7 +130,9 @@ class Updater:
                 self.allocate(number, table)
             for name, shape in self.state_shapes(table).items() if states else ():
                 if states[name].shape != shape:
-                    raise ValueError(f"state {name!r} must have shape {list(shape)}, but has {list(states[name].shape)}")
+                    raise ValueError(
+                        f"state {name!r} must have shape {list(shape)}, but has {list(states[name].shape)}"
+                    )
                 states[name] = states[name].to(device, dtype).contiguous()
 
     def receive(self, bank: Bank, pullback: Pullback) -> None:
@@ -170,8 +172,10 @@ class Updater:
                 return
             if pullbacks[0].gradient.device != tables[0].device:
                 raise RuntimeError(f"the tables moved to {tables[0].device} between a lookup and its update")
-            values, limits = settings.numbers()[len(LIMITS) :], [settings[name] for name in LIMITS]
-            seed = self.seed if self.stochastic_rounding else None
-            update = Update(self.rule, states, values, *limits, settings.on_device, self.clock, seed, factor, veto)
+            values, (max_gradient, max_norm) = settings.numbers()[len(LIMITS) :], (settings[name] for name in LIMITS)
+            on_device = settings.on_device, self.clock, self.seed
+            update = Update(
+                self.rule, states, values, max_gradient, max_norm, *on_device, self.stochastic_rounding, factor, veto
+            )
             path.update_tables(bank, tables, pullbacks, update)
         torch.autograd.graph.increment_version(changed)  # so that autograd notices if it had saved one
