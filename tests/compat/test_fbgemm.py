@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from embedding_oracle import as_batch, draw_batch
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from pullback.compat import fbgemm as ours
 
@@ -68,6 +69,7 @@ def test_training_agrees(real, device, optimizer, pooling):
     for lr in (0.1, 0.05, 0.02):
         for module in (mine, theirs):
             module.set_learning_rate(lr)
+            module.update_hyper_parameters({"eps": lr, "weight_decay": lr, "beta1": lr})
         step_both(mine, theirs, *draw_batch(mine.tables, 2), weighted=pooling == "SUM")
 
 
@@ -135,11 +137,11 @@ def test_resumes_from_its_own_state_dict(device):
     batch = draw_batch(first.tables, 2)
     first.set_optimizer_step(6)
     first(*batch).sum().backward()
-    second.load_state_dict(first.state_dict())
+    set_model_state_dict(second, get_model_state_dict(first))
     for module in (first, second):
         module(*batch).sum().backward()
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
-    assert second.state_dict()["optimizer.step"] == 8
+    assert second.state_dict()["fused.step"] == 8
 
 
 def test_bad_ids_warn_by_default(device):

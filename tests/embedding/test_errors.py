@@ -18,6 +18,12 @@ def with_weight(values):
     return module
 
 
+def tied():
+    module = EmbeddingTables({"a": Table(3, 4), "b": Table(3, 4)})
+    module["b"].weight = module["a"].weight
+    return module
+
+
 CASES = {
     "rows must be 1 to": lambda: Table(0, 4),
     "rows must be an int": lambda: Table(1e6, 4),
@@ -51,6 +57,7 @@ CASES = {
     "equally long": lambda: tables()(IDS, OFFSETS, batch_sizes=[[1, 0], [1]]),
     "must not be negative": lambda: tables()(IDS, OFFSETS, batch_sizes=[3, -1]),
     r"table 'b' must be a contiguous \[3, 2\]": lambda: with_weight(torch.ones(2, 2))(IDS, OFFSETS),
+    "share memory": lambda: tied()(IDS, OFFSETS),
     "all tables or none must be float64": lambda: with_weight(torch.ones(3, 2).double())(IDS, OFFSETS),
     "tables must be a pullback.nn.EmbeddingTables": lambda: optim.SGD(tables().parameters()),
     "lr must be at least 0": lambda: optim.SGD(tables(), -1),

@@ -48,6 +48,24 @@ def test_compiled_with_a_batch_size_per_feature(device):
         shadow.train(*draw_batch(shadow.tables, [size for (size,) in sizes]), batch_sizes=sizes, lookup=compiled)
 
 
+def test_unfrozen_after_compiling(device):
+    tables, batch = holding(device, torch.zeros(1, 4)).requires_grad_(False), as_batch(device, [[0]])
+    pullback.optim.SGD(tables, lr=1)
+    compiled, gain = torch.compile(tables, fullgraph=True, backend="aot_eager"), torch.ones((), requires_grad=True)
+    for is_trained in (False, True):
+        tables.requires_grad_(is_trained)
+        (gain * compiled(*batch)).sum().backward()
+        assert tables["t"].weight[0, 0] == -is_trained
+
+
+def test_functional_call_does_not_train_the_modules_own_tables(device):
+    tables, other = holding(device, torch.zeros(1, 4)), torch.ones(1, 4, device=device, requires_grad=True)
+    pullback.optim.SGD(tables)
+    with pytest.raises(RuntimeError, match="functional_call"):
+        torch.func.functional_call(tables, {"t.weight": other}, as_batch(device, [[0]])).sum().backward()
+    assert not tables["t"].weight.any()
+
+
 def test_compiled_with_sparse_gradients(device):
     tables = holding(device, torch.ones(2, 4))
     torch.compile(lambda *batch: (2 * tables(*batch)).sum(), backend="aot_eager")(*as_batch(device, [[1]])).backward()

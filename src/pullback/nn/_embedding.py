@@ -81,6 +81,7 @@ class EmbeddingTables(nn.Module):
         bad_ids: An id outside its table is always left out. `"error"` also raises, and `"skip"` counts it.
     """
 
+    format_version = FORMAT_VERSION  # torch.distributed.checkpoint looks each key of a state dict up as an attribute
     _BAD_IDS: Mapping[str, BadIds] = {"error": BadIds(reported=True), "skip": BadIds(reported=False)}
 
     def __init__(
@@ -102,7 +103,7 @@ class EmbeddingTables(nn.Module):
         self._schema = _checked_schema(tables, features, self._BAD_IDS[bad_ids])
         self._open_bank()
         for name in tables:
-            if hasattr(self, name) or name == "format_version":
+            if hasattr(self, name):
                 raise ValueError(f"a table cannot be named {name!r}, for the module has an attribute of that name")
         for name, table in tables.items():
             self.add_module(name, TableWeight(table, dtype, device))

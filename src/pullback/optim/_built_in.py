@@ -3,6 +3,7 @@
 Each also takes the keywords of `FusedOptimizer`: `in_backward`, `max_gradient`, `max_norm` and `stochastic_rounding`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from pullback.nn import EmbeddingTables
@@ -64,10 +65,11 @@ class _AdamLike(FusedOptimizer):
         weight_decay: float = 0.0,
         **options: Any,
     ) -> None:
-        if not isinstance(betas, (tuple, list)) or [0 <= as_number("betas", beta) < 1 for beta in betas] != [True] * 2:
+        pair = tuple(as_number("each of betas", beta) for beta in betas) if isinstance(betas, Iterable) else ()
+        if len(pair) != 2 or not all(0 <= beta < 1 for beta in pair):
             raise ValueError(f"betas must be two numbers in [0, 1), but got {betas}")
         settings = _not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
-        super().__init__(tables, self._rule, betas=betas, **settings, **options)
+        super().__init__(tables, self._rule, betas=pair, **settings, **options)
 
 
 class Adam(_AdamLike):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -143,12 +144,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         for table in self.split_embedding_weights():
             table.zero_()
 
+        self._ignores_decay = optimizer_class is optim.RowWiseAdagrad and decoupled is None
         settings = {
             "eps": eps,
             "betas": (beta1, beta2),
             "momentum": momentum,
             "eta": eta,
-            "weight_decay": 0.0 if optimizer_class is optim.RowWiseAdagrad and decoupled is None else weight_decay,
+            "weight_decay": 0.0 if self._ignores_decay else weight_decay,
             "decoupled_weight_decay": bool(decoupled),
             "max_norm": max_norm or None,
         }
@@ -202,6 +204,20 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
     def get_learning_rate(self) -> float:
         return float(self._optimizer().param_groups[0]["lr"])
 
+    def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
+        """As in FBGEMM, one that the optimizer does not use has no effect."""
+        _refuse({name: True for name in params_dict if name not in ("lr", "eps", "beta1", "beta2", "weight_decay")})
+        group = self._optimizer().param_groups[0]
+        changes: dict[str, Any] = {name: value for name, value in params_dict.items() if name in group}
+        if "betas" in group:
+            changes["betas"] = (
+                params_dict.get("beta1", group["betas"][0]),
+                params_dict.get("beta2", group["betas"][1]),
+            )
+        if self._ignores_decay:
+            changes.pop("weight_decay", None)
+        group.update(changes)
+
     def set_optimizer_step(self, step: int) -> None:
         if as_integer("step", step) < 0:
             raise ValueError(f"step must be at least 0, but got {step}")
@@ -209,6 +225,15 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     def flush(self) -> None:
         """There is no cache to flush."""
+
+    @property
+    def fused(self) -> SimpleNamespace:
+        """The optimizer's tensors. torch.distributed.checkpoint looks each key of a state dict up as an attribute."""
+        if self._fused is None:
+            return SimpleNamespace()
+        saved = self._fused.state_dict()
+        states = {table: SimpleNamespace(**own) for table, own in saved["state"].items()}
+        return SimpleNamespace(**states, step=saved["step"], seed=saved["seed"])
 
     def _optimizer(self) -> optim.FusedOptimizer:
         if self._fused is None:
@@ -221,7 +246,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
             return {}
         saved = self._fused.state_dict()
         states = {f"{table}.{name}": state for table, own in saved["state"].items() for name, state in own.items()}
-        return {f"optimizer.{key}": x for key, x in {**states, "step": saved["step"], "seed": saved["seed"]}.items()}
+        return {f"fused.{key}": x for key, x in {**states, "step": saved["step"], "seed": saved["seed"]}.items()}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: tensor for key, tensor in self._optimizer_tensors().items()})
@@ -240,9 +265,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         missing_keys += [prefix + key for key in current if key not in saved]
         if self._fused is not None:
             found, state = {key: saved.pop(key, tensor) for key, tensor in current.items()}, self._fused.state_dict()
-            state |= {"step": found["optimizer.step"], "seed": found["optimizer.seed"]}
+            state |= {"step": found["fused.step"], "seed": found["fused.seed"]}
             for table, own in state["state"].items():
-                own.update({name: found[f"optimizer.{table}.{name}"] for name in own})
+                own.update({name: found[f"fused.{table}.{name}"] for name in own})
             self._fused.load_state_dict(state)
         state_dict.update({prefix + key: value for key, value in saved.items()})
         super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -262,11 +287,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
             updater = self._fused._updater
             for name, theirs in zip(updater.rule.states, list(unread), strict=False):
                 parts = _saved.split(saved, theirs, [updater.state_shapes(table)[name] for table in tables], features)
-                result |= {f"optimizer.table_{number}.{name}": part for number, part in enumerate(parts)}
+                result |= {f"fused.table_{number}.{name}": part for number, part in enumerate(parts)}
                 unread.remove(theirs)
             # FBGEMM counts steps only for the optimizers that need it, and saves no random state.
-            result["optimizer.step"] = saved["iter"].squeeze() if "iter" in saved else torch.tensor(0)
-            result["optimizer.seed"] = updater.seed
+            result["fused.step"] = saved["iter"].squeeze() if "iter" in saved else torch.tensor(0)
+            result["fused.seed"] = updater.seed
         return result | {name: saved[f"{name}_offsets"] for name in unread}  # torch reports those as unexpected
 
 

@@ -1,5 +1,6 @@
 """The two operators, their fakes, and the autograd function that joins them."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,8 +73,9 @@ class _FusedLookup(torch.autograd.Function):
     def forward(
         ctx: Any, anchor: Tensor | None, weights: Tensor | None, ids: Tensor, offsets: Tensor, *rest: Any
     ) -> Tensor:
-        sizes, handle, *_ = rest
+        sizes, handle, tables, *_ = rest
         ctx.sizes, ctx.handle, ctx.updates = sizes, handle, anchor is not None
+        ctx.tables = None if torch.compiler.is_compiling() else tables
         ctx.save_for_backward(ids, offsets, weights)
         out: Tensor = torch.ops.pullback.embedding_forward.default(*rest[1:], ids, offsets, weights, sizes)
         return out
@@ -81,6 +83,11 @@ class _FusedLookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivative()
+        if ctx.tables is not None and any(map(operator.is_not, ctx.tables, bank_of(ctx.handle).tables())):
+            raise RuntimeError(
+                "this lookup read other tensors than the module's tables, as under functional_call or a "
+                "parametrization. That needs trainable tables with sparse gradients, and no optimizer of pullback's"
+            )
         wanted = ctx.needs_input_grad[1]
         dweights = torch.ops.pullback.embedding_backward.default(
             ctx.handle, gradient, ctx.updates, wanted, *ctx.saved_tensors, ctx.sizes
@@ -133,7 +140,8 @@ def look_up(
         out = sparse_lookup((handle, shape, dtype, batch), batch.weights, *tables)
         return out
     if torch.compiler.is_compiling():
-        tables = [table.detach() for table in tables]
+        # torch 2.11 does not compile anew when a parameter is unfrozen, so the update itself must look.
+        tables, trains = [table.detach() for table in tables], is_fused and torch.is_grad_enabled()
     ids, offsets, weights, sizes = batch
     out = _FusedLookup.apply(anchor if trains else None, weights, ids, offsets, sizes, handle, tables, shape, dtype)
     return out

@@ -55,6 +55,12 @@ class Bank:
                 raise ValueError(f"table {name!r} must be on {first.device} like the first, but is on {table.device}")
             if (table.dtype == torch.float64) != (first.dtype == torch.float64):
                 raise TypeError(f"all tables or none must be float64, but got {first.dtype} and {table.dtype}")
+        spans = sorted((x.data_ptr(), x.nbytes, name) for name, x in zip(self.schema.names, tables, strict=True))
+        for (start, size, name), (next_start, _, other) in itertools.pairwise(spans):
+            if next_start < start + size and not first.is_meta:
+                raise ValueError(
+                    f"tables {name!r} and {other!r} share memory. To share a table, name it twice in features"
+                )
         self.checked = current
 
     def refuse_replication(self) -> None:
@@ -66,7 +72,7 @@ class Bank:
         if any(table.requires_grad and id(table) in replicated for table in self.tables()):
             raise RuntimeError(
                 "tables with an optimizer from pullback.optim would drift apart under DistributedDataParallel. "
-                "Train them with their sparse gradients and an optimizer of torch's"
+                "Train them with sparse gradients (OptimType.NONE in the FBGEMM drop-in) and an optimizer of torch's"
             )
 
 

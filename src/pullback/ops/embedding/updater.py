@@ -43,7 +43,8 @@ class Settings(dict[str, Any]):
                 self.on_device[place].fill_(new)
 
     def update(self, *others: Any, **values: Any) -> None:
-        for name, value in dict(*others, **values).items():
+        vetted = {name: self.vetted(name, value) for name, value in dict(*others, **values).items()}
+        for name, value in vetted.items():
             self[name] = value
 
     def __ior__(self, other: Any) -> "Settings":  # type: ignore[override, misc]
