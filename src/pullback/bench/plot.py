@@ -14,7 +14,7 @@ def draw(results: Sequence[Result], machine: Mapping[str, str], path: Path) -> N
     axes = figure.subplots()
     colours = ["#2a6fb0" if speedup >= 1 else "#c4552d" for _, speedup in rows]
     bars = axes.barh([result.workload for result, _ in rows], [speedup for _, speedup in rows], color=colours)
-    labels = [f"{speedup:.2f}x {peer.name}" for result, speedup in rows if (peer := result.best_peer)]
+    labels = [f"{speedup:.2f}x {peer.name.partition(',')[0]}" for result, speedup in rows if (peer := result.best_peer)]
     axes.bar_label(bars, labels, padding=4)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
