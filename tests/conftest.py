@@ -12,8 +12,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-import pullback.ops
+import pullback
+from pullback.coords import _autograd as coords_autograd
 from pullback.ops.attention import autograd
+from pullback.ops.conv import autograd as conv_autograd
 from pullback.ops.embedding import autograd as embedding_autograd
 from pullback.runtime.device import has_triton
 
@@ -28,6 +30,7 @@ if HAS_GPU:
     settings.register_profile("seeded", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would be held to TF32's error
 
 
 def _speed_up_interpreter():
@@ -47,8 +50,9 @@ def _speed_up_interpreter():
 if not HAS_GPU and has_triton():
     # A kernel is bound to the interpreter when it is defined, and pullback picks its path at each call.
     os.environ["TRITON_INTERPRET"] = "1"
-    for module in pkgutil.walk_packages(pullback.ops.__path__, "pullback.ops."):
-        importlib.import_module(module.name)
+    for package in (pullback.coords, pullback.ops):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
     _speed_up_interpreter()
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -101,7 +105,7 @@ def seeded_and_poisoned(monkeypatch):
             for field in [results] if isinstance(results, torch.Tensor) else results:
                 for tensor in field if isinstance(field, list) else [field]:
                     if type(tensor) is torch.Tensor:
-                        tensor.fill_(math.nan)
+                        tensor.fill_(math.nan if tensor.is_floating_point() else 77)
             return results
 
         return allocate_and_fill
@@ -109,5 +113,11 @@ def seeded_and_poisoned(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(autograd, "empty_outputs", poisoned(autograd.empty_outputs))
     monkeypatch.setattr(autograd, "empty_gradients", poisoned(autograd.empty_gradients))
-    for name in ("empty_output", "empty_weights_gradient"):
-        monkeypatch.setattr(embedding_autograd, name, poisoned(getattr(embedding_autograd, name)))
+    for module, name in (
+        (embedding_autograd, "empty_output"),
+        (embedding_autograd, "empty_weights_gradient"),
+        (conv_autograd, "empty_result"),
+        (conv_autograd, "empty_folded"),
+        (coords_autograd, "_empty"),
+    ):
+        monkeypatch.setattr(module, name, poisoned(getattr(module, name)))

@@ -7,6 +7,10 @@ import torch
 import pullback
 from pullback.nn import EmbeddingTables, Table
 from pullback.ops.attention.call import Call, Cotangents, empty_gradients, empty_outputs
+from pullback.ops.conv.arguments import checked_windows
+from pullback.ops.conv.call import Convolution
+from pullback.ops.conv.geometry import as_axes
+from pullback.ops.conv.layout import empty_image
 from pullback.ops.embedding.api import output_shape
 from pullback.ops.embedding.call import Batch, Pullback
 
@@ -71,3 +75,30 @@ def embedding(
             kernels.weights_gradient(bank, weights, Pullback(batch, out), batch.weights)
         updater.receive(bank, Pullback(batch, out))
         updater.apply_kept(bank, out.new_empty(()), out.new_empty(()))
+
+
+def convolution(
+    shape, weight, stride=1, padding=0, dilation=1, groups=1, channels_last=True, dtype=torch.bfloat16, bias=False
+):
+    """Backward-data; and for a depthwise layer, the other two passes."""
+    from pullback.ops.conv import autograd
+
+    like, windows = torch.empty(0, dtype=dtype, device="meta"), checked_windows(weight[2:], stride, padding, dilation)
+    positions = windows.positions("input", shape[2:])
+    tensors = [empty_image(like, own, channels_last) for own in (shape, weight, (shape[0], weight[0], *positions))]
+    axes = as_axes(shape[2:], positions, windows.taps, windows.stride, windows.dilation, windows.left)
+    call = Convolution(*tensors, like.new_empty(shape[1]) if bias else None, axes, groups)
+    for made in range(3 if call.is_depthwise else 1):
+        autograd._launch(made, call)
+
+
+def columns(shape, taps, stride=1, padding=0, dilation=1, dtype=torch.bfloat16):
+    from pullback.coords import _move
+    from pullback.ops.conv.columns import fold, unfold
+
+    image, windows = torch.empty(shape, dtype=dtype, device="meta"), checked_windows(taps, stride, padding, dilation)
+    axes = as_axes(
+        shape[2:], windows.positions("input", shape[2:]), taps, windows.stride, windows.dilation, windows.left
+    )
+    with mock.patch.object(_move, "runs_kernels", return_value=True):
+        fold(unfold(image, axes), image, axes)

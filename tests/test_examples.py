@@ -79,3 +79,12 @@ def test_bad_criteo_files(tmp_path, capsys, content, message):
     with pytest.raises(SystemExit):
         train_dlrm.main([str(path), "--rows", "10", "--device", "cpu"])
     assert message in capsys.readouterr().err
+
+
+def test_convnext_keeps_its_gradients():
+    pytest.importorskip("transformers")
+    import speed_up_convnext
+
+    report, error = speed_up_convnext.main(["--size", "32", "--batch-size", "1", "--steps", "1", "--device", "cpu"])
+    assert list(report.values()) == ["depthwise"] * 18
+    assert error < 1e-4

@@ -1,7 +1,8 @@
 """GPU training kernels for PyTorch, written in Triton."""
 
-from pullback import compat, functional, nn, optim
+from pullback import compat, coords, functional, nn, optim
 from pullback.ops.attention.api import attention
+from pullback.ops.conv.api import conv_backward_data
 
 __version__ = "0.1.0"
-__all__ = ["attention", "compat", "functional", "nn", "optim"]
+__all__ = ["attention", "compat", "conv_backward_data", "coords", "functional", "nn", "optim"]

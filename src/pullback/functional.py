@@ -7,9 +7,22 @@ import torch
 from torch import Tensor
 
 from pullback.ops.attention.api import CausalArgument, attention, check_term, is_causal_bias
+from pullback.ops.conv.api import convolve, convolve_transposed
+from pullback.ops.conv.api_columns import fold, unfold
+from pullback.ops.conv.arguments import Padding, PerAxis
 from pullback.runtime.arguments import as_number, check_tensor
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "fold",
+    "scaled_dot_product_attention",
+    "unfold",
+]
 
 
 def scaled_dot_product_attention(
@@ -83,3 +96,84 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> t
         raise ValueError(f"key and value must have query's heads, or one, unless enable_gqa=True, but got {shapes}")
     k, v = (x if x.shape[-3] in (1, kv_heads) else x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (k, v))
     return q.expand(*leading, heads, -1, -1), k.expand(*leading, kv_heads, -1, -1), v.expand(*leading, kv_heads, -1, -1)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """torch's `conv1d`, with our input gradient, or all three passes if it is depthwise. Padding may be uneven."""
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """torch's `conv2d`, with our input gradient, or all three passes if it is depthwise. Padding may be uneven."""
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """torch's `conv3d`, with our input gradient, or all three passes if it is depthwise. Padding may be uneven."""
+    return convolve(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """torch's `conv_transpose1d`, as `pullback.conv_backward_data` with the bias fused. Padding may be uneven."""
+    return convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """torch's `conv_transpose2d`, as `pullback.conv_backward_data` with the bias fused. Padding may be uneven."""
+    return convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """torch's `conv_transpose3d`, as `pullback.conv_backward_data` with the bias fused. Padding may be uneven."""
+    return convolve_transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)

@@ -13,7 +13,7 @@ OURS = "pullback"
 @dataclass(frozen=True)
 class Contender:
     name: str
-    forward: Callable[[], object]
+    forward: Callable[[], object] | None  # None if the workload is a single pass
     step: Callable[[], Sequence[Tensor]]  # forward and backward; returns the results that it allocated
     check: Callable[[], None]  # raises if the results are wrong
     is_peer: bool = True  # False for ours, and for a yardstick that solves an easier problem

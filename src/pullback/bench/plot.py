@@ -20,6 +20,6 @@ def draw(results: Sequence[Result], machine: Mapping[str, str], path: Path) -> N
     axes.invert_yaxis()
     axes.margins(x=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed-up of a training step over the best peer")
+    axes.set_xlabel("Speed-up over the best peer")
     axes.set_title(f"{'CPU' if machine['gpu'] == 'none' else machine['gpu']}, torch {machine['torch']}", fontsize=10)
     figure.savefig(path, dpi=130)

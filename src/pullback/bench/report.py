@@ -29,7 +29,7 @@ def as_text(results: Sequence[Result], machine: Mapping[str, str]) -> str:
     lines = [_line(row, widths) for row in rows]
     lines.insert(1, _line(["-" * (width - 1) + "-:"[place > 1] for place, width in enumerate(widths)], widths))
     head = "; ".join(f"{name} {value}" for name, value in machine.items())
-    legend = "Each result was checked before it was timed. A step is forward and backward."
+    legend = "Each result was checked before it was timed. A step is forward and backward, or the one pass named."
     return "\n".join([head, "", *lines, "", legend, "Speed-up is the best peer's step over ours.", *failures])
 
 

@@ -62,7 +62,11 @@ def _run(workload: Workload, device: torch.device, all_compiled: Any, turn: Any)
 def _measure(case: Case, contender: Contender, measurement: Measurement, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
     measurement.forward_ms, measurement.step_ms = (
-        timing.device_ms(call) if on_gpu and not case.counts_host_time else timing.wall_ms(call, device)
+        None
+        if call is None
+        else timing.device_ms(call)
+        if on_gpu and not case.counts_host_time
+        else timing.wall_ms(call, device)
         for call in (contender.forward, contender.step)
     )
     if on_gpu and case.shows_memory:

@@ -1,9 +1,13 @@
 """The workloads, as data. They are samples: no kernel knows of them."""
 
+import dataclasses
+
 import torch
 
 from pullback.bench.attention import Attention
 from pullback.bench.case import Workload
+from pullback.bench.conv import Columns, Layer
+from pullback.bench.convnext import ConvNextStep
 from pullback.bench.embedding import Embedding
 from pullback.bench.t5 import T5Step
 
@@ -13,6 +17,44 @@ DCN_ROWS += [14, 10**7, 10**7, 10**7, 590152, 12973, 108, 36]
 DCN_BAGS = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
 KAGGLE_ROWS = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194, 27, 14992, 5461306]
 KAGGLE_ROWS += [10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
+
+DEPTHWISE = [
+    Layer("convnext-dw7", (128, 96, 56, 56), 96, 7, groups=96),
+    Layer("replk-dw31", (64, 128, 56, 56), 128, 31, groups=128),
+    Layer("mobilenet-dw-s2", (128, 96, 112, 112), 96, 3, 2, groups=96),
+]
+DENSE = [
+    Layer("resnext-g32", (128, 256, 28, 28), 256, 3, groups=32),
+    Layer("resnet-stem", (128, 3, 224, 224), 64, 7, 2),
+    Layer("vit-patch", (128, 3, 224, 224), 768, 16, 16),
+    Layer("hifigan-up8", (16, 128, 16384), 256, 16, 8),
+    Layer("unet3d-s2", (2, 32, 128, 128, 128), 64, 3, 2),
+    Layer("dcgan-4x4-s2", (128, 128, 32, 32), 256, 4, 2),
+    Layer("deeplab-d12", (16, 2048, 33, 33), 256, 3, dilation=12),
+    Layer("resnet-3x3-56", (128, 64, 56, 56), 64, 3),
+    Layer("resnet-3x3-14", (128, 256, 14, 14), 256, 3),
+    Layer("resnet-3x3-s2", (128, 128, 56, 56), 128, 3, 2),
+    Layer("resnet-1x1", (128, 256, 56, 56), 64, 1),
+    Layer("resnet-1x1-s2", (128, 256, 56, 56), 512, 1, 2),
+]
+OTHER_PASSES = [
+    dataclasses.replace(layer, name=f"{layer.name}-{suffix}", makes=makes)
+    for layer in DEPTHWISE
+    for suffix, makes in (("forward", "output"), ("dweight", "weight gradient"))
+]
+WINDOWS = {
+    "3x3": ((64, 64, 56, 56), 3, 1, 1),
+    "7x7-s3": ((32, 40, 108, 108), 7, 3, 3),
+    "patch16": ((128, 3, 224, 224), 16, 16, 0),
+}
+
+
+def _in_both_layouts(layers: list[Layer]) -> list[Layer]:
+    return [
+        own
+        for layer in layers
+        for own in (layer, dataclasses.replace(layer, name=f"{layer.name}-last", channels_last=True))
+    ]
 
 
 def _by_name(*workloads: Workload) -> dict[str, Workload]:
@@ -54,10 +96,18 @@ FULL = _by_name(
     ),
     Embedding("dlrm-dcn", DCN_ROWS, [128] * 26, DCN_BAGS, 8192, 1.05, recorded=(0.194, 0.956)),
     Embedding("criteo-kaggle", KAGGLE_ROWS, [16] * 26, [1] * 26, 16384, 1.05, recorded=(0.145, 0.365)),
+    ConvNextStep("convnext-t"),
+    ConvNextStep("convnext-t-last", channels_last=True),
+    *_in_both_layouts(DEPTHWISE + DENSE + OTHER_PASSES),
+    *(Columns(f"fold-{name}", *windows, folds=True) for name, windows in WINDOWS.items()),
+    *(Columns(f"unfold-{name}", *windows, folds=False) for name, windows in WINDOWS.items()),
 )
 
 QUICK = _by_name(
     Attention("attention-shared-bias", (16, 4, 128, 32), bias="shared", key_mask=True, with_flex=False),
     Attention("attention-causal", (2, 4, 512, 64), causal=True, with_flex=False),
     Embedding("embedding-skewed", [10**4] * 4, [16, 32, 64, 128], [20, 10, 5, 1], 1024, 1.05, weighted=True),
+    Layer("conv-strided", (8, 32, 32, 32), 64, 3, 2, channels_last=True),
+    Layer("conv-depthwise", (8, 32, 32, 32), 32, 7, groups=32),
+    Columns("fold-small", (8, 16, 32, 32), 3, 1, 1, folds=True, with_compiled=False),
 )

@@ -1,5 +1,24 @@
 """Modules."""
 
+from pullback.nn._conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    swap_convolutions,
+)
 from pullback.nn._embedding import EmbeddingTables, Table
 
-__all__ = ["EmbeddingTables", "Table"]
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "EmbeddingTables",
+    "Table",
+    "swap_convolutions",
+]

@@ -40,3 +40,11 @@ def check_tensor(name: str, value: object) -> None:
 def check_float_dtype(name: str, dtype: object) -> None:
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {dtype}")
+
+
+def autocast(name: str, tensor: Tensor) -> Tensor:
+    check_tensor(name, tensor)
+    device = tensor.device.type
+    if device in ("cpu", "cuda") and tensor.dtype in FLOAT_DTYPES[:3] and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor

@@ -71,3 +71,7 @@ def _describe(index: int) -> Gpu:
 def allows_tf32() -> bool:
     # Reading the older allow_tf32 flag raises once a program has set fp32_precision; this reflects both.
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def convolutions_allow_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]

@@ -24,13 +24,17 @@ Fill = Callable[[Sequence[Tensor]], Any]
 class Script:
     def __init__(self) -> None:
         self._stand_ins: list[Tensor] = []
-        self._buffers: list[tuple[Callable[..., Tensor], tuple[int, ...], torch.dtype]] = []
+        self._buffers: list[Callable[..., Tensor]] = []
         self._steps: list[tuple[Callable[..., object], Fill]] = []
 
-    def buffer(self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
-        """Scratch memory for one run."""
-        self._buffers.append((torch.zeros if zeroed else torch.empty, tuple(shape), dtype))
-        self._stand_ins.append(torch.empty(shape, dtype=dtype, device="meta"))
+    def buffer(
+        self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False, order: Sequence[int] | None = None
+    ) -> Tensor:
+        """Scratch memory for one run. `order` lists its axes from the slowest in memory to the fastest."""
+        order = range(len(shape)) if order is None else order
+        allocate = functools.partial(torch.empty_permuted, tuple(shape), tuple(order), dtype=dtype)
+        self._buffers.append((lambda device: allocate(device=device).zero_()) if zeroed else allocate)
+        self._stand_ins.append(allocate(device="meta"))
         return self._stand_ins[-1]
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
@@ -77,7 +81,7 @@ class Script:
         return self._stand_ins[-1]
 
     def _run(self, tensors: list[Tensor], device: torch.device) -> None:
-        tensors += [allocate(shape, dtype=dtype, device=device) for allocate, shape, dtype in self._buffers]
+        tensors += [allocate(device=device) for allocate in self._buffers]
         for step, fill in self._steps:
             step(*fill(tensors))
 

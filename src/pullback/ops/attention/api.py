@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pullback.ops.attention.autograd import attend
 from pullback.ops.attention.call import Call, Causal
-from pullback.runtime.arguments import FLOAT_DTYPES, as_flag, as_number, check_float_dtype, check_tensor
+from pullback.runtime.arguments import FLOAT_DTYPES, as_flag, as_number, autocast, check_float_dtype, check_tensor
 from pullback.runtime.random import draw_seed
 
 MAX_HEAD_SIZE = 256
@@ -82,7 +82,7 @@ def attention(
     Returns:
         `[..., H, Lq, Dv]`, or that and the log-sum-exp. A row with no key gives zeros, and a log-sum-exp of -inf.
     """
-    q, k, v = _autocast("q", q), _autocast("k", k), _autocast("v", v)
+    q, k, v = autocast("q", q), autocast("k", k), autocast("v", v)
     _check_qkv(q, k, v)
     biases, masks = _terms("bias", bias, q, k), _terms("mask", mask, q, k)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else as_number("scale", scale)
@@ -102,14 +102,6 @@ def attention(
 def is_causal_bias(value: object) -> bool:
     """torch's CausalBias passes for a float tensor, but holds no values. Importing its class would take seconds."""
     return type(value).__name__ == "CausalBias"
-
-
-def _autocast(name: str, tensor: Tensor) -> Tensor:
-    check_tensor(name, tensor)
-    device = tensor.device.type
-    if device in ("cpu", "cuda") and tensor.dtype in FLOAT_DTYPES[:3] and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
 
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -1,0 +1,123 @@
+"""Convolution and fold workloads: their tensors, their peers, and their right answers."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import pullback
+from pullback.bench.case import OURS, Case, Contender, check_close
+from pullback.ops.conv.layout import empty_image
+
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
+
+
+def draw(device: torch.device, shape: Sequence[int], channels_last: bool = False) -> Tensor:
+    like = torch.empty(0, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32, device=device)
+    return empty_image(like, shape, channels_last).normal_()
+
+
+def _contender(name: str, call: Callable[[], Tensor], expected: Callable[[], Tensor]) -> Contender:
+    def check() -> None:
+        result = call()
+        check_close(["the result"], [result], [expected()], TOLERANCE[result.dtype])
+
+    return Contender(name, None, lambda: [call()], check, is_peer=name != OURS)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One pass of a convolution: by default, backward-data. Its padding keeps the size, divided by the stride."""
+
+    name: str
+    shape: tuple[int, ...]  # of the input
+    filters: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+    channels_last: bool = False
+    makes: str = "input gradient"  # or "output", or "weight gradient"
+
+    @property
+    def padding(self) -> int:
+        return max((self.taps - 1) * self.dilation + 2 - self.stride, 0) // 2
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.filters, self.shape[1] // self.groups, *[self.taps] * (len(self.shape) - 2)
+
+    def prepare(self, device: torch.device) -> Case:
+        torch.manual_seed(0)
+        rank = len(self.shape) - 2
+        shapes = (
+            self.shape,
+            self.weight_shape,
+            (self.shape[0], self.filters, *(n // self.stride for n in self.shape[2:])),
+        )
+        x, w, dy = (draw(device, shape, self.channels_last) for shape in shapes)
+        settings = [self.stride] * rank, [self.padding] * rank, [self.dilation] * rank
+
+        def torchs(x: Tensor, w: Tensor, dy: Tensor, searches: bool = True) -> Tensor:
+            # cuDNN takes one spatial axis channels-last only as the second of two.
+            lifts = rank == 1 and self.channels_last
+            own = [[extra, *setting] if lifts else setting for extra, setting in zip((1, 0, 1), settings, strict=True)]
+            x, w, dy = (tensor.unsqueeze(2) if lifts else tensor for tensor in (x, w, dy))
+            arguments: tuple[Any, ...] = (*own, False, [0] * len(own[0]), self.groups)
+            with torch.backends.cudnn.flags(enabled=True, benchmark=searches, allow_tf32=searches):
+                if self.makes == "output":
+                    result = torch.convolution(x, w, None, *arguments)
+                else:
+                    wanted = [self.makes == "input gradient", self.makes == "weight gradient", False]
+                    result = torch.ops.aten.convolution_backward(dy, x, w, None, *arguments, wanted)[wanted.index(True)]
+            return result.squeeze(2) if lifts else result
+
+        ours = functools.partial(pullback.conv_backward_data, dy, w, self.shape, *settings, self.groups)
+        if self.makes != "input gradient":
+            leaf = w.detach().requires_grad_(self.makes == "weight gradient")
+            ours = functools.partial(
+                getattr(pullback.functional, f"conv{rank}d"), x, leaf, None, *settings, self.groups
+            )
+            if leaf.requires_grad:
+                y = ours()
+                ours = functools.partial(lambda: torch.autograd.grad(y, leaf, dy, retain_graph=True)[0])
+
+        def expected() -> Tensor:
+            return torchs(x.float().contiguous(), w.float().contiguous(), dy.float().contiguous(), searches=False)
+
+        contenders = [_contender(OURS, ours, expected), _contender("PyTorch", lambda: torchs(x, w, dy), expected)]
+        return Case(contenders, flops=2 * dy.numel() * w[0].numel(), traffic=x.nbytes + w.nbytes + dy.nbytes)
+
+
+@dataclass(frozen=True)
+class Columns:
+    name: str
+    shape: tuple[int, int, int, int]  # of the image
+    taps: int
+    stride: int
+    padding: int
+    folds: bool
+    with_compiled: bool = True
+
+    def prepare(self, device: torch.device) -> Case:
+        torch.manual_seed(0)
+        positions = math.prod((size + 2 * self.padding - self.taps) // self.stride + 1 for size in self.shape[2:])
+        shapes = self.shape, (self.shape[0], self.shape[1] * self.taps**2, positions)
+        given, name = draw(device, shapes[self.folds]), "fold" if self.folds else "unfold"
+        arguments = (*[self.shape[2:]] * self.folds, self.taps, 1, self.padding, self.stride)
+
+        def torchs(given: Tensor) -> Tensor:
+            result: Tensor = getattr(F, name)(given, *arguments)
+            return result
+
+        calls = {OURS: lambda: getattr(pullback.functional, name)(given, *arguments), "PyTorch": lambda: torchs(given)}
+        if self.with_compiled:
+            compiled = torch.compile(torchs, dynamic=False)
+            calls["compiled PyTorch"] = lambda: compiled(given)
+        contenders = [_contender(name, call, lambda: torchs(given.float())) for name, call in calls.items()]
+        return Case(contenders, traffic=sum(map(math.prod, shapes)) * given.itemsize)

@@ -1,0 +1,100 @@
+"""Gather and scatter-add through a view: two operators, each the other's gradient."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pullback.coords._index import Index, Trace
+from pullback.coords._move import Move, as_it_is, move, move_in_pytorch, sum_dtype
+from pullback.coords._view import View, follow
+from pullback.runtime.arguments import check_tensor
+from pullback.runtime.operators import define_operator
+
+
+def through(shape: Sequence[int], chain: Sequence[int]) -> Move:
+    """From a view's base into a tensor of the view's `shape`."""
+
+    def base_index(trace: Trace, *uppers: Index) -> list[Index]:
+        return follow(chain, trace, uppers)
+
+    split = max(len(shape) - 1, 0)
+    while split > 0 and math.prod(shape[split:]) < 32:  # enough columns for a warp
+        split -= 1
+    return Move(shape[:split], shape[split:], base_index, as_it_is)
+
+
+def plan_gather(base_shape: Sequence[int], shape: Sequence[int], chain: Sequence[int]) -> Move:
+    return through(shape, chain)
+
+
+def plan_scatter(shape: Sequence[int], base_shape: Sequence[int], chain: Sequence[int], adds: bool) -> Move:
+    forwards = through(shape, chain)
+    return forwards._replace(source=forwards.target, target=forwards.source, adds=adds)
+
+
+def _empty(source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Tensor:
+    return source.new_empty(shape)
+
+
+def gather_by_chain(source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Tensor:
+    if source.numel() == 0 or 0 in shape:
+        return source.new_zeros(shape)
+    result = _empty(source, shape, chain)
+    move(source, result, plan_gather, tuple(chain))
+    return result
+
+
+def _scatter_add(source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Tensor:
+    sums = source.new_zeros(shape, dtype=sum_dtype(source.dtype))
+    if source.numel() and sums.numel():
+        if torch.are_deterministic_algorithms_enabled():  # the kernel adds atomically; torch sorts
+            move_in_pytorch(source, sums, plan_scatter(source.shape, shape, chain, adds=True))
+        else:
+            move(source, sums, plan_scatter, tuple(chain), True)
+    return sums.to(source.dtype)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shape, ctx.chain = inputs[0].shape, inputs[2]
+
+
+def _adjoint(name: str) -> Any:
+    return lambda ctx, gradient: (getattr(torch.ops.pullback, name).default(gradient, ctx.shape, ctx.chain), None, None)
+
+
+_SCHEMA = "(Tensor source, SymInt[] shape, SymInt[] chain) -> Tensor"
+define_operator("gather", _SCHEMA, gather_by_chain, _empty, _remember, _adjoint("scatter_add"))
+define_operator("scatter_add", _SCHEMA, _scatter_add, _empty, _remember, _adjoint("gather"))
+
+
+def on_real_numbers(operator: Any, source: Tensor, *arguments: object) -> Tensor:
+    """Apply an operator that only moves and adds elements, to any dtype."""
+    if source.is_complex():
+        return torch.complex(*(operator(part, *arguments) for part in (source.real, source.imag)))
+    result: Tensor = (
+        operator(source.int(), *arguments).bool() if source.dtype == torch.bool else operator(source, *arguments)
+    )
+    return result
+
+
+def _check(name: str, tensor: Tensor, view: View, which: str) -> None:
+    check_tensor(name, tensor)
+    if not isinstance(view, View):
+        raise TypeError(f"view must be a pullback.coords.View, but got {type(view).__name__}")
+    if tuple(tensor.shape) != getattr(view, which):
+        raise ValueError(f"{name} must have the view's {which}, {getattr(view, which)}, but has {tuple(tensor.shape)}")
+
+
+def gather(tensor: Tensor, view: View) -> Tensor:
+    """Read `tensor` through `view`, into a new tensor of `view.shape`. Elements that are not valid are zero."""
+    _check("tensor", tensor, view, "base_shape")
+    return on_real_numbers(torch.ops.pullback.gather.default, tensor, view.shape, view._chain)
+
+
+def scatter_add(values: Tensor, view: View) -> Tensor:
+    """Add `values` through `view`, into zeros of `view.base_shape`. Elements that are not valid are dropped."""
+    _check("values", values, view, "shape")
+    return on_real_numbers(torch.ops.pullback.scatter_add.default, values, view.base_shape, view._chain)

@@ -1,0 +1,1 @@
+"""Convolution backward-data, depthwise convolution, fold and unfold."""

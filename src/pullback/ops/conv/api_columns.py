@@ -1,0 +1,72 @@
+"""`fold` and `unfold`: their arguments checked, and their errors worded."""
+
+import math
+
+import torch
+from torch import Tensor
+
+import pullback.ops.conv.autograd  # noqa: F401  (it defines the operators)
+from pullback.coords._autograd import on_real_numbers
+from pullback.ops.conv.arguments import Padding, PerAxis, Windows, checked_windows, per_axis
+from pullback.runtime.arguments import check_tensor
+
+
+def unfold(
+    input: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: Padding = 0, stride: PerAxis = 1
+) -> Tensor:
+    """`[N, C, *sizes]` as columns `[N, C * taps, positions]`, for one to three spatial axes and any dtype.
+
+    A tuple's length sets the number of spatial axes; with plain numbers there are two. An axis's padding is a number
+    or `(left, right)`. N may be absent.
+    """
+    check_tensor("input", input)
+    windows = _windows(kernel_size, dilation, padding, stride)
+    rank = len(windows.taps)
+    if input.ndim not in (rank + 1, rank + 2):
+        raise ValueError(
+            f"input must be [N, C, {rank} spatial sizes], with or without N, but got {list(input.shape)}. "
+            "The length of a tuple, such as kernel_size, sets the number of spatial axes"
+        )
+    pixels = per_axis("each spatial size of input", list(input.shape[-rank:]), rank, 0)
+    return _apply(
+        torch.ops.pullback.unfold.default, input, rank + 2, pixels, windows.positions("input", pixels), windows
+    )
+
+
+def fold(
+    input: Tensor,
+    output_size: PerAxis,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: Padding = 0,
+    stride: PerAxis = 1,
+) -> Tensor:
+    """Add columns `[N, C * taps, positions]` into an image `[N, C, *output_size]`. It is `unfold`'s gradient."""
+    check_tensor("input", input)
+    windows = _windows(kernel_size, dilation, padding, stride, output_size)
+    pixels = per_axis("output_size", output_size, len(windows.taps), 0)
+    positions, taps = windows.positions("output_size", pixels), math.prod(windows.taps)
+    if input.ndim not in (2, 3) or input.shape[-2] % taps != 0 or input.shape[-1] != math.prod(positions):
+        raise ValueError(
+            f"input must be [N, C * {taps}, {math.prod(positions)}], with or without N, for output_size {pixels} has "
+            f"{positions} windows along its spatial axes, but got {list(input.shape)}"
+        )
+    return _apply(torch.ops.pullback.fold.default, input, 3, pixels, positions, windows)
+
+
+def _windows(kernel_size: PerAxis, dilation: PerAxis, padding: Padding, stride: PerAxis, size: PerAxis = 0) -> Windows:
+    lengths = [len(x) for x in (kernel_size, dilation, padding, stride, size) if isinstance(x, (tuple, list))]
+    rank = max(lengths) if lengths else 2
+    if not 1 <= rank <= 3:
+        raise ValueError(f"tuples must have an entry for each of 1 to 3 spatial axes, but one has {rank}")
+    return checked_windows(per_axis("kernel_size", kernel_size, rank, 1), stride, padding, dilation)
+
+
+def _apply(
+    operator: object, input: Tensor, axes: int, pixels: list[int], positions: list[int], windows: Windows
+) -> Tensor:
+    batched = input if input.ndim == axes else input.unsqueeze(0)
+    result = on_real_numbers(
+        operator, batched, pixels, positions, windows.taps, windows.stride, windows.dilation, windows.left
+    )
+    return result if input.ndim == axes else result.squeeze(0)

@@ -1,0 +1,131 @@
+"""The operators, their fakes and their gradients.
+
+A convolution is linear in each of its tensors, so the gradients of any one pass are the other two. Fold and unfold are
+each other's. Derivatives of every order follow.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pullback.ops.conv import columns, reference
+from pullback.ops.conv.call import IMAGE, WEIGHT, Convolution
+from pullback.ops.conv.geometry import as_axes
+from pullback.ops.conv.layout import empty_image, is_channels_last
+from pullback.runtime.device import convolutions_allow_tf32, launching_on, runs_kernels
+from pullback.runtime.operators import define_operator
+
+# Each pass takes its two tensors in the order image, weight, responses; and the shape and layout of the third.
+_REST = "Tensor? bias, SymInt[] shape, bool channels_last, int[] stride, int[] dilation, SymInt[] left, int groups"
+_WINDOWS = "SymInt[] pixels, SymInt[] positions, int[] taps, int[] stride, int[] dilation, SymInt[] left"
+_PASSES = ("conv_backward_data", "conv_backward_weight", "conv_forward")
+
+
+def run_pass(made: int, first: Tensor, second: Tensor, *rest: Any) -> Tensor:
+    result: Tensor = getattr(torch.ops.pullback, _PASSES[made]).default(first, second, *rest)
+    return result
+
+
+def empty_result(
+    first: Tensor, second: Tensor, bias: Tensor | None, shape: Sequence[int], last: bool, *_: Any
+) -> Tensor:
+    return empty_image(first, shape, last)
+
+
+def _compute(made: int, first: Tensor, second: Tensor, *rest: Any) -> Tensor:
+    result, tensors = empty_result(first, second, *rest), [first, second]
+    tensors.insert(made, result)
+    (image, weight, responses), (bias, _, _, stride, dilation, left, groups) = tensors, rest
+    axes = as_axes(image.shape[2:], responses.shape[2:], weight.shape[2:], stride, dilation, left)
+    call = Convolution(image, weight, responses, bias, axes, groups)
+    if call.is_empty:
+        return result.zero_() if bias is None else result.copy_(bias.view(-1, *[1] * len(axes)))
+    if (made == IMAGE or call.is_depthwise) and runs_kernels(result.device, result.dtype):
+        with launching_on(result.device):
+            _launch(made, call)
+        return result
+    with torch.autocast(result.device.type, enabled=False):
+        found = (reference.backward_data, reference.backward_weight, reference.forward)[made](call)
+    return found if (found.dtype, found.stride()) == (result.dtype, result.stride()) else result.copy_(found)
+
+
+def _launch(made: int, call: Convolution) -> None:
+    from pullback.ops.conv.backward_data import backward_data
+    from pullback.ops.conv.depthwise import depthwise
+    from pullback.ops.conv.depthwise_weight import depthwise_weight
+
+    if not call.is_depthwise:
+        backward_data(call, convolutions_allow_tf32())
+    elif made == WEIGHT:
+        depthwise_weight(call)
+    else:
+        depthwise(call, made)
+
+
+def _remember_pass(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    first, second, _, _, _, *ctx.settings = inputs
+    ctx.forms = [(tensor.shape, is_channels_last(tensor)) for tensor in (first, second)]
+    ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
+
+
+def _pass_gradients(made: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    tensors = list(ctx.saved_tensors)
+    tensors.insert(made, gradient)
+    gradients: list[Tensor | None] = []
+    for place, other in enumerate(role for role in range(3) if role != made):
+        given = [tensor for role, tensor in enumerate(tensors) if role != other]
+        gradients.append(
+            run_pass(other, *given, None, *ctx.forms[place], *ctx.settings) if ctx.needs_input_grad[place] else None
+        )
+    dbias = gradient.sum((0, *range(2, gradient.ndim))) if ctx.needs_input_grad[2] else None
+    return *gradients, dbias, *[None] * 6
+
+
+def empty_columns(
+    image: Tensor, pixels: Sequence[int], positions: Sequence[int], taps: Sequence[int], *_: Any
+) -> Tensor:
+    return image.new_empty((image.shape[0], image.shape[1] * math.prod(taps), math.prod(positions)))
+
+
+def empty_folded(
+    given: Tensor, pixels: Sequence[int], positions: Sequence[int], taps: Sequence[int], *_: Any
+) -> Tensor:
+    return given.new_empty((given.shape[0], given.shape[1] // math.prod(taps), *pixels))
+
+
+def _fold(given: Tensor, *windows: Any) -> Tensor:
+    image = empty_folded(given, *windows)
+    columns.fold(given, image, as_axes(*windows))
+    return image
+
+
+def _remember_windows(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.windows = inputs[1:]
+
+
+def _adjoint(name: str) -> Callable[..., tuple[Tensor | None, ...]]:
+    return lambda ctx, gradient: (getattr(torch.ops.pullback, name).default(gradient, *ctx.windows), *[None] * 6)
+
+
+def _unfold(image: Tensor, *windows: Any) -> Tensor:
+    return columns.unfold(image, as_axes(*windows))
+
+
+for _made, _name in enumerate(_PASSES):
+    _functions = (
+        functools.partial(_compute, _made),
+        empty_result,
+        _remember_pass,
+        functools.partial(_pass_gradients, _made),
+    )
+    define_operator(_name, f"(Tensor first, Tensor second, {_REST}) -> Tensor", *_functions)
+define_operator(
+    "unfold", f"(Tensor image, {_WINDOWS}) -> Tensor", _unfold, empty_columns, _remember_windows, _adjoint("fold")
+)
+define_operator(
+    "fold", f"(Tensor columns, {_WINDOWS}) -> Tensor", _fold, empty_folded, _remember_windows, _adjoint("unfold")
+)

@@ -1,0 +1,35 @@
+"""Channels first, or channels last."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pullback.coords._index import Index, Trace
+from pullback.coords._move import Move
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether channels lie closer together than pixels. With one channel, or one pixel, either answer is right."""
+    strides = [stride for size, stride in zip(tensor.shape[2:], tensor.stride()[2:], strict=True) if size > 1]
+    return tensor.shape[1] > 1 and len(strides) > 0 and all(0 < tensor.stride(1) < stride for stride in strides)
+
+
+def image_order(rank: int, channels_last: bool) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+
+
+def empty_image(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    return torch.empty_permuted(shape, image_order(len(shape), channels_last), dtype=like.dtype, device=like.device)
+
+
+def relaying(shape: Sequence[int], first_sample: int = 0) -> Move:
+    """Fill an image of `shape` from the samples of another that start at `first_sample`, whatever their layouts."""
+
+    def in_target(trace: Trace, sample: Index, *rest: Index) -> Sequence[Index]:
+        return sample, rest[-1], *rest[:-1]
+
+    def in_source(trace: Trace, sample: Index, *rest: Index) -> Sequence[Index]:
+        return in_target(trace, sample + first_sample, *rest)
+
+    return Move((shape[0], *shape[2:]), shape[1:2], in_source, in_target)

@@ -1,0 +1,29 @@
+"""The kernels compile for GPUs that are not here, within their shared memory."""
+
+import meta_launches
+import pytest
+import torch
+from compile_only import TARGETS, compile_for
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=[] if name == "sm_90" else [pytest.mark.sweep]) for name in TARGETS]
+)
+def test_every_kernel(target):
+    dense = {"shape": (4, 128, 16, 16), "weight": (256, 128, 4, 4), "stride": 2, "padding": 1, "bias": True}
+    kernels = compile_for(target, meta_launches.convolution, **dense, channels_last=False)
+    kernels += compile_for(target, meta_launches.convolution, **dense, dtype=torch.float32)
+    depthwise = {"shape": (4, 32, 8), "weight": (32, 1, 2), "stride": 2, "groups": 32, "bias": True}
+    kernels += compile_for(target, meta_launches.convolution, **depthwise)
+    kernels += compile_for(target, meta_launches.columns, shape=(2**12, 2**10, 32, 32), taps=(3, 3), stride=2)
+    assert len({kernel.name for kernel in kernels}) == 4
+
+
+def test_hopper_overlaps_its_products_and_does_not_spill():
+    (kernel,) = compile_for(
+        "sm_90", meta_launches.convolution, shape=(8, 128, 28, 28), weight=(128, 128, 3, 3), stride=2, padding=1
+    )
+    assert not kernel.is_serialised
+    assert kernel.spilled_bytes == 0

@@ -1,0 +1,125 @@
+"""Convolutions under the rest of PyTorch; and the modules."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conv_oracle import laid_out
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import pullback
+from pullback import functional
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_first_and_second_derivatives(device, groups):
+    shapes = (1, 2, 3, 4), (2, 2 // groups, 2, 3), (2,)
+    leaves = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
+
+    def chain(x, w, bias):
+        y = functional.conv2d(x, w, bias, (1, 2), ((1, 0), 2), (2, 1), groups)
+        y = functional.fold(functional.unfold(y, 2, padding=((0, 1), 0)).sin(), y.shape[2:], 2, padding=((0, 1), 0))
+        return functional.conv_transpose2d(y, w, bias, 2, (0, (1, 2)), 1, groups)
+
+    assert torch.autograd.gradcheck(chain, leaves, fast_mode=True, nondet_tol=1e-9)
+    assert torch.autograd.gradgradcheck(chain, leaves, fast_mode=True, nondet_tol=1e-9)
+
+
+def test_gradient_penalty(device):
+    shapes = (2, 2, 6, 6), (3, 2, 3, 3), (3, 1, 2, 2)
+    x, dense, depthwise = leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+
+    def penalty_gradients(conv):
+        score = conv(conv(x, dense, None, 2, 1).tanh(), depthwise, groups=3).sum()
+        return torch.autograd.grad(torch.autograd.grad(score, x, create_graph=True)[0].square().sum(), leaves)
+
+    torch.testing.assert_close(penalty_gradients(functional.conv2d), penalty_gradients(F.conv2d), rtol=1e-4, atol=1e-3)
+
+
+def test_compiled_once_for_any_size(device):
+    shapes = (4, 1, 3, 3), (4, 6, 2, 2)
+    depthwise, up = weights = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+
+    def network(library, x):
+        y = library.conv_transpose2d(library.conv2d(x, depthwise, padding=1, groups=4), up, stride=2)
+        return library.fold(library.unfold(y, 2), y.shape[2:], 2)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(lambda x: network(functional, x), fullgraph=True, backend=counter)
+    for shape in ((2, 4, 3, 5), (3, 4, 6, 2)):
+        x = laid_out(torch.randn(shape, device=device), True).requires_grad_()
+        for axis in (0, 2, 3):
+            torch._dynamo.mark_dynamic(x, axis)
+        results = [(y, *torch.autograd.grad(y.square().sum(), (x, *weights))) for y in (compiled(x), network(F, x))]
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-2)
+    assert counter.frame_count == 1
+
+
+def test_autocast(device):
+    x, w = torch.randn(1, 2, 4, 4, device=device), torch.randn(2, 1, 3, 3, device=device, requires_grad=True)
+    with torch.autocast(device.type, torch.bfloat16):
+        ours, theirs = (library.conv2d(x, w, groups=2) for library in (functional, F))
+    torch.testing.assert_close(ours, theirs)
+    assert torch.autograd.grad(ours.sum(), w)[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize(("data", "weight"), [(False, False), (True, False), (False, True)])
+def test_layout_is_torchs(data, weight):
+    x, w = laid_out(torch.randn(2, 3, 5, 5), data), laid_out(torch.randn(3, 3, 2, 2), weight)
+    for name in ("conv2d", "conv_transpose2d"):
+        assert getattr(functional, name)(x, w).stride() == getattr(F, name)(x, w).stride()
+    assert functional.conv1d(x[:, :, 0], w[:, :, 0]).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "call"),
+    [
+        ("Conv1d", {"padding": "same", "padding_mode": "circular"}, {}),
+        ("Conv2d", {"padding": (1, 2), "padding_mode": "reflect", "groups": 2}, {}),
+        ("Conv3d", {"padding": "same", "bias": False}, {}),
+        ("ConvTranspose1d", {"stride": 3, "padding": 1}, {"output_size": [10]}),
+        ("ConvTranspose2d", {"stride": 2, "output_padding": 1}, {}),
+        ("ConvTranspose3d", {"groups": 2}, {}),
+    ],
+)
+def test_modules_load_torchs(name, options, call):
+    theirs, ours = (getattr(library, name)(2, 4, 2, **options) for library in (nn, pullback.nn))
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(1, 2, *[4] * int(name[-2]))
+    for given in (x, x[0]):
+        torch.testing.assert_close(ours(given, **call), theirs(given, **call))
+
+
+def test_modules_take_uneven_padding():
+    x, padding = torch.randn(1, 2, 5), ((2, 1),)
+    for mode in ("zeros", "replicate"):
+        layer = pullback.nn.Conv1d(2, 2, 3, padding=padding, padding_mode=mode)
+        padded = F.pad(x, (2, 1), mode.replace("zeros", "constant"))
+        torch.testing.assert_close(layer(x), F.conv1d(padded, layer.weight, layer.bias))
+    up = pullback.nn.ConvTranspose1d(2, 2, 3, stride=2, padding=padding)
+    torch.testing.assert_close(up(x, output_size=[9]), F.conv_transpose1d(x, up.weight, up.bias, 2)[..., 2:])
+
+
+def test_swap_reports_what_it_swapped():
+    class Custom(nn.Conv2d):
+        pass
+
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3),
+        nn.Conv2d(16, 16, 3, groups=16),
+        nn.Conv2d(16, 64, 3, groups=8),
+        Custom(64, 64, 3, groups=64),
+        nn.ConvTranspose2d(64, 64, 2, 2),
+        nn.ConvTranspose2d(64, 3, 4, 2),
+    )
+    plain, parameters, x = copy.deepcopy(model), list(model.parameters()), torch.randn(1, 3, 10, 10)
+    report = pullback.nn.swap_convolutions(model)
+    assert report == {"1": "depthwise", "2": "narrow groups", "5": "transposed, with few output channels"}
+    assert type(model[1]) is pullback.nn.Conv2d
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    torch.testing.assert_close(copy.deepcopy(model)(x), plain(x))
+    assert pullback.nn.swap_convolutions(model) == {}
