@@ -111,7 +111,7 @@ def test_compiled_with_the_view_made_inside():
 
 
 ERRORS = {
-    "must take the axes of shape": lambda: View((2, 3)).transform(Pad(1, 1)),
+    "must take all 2 axes of shape": lambda: View((2, 3)).transform(Pad(1, 1)),
     "Slice needs": lambda: View((2,)).transform(Slice(1, 3)),
     "must multiply to 4": lambda: View((4,)).transform(UnMerge((3, 2))),
     "Freeze's index must be 0 to 1": lambda: View((2,)).transform(Freeze(2)),

@@ -31,7 +31,9 @@ CASES = {
     "but got 9223372036854775806": lambda: fold(torch.ones(1, 4, 4), 3, 2, padding=2**63 - 2),
     r"input must be \[N, C \* 4, 4\]": lambda: fold(torch.ones(1, 4, 5), 3, 2),
     "sets the number of spatial axes": lambda: unfold(X, (2,)),
-    "1 to 3 spatial axes": lambda: unfold(X, (2,) * 4),
+    "kernel_size must have an entry for each of 1 to 3 spatial axes": lambda: unfold(X, (2,) * 4),
+    "input must be bool, uint8": lambda: unfold(X.to(torch.uint16), 2),
+    "padding must be numbers here": lambda: conv_transpose2d(DY, W, padding="same"),
     "kernel_size must be 1 to": lambda: unfold(X, 0),
 }
 

@@ -123,3 +123,34 @@ def test_swap_reports_what_it_swapped():
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     torch.testing.assert_close(copy.deepcopy(model)(x), plain(x))
     assert pullback.nn.swap_convolutions(model) == {}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_forward_mode_and_per_sample_gradients(name):
+    primals = tuple(torch.randn(shape, dtype=torch.float64) for shape in ((3, 4, 5, 5), (4, 2, 2, 2), (4,)))
+    tangents, results = tuple(map(torch.randn_like, primals)), []
+    for library in (functional, torch.nn.functional):
+
+        def layer(x, w, bias, library=library):
+            y = getattr(library, name)(x, w, bias, groups=2).sin()
+            return library.fold(library.unfold(y, 2).sin(), y.shape[-2:], 2)
+
+        with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+            dual = layer(torch.autograd.forward_ad.make_dual(primals[0], tangents[0]), *primals[1:])
+            tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        gradient = torch.func.grad(lambda x, *rest: layer(x[None], *rest).square().sum(), argnums=(0, 1, 2))
+        per_sample = torch.func.vmap(gradient, in_dims=(0, None, None))(*primals)
+        results.append((torch.func.jvp(layer, primals, tangents), tangent, per_sample))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
+def test_swap_keeps_parametrizations(norm):
+    plain = getattr(torch.nn.utils.parametrizations, norm)(torch.nn.ConvTranspose1d(4, 2, 4, stride=2))
+    swapped, x = copy.deepcopy(plain), torch.randn(2, 4, 5)
+    assert list(pullback.nn.swap_convolutions(swapped)) == [""]
+    assert not isinstance(plain, pullback.nn.ConvTranspose1d)
+    torch.testing.assert_close(swapped.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(swapped(x), plain(x))
+    assert type(torch.nn.utils.parametrize.remove_parametrizations(swapped, "weight")) is pullback.nn.ConvTranspose1d

@@ -1,7 +1,7 @@
 """Gather and scatter-add through a view: two operators, each the other's gradient."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from pullback.coords._index import Index, Trace
 from pullback.coords._move import Move, as_it_is, move, move_in_pytorch, sum_dtype
 from pullback.coords._view import View, follow
-from pullback.runtime.arguments import check_tensor
-from pullback.runtime.operators import define_operator
+from pullback.runtime.arguments import FLOAT_DTYPES, check_tensor
+from pullback.runtime.operators import define_operator, differentiable
+
+_EXACT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def through(shape: Sequence[int], chain: Sequence[int]) -> Move:
@@ -61,19 +63,28 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape, ctx.chain = inputs[0].shape, inputs[2]
 
 
-def _adjoint(name: str) -> Any:
-    return lambda ctx, gradient: (getattr(torch.ops.pullback, name).default(gradient, ctx.shape, ctx.chain), None, None)
-
-
 _SCHEMA = "(Tensor source, SymInt[] shape, SymInt[] chain) -> Tensor"
-define_operator("gather", _SCHEMA, gather_by_chain, _empty, _remember, _adjoint("scatter_add"))
-define_operator("scatter_add", _SCHEMA, _scatter_add, _empty, _remember, _adjoint("gather"))
+_run_gather = differentiable(
+    define_operator("gather", _SCHEMA, gather_by_chain, _empty),
+    _remember,
+    lambda ctx, gradient: (_run_scatter_add(gradient, ctx.shape, ctx.chain), None, None),
+)
+_run_scatter_add: Callable[..., Tensor] = differentiable(
+    define_operator("scatter_add", _SCHEMA, _scatter_add, _empty),
+    _remember,
+    lambda ctx, gradient: (_run_gather(gradient, ctx.shape, ctx.chain), None, None),
+)
 
 
-def on_real_numbers(operator: Any, source: Tensor, *arguments: object) -> Tensor:
-    """Apply an operator that only moves and adds elements, to any dtype."""
+def on_real_numbers(name: str, operator: Any, source: Tensor, *arguments: object) -> Tensor:
+    """Apply an operator that only moves and adds elements, to any dtype that torch can add."""
     if source.is_complex():
         return torch.complex(*(operator(part, *arguments) for part in (source.real, source.imag)))
+    if source.dtype not in FLOAT_DTYPES + _EXACT_DTYPES:
+        raise TypeError(
+            f"{name} must be bool, uint8, a signed integer, complex, or a float of 16 bits or more, "
+            f"but is {source.dtype}"
+        )
     result: Tensor = (
         operator(source.int(), *arguments).bool() if source.dtype == torch.bool else operator(source, *arguments)
     )
@@ -91,10 +102,10 @@ def _check(name: str, tensor: Tensor, view: View, which: str) -> None:
 def gather(tensor: Tensor, view: View) -> Tensor:
     """Read `tensor` through `view`, into a new tensor of `view.shape`. Elements that are not valid are zero."""
     _check("tensor", tensor, view, "base_shape")
-    return on_real_numbers(torch.ops.pullback.gather.default, tensor, view.shape, view._chain)
+    return on_real_numbers("tensor", _run_gather, tensor, view.shape, view._chain)
 
 
 def scatter_add(values: Tensor, view: View) -> Tensor:
     """Add `values` through `view`, into zeros of `view.base_shape`. Elements that are not valid are dropped."""
     _check("values", values, view, "shape")
-    return on_real_numbers(torch.ops.pullback.scatter_add.default, values, view.base_shape, view._chain)
+    return on_real_numbers("values", _run_scatter_add, values, view.base_shape, view._chain)

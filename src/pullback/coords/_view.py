@@ -27,7 +27,10 @@ class View:
                 raise TypeError(f"each transform must be one from pullback.coords, but got {type(transform).__name__}")
         counts = [as_integer("Merge's axes", t.axes) if isinstance(t, Merge) else 1 for t in transforms]
         if sum(counts) != len(self.shape) or any(count < 1 for count in counts):
-            raise ValueError(f"the transforms must take the axes of shape {self.shape}, but take {counts} axes")
+            raise ValueError(
+                f"the transforms must take all {len(self.shape)} axes of shape {self.shape}, one or more each, but "
+                f"take {counts}. PassThrough() keeps an axis as it is"
+            )
         view, axis = self, 0
         for transform, count in zip(transforms, counts, strict=True):
             before, lower, after = view.shape[:axis], view.shape[axis : axis + count], view.shape[axis + count :]

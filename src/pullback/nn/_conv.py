@@ -1,10 +1,12 @@
 """torch's convolution modules with our kernels, and the rule for which layers gain from them."""
 
 import math
+import operator
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from pullback.ops.conv.api import convolve, convolve_transposed
 from pullback.ops.conv.arguments import checked_windows
@@ -32,7 +34,9 @@ class _ConvTranspose(nn.modules.conv._ConvTransposeNd):
         if output_size is not None:
             # torch works out the output's padding from twice one side's, so give it the mean of ours.
             windows = checked_windows(self.kernel_size, self.stride, settings[1], self.dilation)
-            settings[1] = [(left + right) / 2 for left, right in zip(windows.left, windows.right, strict=True)]
+            settings[1] = [
+                total / 2 if total % 2 else total // 2 for total in map(operator.add, windows.left, windows.right)
+            ]
         extra = [int(size) for size in self._output_padding(input, output_size, *settings)]
         padding: Any = self.padding
         return convolve_transposed(
@@ -70,7 +74,7 @@ OURS = {cls.__bases__[1]: cls for cls in (Conv1d, Conv2d, Conv3d, ConvTranspose1
 def swap_convolutions(model: nn.Module) -> dict[str, str]:
     """Give our kernels, in place, to those layers of `model` that train faster with them in either memory layout.
 
-    Parameters, hooks and state dict keys stay as they are. Subclasses of torch's layers are left alone.
+    Parameters, parametrizations, hooks and state dict keys stay. Subclasses of torch's layers are left alone.
 
     Returns:
         The name of each layer that was swapped, and the kind of layer that it is.
@@ -79,14 +83,18 @@ def swap_convolutions(model: nn.Module) -> dict[str, str]:
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
     swapped = {}
     for name, layer in model.named_modules():
-        if type(layer) in OURS and (kind := _kind_that_gains(layer)) is not None:
-            layer.__class__, swapped[name] = OURS[type(layer)], kind
+        ours: Any = OURS.get(type_before_parametrizations(layer))
+        if ours is not None and (kind := _kind_that_gains(layer)) is not None:
+            if is_parametrized(layer):  # its class holds the parametrizations, and copies of the layer share it
+                ours = type(type(layer).__name__, (ours,), dict(vars(type(layer))))
+            layer.__class__, swapped[name] = ours, kind
     return swapped
 
 
 def _kind_that_gains(layer: Any) -> str | None:
     """From the measurements in docs/benchmarks.md."""
-    if layer.weight.is_complex() or math.prod(layer.kernel_size) == 1:
+    # Not layer.weight: reading that would advance a spectral norm.
+    if any(parameter.is_complex() for parameter in layer.parameters()) or math.prod(layer.kernel_size) == 1:
         return None
     if layer.groups == layer.in_channels == layer.out_channels:
         return "depthwise" if layer.groups > 1 else None

@@ -1,19 +1,72 @@
-"""Operators whose gradients are other operators."""
+"""Operators that are linear in each of their tensors, so that their derivatives are operators too."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
 _library = torch.library.Library("pullback", "FRAGMENT")
 
 Function = Callable[..., Any]
 
 
-def define_operator(
-    name: str, schema: str, compute: Function, fake: Function, remember: Function, backward: Function
-) -> None:
+@dataclass(frozen=True)
+class _Settings:
+    """The arguments after the tensors, where `torch.func` does not look inside."""
+
+    values: tuple[Any, ...]
+
+
+def define_operator(name: str, schema: str, compute: Function, fake: Function) -> Any:
     _library.define(name + schema)
     _library.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pullback::{name}", fake, lib=_library)
-    torch.library.register_autograd(f"pullback::{name}", backward, setup_context=remember, lib=_library)
+    return getattr(torch.ops.pullback, name).default
+
+
+def differentiable(
+    operator: Any, remember: Function, backward: Function, push_forward: Function | None = None
+) -> Callable[..., Tensor]:
+    """Give `operator` its derivatives, and return the function to call it through. Its tensors come first.
+
+    `push_forward(tensors, tangents, settings)` is the result's tangent. Without it the operator has one tensor.
+    """
+    torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
+    count = sum("Tensor" in str(argument.type) for argument in operator._schema.arguments)
+
+    # A registered gradient does not serve torch.func, and drops forward-mode tangents in silence.
+    class Transformable(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(*inputs: Any) -> Any:
+            return operator(*inputs[:count], *inputs[count].values)
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+            ctx.operator_settings = inputs[count].values
+            remember(ctx, (*inputs[:count], *ctx.operator_settings), output)
+            ctx.save_for_backward(*inputs[:count])
+            ctx.save_for_forward(*inputs[:count])
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor) -> Any:
+            return *backward(ctx, gradient)[:count], None
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Any) -> Any:
+            if push_forward is None:
+                return call(tangents[0], *ctx.operator_settings)
+            return push_forward(ctx.saved_tensors, tangents[:count], ctx.operator_settings)
+
+    def call(*arguments: Any) -> Any:
+        if not torch.compiler.is_compiling() and (
+            forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+        ):
+            return Transformable.apply(*arguments[:count], _Settings(arguments[count:]))
+        return operator(*arguments)
+
+    return call

@@ -2,19 +2,18 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-import pullback.ops.conv.autograd  # noqa: F401  (it defines the operators)
 from pullback.coords._autograd import on_real_numbers
 from pullback.ops.conv.arguments import Padding, PerAxis, Windows, checked_windows, per_axis
+from pullback.ops.conv.autograd import run_fold, run_unfold
 from pullback.runtime.arguments import check_tensor
 
 
 def unfold(
     input: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: Padding = 0, stride: PerAxis = 1
 ) -> Tensor:
-    """`[N, C, *sizes]` as columns `[N, C * taps, positions]`, for one to three spatial axes and any dtype.
+    """`[N, C, *sizes]` as columns `[N, C * taps, positions]`, for one to three spatial axes.
 
     A tuple's length sets the number of spatial axes; with plain numbers there are two. An axis's padding is a number
     or `(left, right)`. N may be absent.
@@ -28,9 +27,7 @@ def unfold(
             "The length of a tuple, such as kernel_size, sets the number of spatial axes"
         )
     pixels = per_axis("each spatial size of input", list(input.shape[-rank:]), rank, 0)
-    return _apply(
-        torch.ops.pullback.unfold.default, input, rank + 2, pixels, windows.positions("input", pixels), windows
-    )
+    return _apply(run_unfold, input, rank + 2, pixels, windows.positions("input", pixels), windows)
 
 
 def fold(
@@ -51,14 +48,22 @@ def fold(
             f"input must be [N, C * {taps}, {math.prod(positions)}], with or without N, for output_size {pixels} has "
             f"{positions} windows along its spatial axes, but got {list(input.shape)}"
         )
-    return _apply(torch.ops.pullback.fold.default, input, 3, pixels, positions, windows)
+    return _apply(run_fold, input, 3, pixels, positions, windows)
 
 
 def _windows(kernel_size: PerAxis, dilation: PerAxis, padding: Padding, stride: PerAxis, size: PerAxis = 0) -> Windows:
-    lengths = [len(x) for x in (kernel_size, dilation, padding, stride, size) if isinstance(x, (tuple, list))]
-    rank = max(lengths) if lengths else 2
-    if not 1 <= rank <= 3:
-        raise ValueError(f"tuples must have an entry for each of 1 to 3 spatial axes, but one has {rank}")
+    given = {
+        "kernel_size": kernel_size,
+        "dilation": dilation,
+        "padding": padding,
+        "stride": stride,
+        "output_size": size,
+    }
+    lengths = {name: len(value) for name, value in given.items() if isinstance(value, (tuple, list))}
+    for name, length in lengths.items():
+        if not 1 <= length <= 3:
+            raise ValueError(f"{name} must have an entry for each of 1 to 3 spatial axes, but has {length}")
+    rank = max(lengths.values()) if lengths else 2
     return checked_windows(per_axis("kernel_size", kernel_size, rank, 1), stride, padding, dilation)
 
 
@@ -67,6 +72,6 @@ def _apply(
 ) -> Tensor:
     batched = input if input.ndim == axes else input.unsqueeze(0)
     result = on_real_numbers(
-        operator, batched, pixels, positions, windows.taps, windows.stride, windows.dilation, windows.left
+        "input", operator, batched, pixels, positions, windows.taps, windows.stride, windows.dilation, windows.left
     )
     return result if input.ndim == axes else result.squeeze(0)

@@ -40,7 +40,8 @@ class Windows(NamedTuple):
             least = (count - 1) * stride + self.span(axis) - padding[0] - padding[1]
             if count < 1 or not least <= size < least + stride:
                 most = least + stride - 1
-                fitting = "no size fits" if count < 1 or most < 0 else f"the sizes {max(least, 0)} to {most} fit"
+                fitting = f"the sizes {max(least, 0)} to {most} fit" if stride > 1 else f"only {most} fits"
+                fitting = "no size fits" if count < 1 or most < 0 else fitting
                 raise ValueError(
                     f"{name} is {size} on spatial axis {axis}, but {fitting} {other}'s {count} there, with a window "
                     f"that spans {self.span(axis)}, stride {stride} and padding {padding}"
@@ -50,8 +51,9 @@ class Windows(NamedTuple):
 def _spread(name: str, value: object, rank: int) -> Sequence[object]:
     items = value if isinstance(value, (tuple, list)) else [value]
     if len(items) != rank and len(items) != 1:
+        hint = ". To pad one axis unevenly, write ((left, right),)" if name == "padding" and rank == 1 else ""
         raise ValueError(
-            f"{name} must be one number, or have an entry for each of {rank} spatial axes, but got {value}"
+            f"{name} must be one number, or have an entry for each of {rank} spatial axes, but got {value}{hint}"
         )
     return items if len(items) == rank else [items[0]] * rank
 
@@ -69,6 +71,10 @@ def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
 
 def checked_windows(taps: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis) -> Windows:
     rank, sides = len(taps), []
+    if isinstance(padding, str) or (isinstance(padding, tuple) and any(isinstance(item, str) for item in padding)):
+        raise TypeError(
+            'padding must be numbers here: only convolutions that are not transposed take "same" or "valid"'
+        )
     for item in _spread("padding", padding, rank):
         pair = item if isinstance(item, (tuple, list)) else (item, item)
         if len(pair) != 2:

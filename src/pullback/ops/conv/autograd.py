@@ -17,17 +17,15 @@ from pullback.ops.conv.call import IMAGE, WEIGHT, Convolution
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.layout import empty_image, is_channels_last
 from pullback.runtime.device import convolutions_allow_tf32, launching_on, runs_kernels
-from pullback.runtime.operators import define_operator
+from pullback.runtime.operators import define_operator, differentiable
 
 # Each pass takes its two tensors in the order image, weight, responses; and the shape and layout of the third.
 _REST = "Tensor? bias, SymInt[] shape, bool channels_last, int[] stride, int[] dilation, SymInt[] left, int groups"
 _WINDOWS = "SymInt[] pixels, SymInt[] positions, int[] taps, int[] stride, int[] dilation, SymInt[] left"
-_PASSES = ("conv_backward_data", "conv_backward_weight", "conv_forward")
 
 
 def run_pass(made: int, first: Tensor, second: Tensor, *rest: Any) -> Tensor:
-    result: Tensor = getattr(torch.ops.pullback, _PASSES[made]).default(first, second, *rest)
-    return result
+    return _PASSES[made](first, second, *rest)
 
 
 def empty_result(
@@ -73,7 +71,7 @@ def _remember_pass(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _pass_gradients(made: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = list(ctx.saved_tensors)
+    tensors = list(ctx.saved_tensors[:2])
     tensors.insert(made, gradient)
     gradients: list[Tensor | None] = []
     for place, other in enumerate(role for role in range(3) if role != made):
@@ -83,6 +81,11 @@ def _pass_gradients(made: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | Non
         )
     dbias = gradient.sum((0, *range(2, gradient.ndim))) if ctx.needs_input_grad[2] else None
     return *gradients, dbias, *[None] * 6
+
+
+def _pass_tangent(made: int, tensors: Sequence[Any], tangents: Sequence[Any], settings: Sequence[Any]) -> Tensor:
+    along_first = run_pass(made, tangents[0], tensors[1], tangents[2], *settings)
+    return along_first + run_pass(made, tensors[0], tangents[1], None, *settings)
 
 
 def empty_columns(
@@ -107,25 +110,25 @@ def _remember_windows(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
     ctx.windows = inputs[1:]
 
 
-def _adjoint(name: str) -> Callable[..., tuple[Tensor | None, ...]]:
-    return lambda ctx, gradient: (getattr(torch.ops.pullback, name).default(gradient, *ctx.windows), *[None] * 6)
-
-
 def _unfold(image: Tensor, *windows: Any) -> Tensor:
     return columns.unfold(image, as_axes(*windows))
 
 
-for _made, _name in enumerate(_PASSES):
-    _functions = (
-        functools.partial(_compute, _made),
-        empty_result,
-        _remember_pass,
-        functools.partial(_pass_gradients, _made),
-    )
-    define_operator(_name, f"(Tensor first, Tensor second, {_REST}) -> Tensor", *_functions)
-define_operator(
-    "unfold", f"(Tensor image, {_WINDOWS}) -> Tensor", _unfold, empty_columns, _remember_windows, _adjoint("fold")
+def _define_pass(made: int, name: str) -> Callable[..., Tensor]:
+    schema = f"(Tensor first, Tensor second, {_REST}) -> Tensor"
+    operator = define_operator(name, schema, functools.partial(_compute, made), empty_result)
+    rules = (functools.partial(rule, made) for rule in (_pass_gradients, _pass_tangent))
+    return differentiable(operator, _remember_pass, *rules)
+
+
+_PASSES = [_define_pass(*own) for own in enumerate(("conv_backward_data", "conv_backward_weight", "conv_forward"))]
+run_unfold = differentiable(
+    define_operator("unfold", f"(Tensor image, {_WINDOWS}) -> Tensor", _unfold, empty_columns),
+    _remember_windows,
+    lambda ctx, gradient: (run_fold(gradient, *ctx.windows), *[None] * 6),
 )
-define_operator(
-    "fold", f"(Tensor columns, {_WINDOWS}) -> Tensor", _fold, empty_folded, _remember_windows, _adjoint("unfold")
+run_fold: Callable[..., Tensor] = differentiable(
+    define_operator("fold", f"(Tensor columns, {_WINDOWS}) -> Tensor", _fold, empty_folded),
+    _remember_windows,
+    lambda ctx, gradient: (run_unfold(gradient, *ctx.windows), *[None] * 6),
 )
