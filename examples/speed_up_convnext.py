@@ -35,7 +35,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a name on the Hub, or a folder")
     parser.add_argument("--channels-last", action="store_true")
-    parser.add_argument("--batch-size", type=int, default=128 if on_gpu else 2)
+    parser.add_argument("--batch-size", type=int, default=256 if on_gpu else 2, help="a small one waits on the host")
     parser.add_argument("--size", type=int, default=224, help="of the images")
     parser.add_argument("--steps", type=int, default=9 if on_gpu else 1)
     parser.add_argument("--device", default="cuda" if on_gpu else "cpu")

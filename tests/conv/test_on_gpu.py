@@ -84,7 +84,7 @@ def test_scratch_stays_within_an_fp32_result():
     assert scratch <= 4 * 32 * 3 * 112 * 112 / timing.MIB + 1
 
 
-def test_new_sizes_compile_nothing():
+def test_new_sizes_compile_little():
     from triton import knobs
 
     w, compiled = laid_out(torch.randn(32, 32, 3, 3, device=GPU, dtype=torch.bfloat16), True), []
@@ -96,8 +96,8 @@ def test_new_sizes_compile_nothing():
     run(3, 9)
     knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
     try:
-        for samples, size in ((16, 16), (2, 31), (128, 7)):
-            run(samples, size)
+        for size in range(10, 50):
+            run(size + 5, size)
     finally:
         knobs.runtime.jit_post_compile_hook = None
-    assert not compiled
+    assert len(compiled) <= 2  # a size that the stride's cells divide needs one check fewer

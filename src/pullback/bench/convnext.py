@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pullback.bench.case import OURS, Case, Contender
+from pullback.bench.timing import Replays
 from pullback.nn import swap_convolutions
 
 
@@ -16,8 +17,9 @@ class ConvNextStep:
     """Random weights in fp32, under autocast to bf16. cuDNN searches for its best kernels."""
 
     name: str
+    batch: int
+    graphed: bool = False
     channels_last: bool = False
-    batch: int = 128
     size: int = 224
     depths: tuple[int, ...] = (3, 3, 9, 3)
 
@@ -33,6 +35,7 @@ class ConvNextStep:
             images = torch.randn(self.batch, 3, self.size, self.size).contiguous(memory_format=layout)
             labels = torch.randint(1000, (self.batch,))
         swap_convolutions(swapped := copy.deepcopy(plain.to(memory_format=layout)))
+        replays = Replays() if self.graphed else None
 
         def contender(name: str, model: Any) -> Contender:
             def run(model: Any = model) -> Any:
@@ -48,6 +51,6 @@ class ConvNextStep:
                     if not (error := float((own - truth).norm() / truth.norm())) <= 5e-2:
                         raise ArithmeticError(f"the gradient of {parameter} is wrong by {error:.2g} of its norm")
 
-            return Contender(name, None, step, check, is_peer=name != OURS)
+            return Contender(name, None, step if replays is None else replays.of(step), check, is_peer=name != OURS)
 
-        return Case([contender(OURS, swapped), contender("PyTorch", plain)], counts_host_time=True)
+        return Case([contender(OURS, swapped), contender("PyTorch", plain)], counts_host_time=True, shows_memory=False)

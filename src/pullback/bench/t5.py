@@ -1,6 +1,5 @@
 """A whole T5-base step in transformers, on the host's clock: launched from Python, or replayed as a CUDA graph."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,31 +8,7 @@ from torch import Tensor
 
 import pullback
 from pullback.bench.case import OURS, Case, Contender, check_close
-
-
-class _Replays:
-    """Calls captured as CUDA graphs at their first use. Only the latest is kept, for each holds a step's memory."""
-
-    def __init__(self) -> None:
-        self._graphs: dict[Callable[[], object], torch.cuda.CUDAGraph] = {}
-        self._stream = torch.cuda.Stream()  # autograd remembers the warm-up's stream, so the capture shares it
-
-    def of(self, call: Callable[[], object]) -> Callable[[], tuple[()]]:
-        def replay() -> tuple[()]:
-            if call not in self._graphs:
-                self._graphs.clear()
-                torch.cuda.empty_cache()
-                torch.cuda.synchronize()
-                with torch.cuda.stream(self._stream):
-                    call()
-                self._graphs[call] = torch.cuda.CUDAGraph()
-                # transformers builds other masks during a capture, whose kernels are loaded then.
-                with torch.cuda.graph(self._graphs[call], stream=self._stream, capture_error_mode="relaxed"):
-                    call()
-            self._graphs[call].replay()
-            return ()
-
-        return replay
+from pullback.bench.timing import Replays
 
 
 @dataclass(frozen=True)
@@ -71,7 +46,7 @@ class T5Step:
             "attention_mask": (1 - kept[:, None, None, :]).bfloat16() * lowest,
             "decoder_attention_mask": future.triu(1),
         }
-        replays = _Replays() if self.graphed else None
+        replays = Replays() if self.graphed else None
 
         def contender(name: str, implementation: str) -> Contender:
             def run(implementation: str = implementation, samples: int = self.batch) -> Any:

@@ -42,6 +42,31 @@ def wall_ms(call: Callable[[], object], device: torch.device, repeats: int = 7) 
     return 1e3 * statistics.median(times[1:])
 
 
+class Replays:
+    """Calls captured as CUDA graphs at their first use. Only the latest is kept, for each holds a step's memory."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Callable[[], object], torch.cuda.CUDAGraph] = {}
+        self._stream = torch.cuda.Stream()  # autograd remembers the warm-up's stream, so the capture shares it
+
+    def of(self, call: Callable[[], object]) -> Callable[[], tuple[()]]:
+        def replay() -> tuple[()]:
+            if call not in self._graphs:
+                self._graphs.clear()
+                torch.cuda.empty_cache()
+                torch.cuda.synchronize()
+                with torch.cuda.stream(self._stream):
+                    call()
+                self._graphs[call] = torch.cuda.CUDAGraph()
+                # transformers builds other masks during a capture, whose kernels are loaded then.
+                with torch.cuda.graph(self._graphs[call], stream=self._stream, capture_error_mode="relaxed"):
+                    call()
+            self._graphs[call].replay()
+            return ()
+
+        return replay
+
+
 def memory_mib(step: Callable[[], Sequence[Tensor]]) -> tuple[float, float]:
     """A step's peak beyond what was there before and what it returns, and its whole peak."""
     torch.cuda.reset_peak_memory_stats()

@@ -42,6 +42,11 @@ OTHER_PASSES = [
     for layer in DEPTHWISE
     for suffix, makes in (("forward", "output"), ("dweight", "weight gradient"))
 ]
+CONVNEXT_STEPS = [
+    ConvNextStep("convnext-t-256", 256),
+    ConvNextStep("convnext-t-128", 128),
+    ConvNextStep("convnext-t-128-graph", 128, graphed=True),
+]
 WINDOWS = {
     "3x3": ((64, 64, 56, 56), 3, 1, 1),
     "7x7-s3": ((32, 40, 108, 108), 7, 3, 3),
@@ -49,7 +54,7 @@ WINDOWS = {
 }
 
 
-def _in_both_layouts(layers: list[Layer]) -> list[Layer]:
+def _in_both_layouts(*layers: Layer | ConvNextStep) -> list[Workload]:
     return [
         own
         for layer in layers
@@ -96,9 +101,7 @@ FULL = _by_name(
     ),
     Embedding("dlrm-dcn", DCN_ROWS, [128] * 26, DCN_BAGS, 8192, 1.05, recorded=(0.194, 0.956)),
     Embedding("criteo-kaggle", KAGGLE_ROWS, [16] * 26, [1] * 26, 16384, 1.05, recorded=(0.145, 0.365)),
-    ConvNextStep("convnext-t"),
-    ConvNextStep("convnext-t-last", channels_last=True),
-    *_in_both_layouts(DEPTHWISE + DENSE + OTHER_PASSES),
+    *_in_both_layouts(*CONVNEXT_STEPS, *DEPTHWISE, *DENSE, *OTHER_PASSES),
     *(Columns(f"fold-{name}", *windows, folds=True) for name, windows in WINDOWS.items()),
     *(Columns(f"unfold-{name}", *windows, folds=False) for name, windows in WINDOWS.items()),
 )

@@ -19,6 +19,8 @@ def as_number(name: str, value: object) -> float:
 
 
 def as_integer(name: str, value: object) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, np.integer)):
         raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
     return int(value) if isinstance(value, np.integer) else value  # type: ignore[return-value]

@@ -37,6 +37,21 @@ def differentiable(
     torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
     count = sum("Tensor" in str(argument.type) for argument in operator._schema.arguments)
 
+    def untracked(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    # The same gradient for a fraction of the host's time. Compilers use the registered one.
+    class Eager(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            remember(ctx, arguments, result := untracked(*arguments))
+            return result
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor) -> Any:
+            return backward(ctx, gradient)
+
     # A registered gradient does not serve torch.func, and drops forward-mode tangents in silence.
     class Transformable(torch.autograd.Function):
         generate_vmap_rule = True
@@ -63,10 +78,10 @@ def differentiable(
             return push_forward(ctx.saved_tensors, tangents[:count], ctx.operator_settings)
 
     def call(*arguments: Any) -> Any:
-        if not torch.compiler.is_compiling() and (
-            forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-        ):
+        if torch.compiler.is_compiling():
+            return operator(*arguments)
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
             return Transformable.apply(*arguments[:count], _Settings(arguments[count:]))
-        return operator(*arguments)
+        return Eager.apply(*arguments) if torch.is_grad_enabled() else untracked(*arguments)
 
     return call

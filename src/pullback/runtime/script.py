@@ -16,6 +16,7 @@ from torch import Tensor
 from pullback.runtime.device import allows_tf32, current_gpu
 
 SCRIPTS_KEPT = 512  # for each launcher
+_PLAIN = {int, float, bool, type(None)}
 
 Arguments = ParamSpec("Arguments")
 Fill = Callable[[Sequence[Tensor]], Any]
@@ -113,7 +114,9 @@ def _layout_of(value: Any, tensors: list[Tensor]) -> Hashable:
         # Triton compiles for whether a pointer is aligned to 16 bytes.
         return Tensor, value.shape, value.stride(), value.dtype, value.data_ptr() % 16 == 0
     if isinstance(value, (tuple, list)):
-        return tuple if isinstance(value, list) else type(value), *[_layout_of(item, tensors) for item in value]
+        return tuple if isinstance(value, list) else type(value), *[
+            item if type(item) in _PLAIN else _layout_of(item, tensors) for item in value
+        ]
     return value  # type: ignore[no-any-return]
 
 

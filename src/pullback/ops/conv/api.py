@@ -136,9 +136,9 @@ def _run(
     if dtype == torch.bfloat16 and data.is_cpu and interpreting():  # its bf16 arithmetic is wrong in silence
         data, weight, bias = data.float(), weight.float(), None if bias is None else bias.float()
     first, second = (weight, data) if made == IMAGE else (data, weight)
-    return run_pass(
-        made, first, second, bias, shape, channels_last, windows.stride, windows.dilation, windows.left, groups
-    ).to(dtype)
+    settings = windows.stride, windows.dilation, windows.left, groups
+    result = run_pass(made, first, second, bias, shape, channels_last, *settings)
+    return result if result.dtype == dtype else result.to(dtype)
 
 
 def _wants_channels_last(data: Tensor, weight: Tensor) -> bool:

@@ -51,11 +51,17 @@ def _compute(made: int, first: Tensor, second: Tensor, *rest: Any) -> Tensor:
     return found if (found.dtype, found.stride()) == (result.dtype, result.stride()) else result.copy_(found)
 
 
-def _launch(made: int, call: Convolution) -> None:
+@functools.cache
+def _launchers() -> tuple[Callable[..., None], ...]:
     from pullback.ops.conv.backward_data import backward_data
     from pullback.ops.conv.depthwise import depthwise
     from pullback.ops.conv.depthwise_weight import depthwise_weight
 
+    return backward_data, depthwise, depthwise_weight
+
+
+def _launch(made: int, call: Convolution) -> None:
+    backward_data, depthwise, depthwise_weight = _launchers()
     if not call.is_depthwise:
         backward_data(call, convolutions_allow_tf32())
     elif made == WEIGHT:
