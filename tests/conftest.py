@@ -47,6 +47,19 @@ def _speed_up_interpreter():
     InterpretedFunction.__call__ = call_directly
 
 
+def _mend_interpreter():
+    """It labels a comparison with its operands' dtype. Broadcast, that is no bool, and Triton 3.9 refuses the mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def splat_bools_as_bools(builder, kind, scalar):
+        return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    InterpreterBuilder.create_splat = splat_bools_as_bools
+
+
 if not HAS_GPU and has_triton():
     # A kernel is bound to the interpreter when it is defined, and pullback picks its path at each call.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -54,6 +67,7 @@ if not HAS_GPU and has_triton():
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
     _speed_up_interpreter()
+    _mend_interpreter()
 os.environ.pop("TRITON_INTERPRET", None)
 
 

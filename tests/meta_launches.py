@@ -6,7 +6,8 @@ import torch
 
 import pullback
 from pullback.nn import EmbeddingTables, Table
-from pullback.ops.attention.call import Call, Cotangents, empty_gradients, empty_outputs
+from pullback.ops.attention.arguments import Options, checked_qkv, checked_sequences, with_options
+from pullback.ops.attention.call import Cotangents, empty_gradients, empty_outputs
 from pullback.ops.conv.arguments import checked_windows
 from pullback.ops.conv.call import Convolution
 from pullback.ops.conv.geometry import as_axes
@@ -16,34 +17,44 @@ from pullback.ops.embedding.call import Batch, Pullback
 
 
 def attention(
-    size, length=512, dtype=torch.bfloat16, biases=(), masks=(), causal=0, dropout=0.0, kv_heads=4, deterministic=False
+    size,
+    length=512,
+    queries=None,
+    dtype=torch.bfloat16,
+    biases=(),
+    masks=(),
+    kv_heads=4,
+    packed=False,
+    per_head=(),
+    **options,
 ):
-    """`biases` and `masks` are names of shapes."""
+    """`biases` and `masks` are names of shapes, and `per_head` may name sinks and slopes."""
+    from pullback.ops.attention import masks_kernel
     from pullback.ops.attention.backward import backward
     from pullback.ops.attention.forward import forward
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    shapes = {"shared": (1, 4, length, length), "own": (8, 4, length, length), "key": (8, 1, 1, length)}
-    call = Call(
-        empty(8, 4, length, size),
-        empty(8, kv_heads, length, size),
-        empty(8, kv_heads, length, size),
-        [empty(*shapes[name], dtype=torch.float32 if len(biases) > 1 else dtype) for name in biases],
-        [empty(*shapes[name], dtype=torch.bool) for name in masks],
-        empty(2, dtype=torch.int64) if dropout else None,
-        causal,
-        0.1,
-        dropout,
-    )
+    queries = queries or length
+    shapes = {"shared": (1, 4, queries, length), "own": (8, 4, queries, length), "key": (8, 1, 1, length)}
+    shapes["row"] = (8, 1, queries, 1)
+    qkv = empty(8, 4, queries, size), empty(8, kv_heads, length, size), empty(8, kv_heads, length, size)
+    if packed:
+        bounds = empty(9, dtype=torch.int32)
+        call = checked_sequences(*(x.transpose(1, 2).flatten(0, 1) for x in qkv), bounds, bounds, queries, length)
+    else:
+        call = checked_qkv(*qkv)
+    options["bias"] = [empty(*shapes[name], dtype=torch.float32 if len(biases) > 1 else dtype) for name in biases]
+    options["mask"] = [empty(*shapes[name], dtype=torch.bool) for name in masks]
+    options |= {name: empty(4) if name == "sinks" else empty(4, 1, 1) for name in per_head}
+    call = with_options(call, Options(**options))
+    pair_masks = [mask for mask in options["mask"] if mask.shape[-2] > 1]
+    for mask, bits, cells in zip(pair_masks, call.bits, call.cells, strict=True):
+        masks_kernel.pack(mask, bits, cells)
     outputs = empty_outputs(call)
     forward(call, outputs)
-    torch.use_deterministic_algorithms(deterministic)
-    try:
-        backward(call, outputs, Cotangents(outputs.out, None), empty_gradients(call, [True] * len(biases)))
-    finally:
-        torch.use_deterministic_algorithms(False)
+    backward(call, outputs, Cotangents(outputs.out, None), empty_gradients(call, [True] * (1 + len(biases))))
 
 
 def embedding(

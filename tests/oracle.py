@@ -1,8 +1,10 @@
 """Attention straight from its formula, and the tolerance that results are held to."""
 
+import itertools
 import math
 
 import torch
+import torch.nn.functional as F
 
 import pullback
 from pullback.runtime.random import draw_seed, random_words
@@ -26,7 +28,9 @@ def as_tuple(terms):
     return () if terms is None else terms if isinstance(terms, tuple) else (terms,)
 
 
-def formula(q, k, v, bias=None, mask=None, causal=False, scale=None, factors=None):
+def formula(
+    q, k, v, bias=None, mask=None, causal=False, window=None, scale=None, softcap=None, sinks=None, factors=None
+):
     """The output and the log-sum-exp, computed in q's dtype."""
     heads, queries, keys = q.shape[-3], q.shape[-2], k.shape[-2]
 
@@ -34,53 +38,92 @@ def formula(q, k, v, bias=None, mask=None, causal=False, scale=None, factors=Non
         return x.repeat_interleave(heads // x.shape[-3], -3) if x.ndim > 2 and x.shape[-3] not in (1, heads) else x
 
     scores = q @ per_head(k).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
     for term in as_tuple(bias):
         scores = scores + per_head(term).to(q.dtype)
     kept = scores != -math.inf
     for term in as_tuple(mask):
         kept = kept & per_head(term)
+    diagonal, (left, right) = 0 if causal == "top-left" else keys - queries, window or (None, None)
     if causal:
-        kept = kept.tril(0 if causal == "top-left" else keys - queries)
+        kept = kept.tril(diagonal)
+    if right is not None:
+        kept = kept.tril(diagonal + right)
+    if left is not None:
+        kept = kept.triu(diagonal - left)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.to(q.dtype)[:, None, None].expand(*scores.shape[:-1], 1)), -1)
+        kept = torch.cat((kept, scores[..., -1:] != -math.inf), -1)
     empty = ~kept.any(-1, keepdim=True)
     scores = scores.masked_fill(~kept, -math.inf).masked_fill(empty, 0)
-    weights = scores.softmax(-1).masked_fill(empty, 0)
+    weights = scores.softmax(-1).masked_fill(empty, 0)[..., :keys]
     if factors is not None:
         weights = weights * factors.to(q.dtype)
     lse = scores.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)
     return weights @ per_head(v), lse.masked_fill(empty.squeeze(-1), -math.inf)
 
 
-def dropout_factors(q, k, rate):
+def packed_formula(q, k, v, query_bounds, key_bounds, bias=None, mask=None, factors=None, **options):
+    """`formula` on each sequence of `[H, total, D]`. Terms have all four axes."""
+    outs, lses = [], []
+    spans = [itertools.starmap(slice, itertools.pairwise(bounds)) for bounds in (query_bounds, key_bounds)]
+    for number, (queries, keys) in enumerate(zip(*spans, strict=True)):
+        at = slice(None), slice(queries.stop - queries.start), slice(keys.stop - keys.start)
+        biases, masks, own = (tuple(x[number % len(x)][at] for x in as_tuple(terms)) for terms in (bias, mask, factors))
+        out, lse = formula(q[:, queries], k[:, keys], v[:, keys], biases, masks, factors=(*own, None)[0], **options)
+        outs.append(out), lses.append(lse)
+    rest = q.shape[1] - query_bounds[-1]
+    return F.pad(torch.cat(outs, 1), (0, 0, 0, rest)), F.pad(torch.cat(lses, 1), (0, rest), value=-math.inf)
+
+
+def dropout_factors(shape, device, rate):
     """What the next call with dropout will multiply its weights by. The generator is left as it was."""
-    with torch.random.fork_rng([q.device] if q.is_cuda else []):
-        seed = draw_seed(q.device)
-    streams = torch.arange(math.prod(q.shape[:-2]), device=q.device).view(*q.shape[:-2], 1, 1)
-    rows, columns = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        seed = draw_seed(device)
+    streams = torch.arange(math.prod(shape[:-2]), device=device).view(*shape[:-2], 1, 1)
+    rows, columns = (torch.arange(size, device=device) for size in shape[-2:])
     return (random_words(seed, streams, rows[:, None], columns).double() / 2**32 >= rate).double() / (1 - rate)
 
 
 def check_attention(
-    q, k, v, *, bias=None, dropout=0.0, with_lse=False, allow_rounded_out=False, attention=pullback.attention, **options
+    q,
+    k,
+    v,
+    *,
+    bias=None,
+    sinks=None,
+    dropout=0.0,
+    with_lse=False,
+    allow_rounded_out=False,
+    attention=pullback.attention,
+    formula=formula,
+    shape=None,
+    **options,
 ):
     """Hold the output, the log-sum-exp and every gradient to float64. Returns them by name."""
-    inputs = (q, k, v, *as_tuple(bias))
+    inputs, biases = (q, k, v, *as_tuple(bias), *as_tuple(sinks)), len(as_tuple(bias))
     dout = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
     dlse = torch.randn(q.shape[:-1], device=q.device)
-    factors = dropout_factors(q, k, dropout) if dropout else None
+    factors = dropout_factors(shape or (*q.shape[:-1], k.shape[-2]), q.device, dropout) if dropout else None
 
     def run(function, dtype=None):
         leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]
-        outputs = function(*leaves[:3], bias=tuple(leaves[3:]))[: 1 + with_lse]
+        outputs = function(*leaves)[: 1 + with_lse]
         cotangents = [cotangent.to(x.dtype) for x, cotangent in zip(outputs, (dout, dlse), strict=False)]
         return [x.detach() for x in (*outputs, *torch.autograd.grad(outputs, leaves, cotangents))]
 
-    def ours(*tensors, bias):
-        return as_tuple(attention(*tensors, bias=bias, dropout=dropout, return_lse=with_lse, **options))
+    def named(terms):
+        return {"bias": terms[:biases]} | ({} if sinks is None else {"sinks": terms[-1]})
 
-    def plain(*tensors, bias):
-        return formula(*tensors, bias=bias, factors=factors, **options)
+    def ours(q, k, v, *terms):
+        return as_tuple(attention(q, k, v, **named(terms), dropout=dropout, return_lse=with_lse, **options))
 
-    names = ["out", *["lse"] * with_lse, "dq", "dk", "dv", *(f"dbias{n}" for n in range(len(inputs) - 3))]
+    def plain(q, k, v, *terms):
+        return formula(q, k, v, **named(terms), factors=factors, **options)
+
+    names = ["out", *["lse"] * with_lse, "dq", "dk", "dv", *(f"dbias{n}" for n in range(biases))]
+    names += ["dsinks"] * (sinks is not None)
     results = run(ours)
     floors = [0.0] * len(names)
     if allow_rounded_out:
@@ -90,6 +133,23 @@ def check_attention(
     return dict(zip(names, results, strict=True))
 
 
+def check_varlen(q, k, v, query_lengths, key_lengths, bounds_device=None, **options):
+    """`check_attention` for sequences of these lengths in `[total, H, D]`. Results have their heads first."""
+    bounds = [[0, *itertools.accumulate(lengths)] for lengths in (query_lengths, key_lengths)]
+    tensors = [torch.tensor(own, dtype=torch.int32, device=bounds_device or q.device) for own in bounds]
+    longest = max(query_lengths), max(key_lengths)
+
+    def ours(*qkv, **options):
+        results = pullback.attention_varlen(*(x.transpose(0, 1) for x in qkv), *tensors, *longest, **options)
+        return tuple(x.transpose(0, 1) for x in as_tuple(results))
+
+    def plain(*qkv, **options):
+        return packed_formula(*qkv, *bounds, **options)
+
+    options |= {"attention": ours, "formula": plain, "shape": (len(query_lengths), q.shape[1], *longest)}
+    return check_attention(*(x.transpose(0, 1) for x in (q, k, v)), **options)
+
+
 def effect_of_rounded_out(plain, inputs, dout):
     """How far each gradient moves when sum(out * dout) is off by one rounding of out, as it is in the kernels.
 
@@ -97,7 +157,7 @@ def effect_of_rounded_out(plain, inputs, dout):
     log-sum-exp. It stands out only where the true gradient cancels, as when a row has one key.
     """
     leaves = [x.detach().double().requires_grad_() for x in inputs]
-    out, lse = plain(*leaves[:3], bias=tuple(leaves[3:]))
+    out, lse = plain(*leaves)
     error = torch.finfo(dout.dtype).eps * (out.detach() * dout).norm(dim=-1)
     moves = torch.autograd.grad(lse, leaves, error * torch.randn_like(error).sign(), materialize_grads=True)
     return [move.abs().max().item() for move in moves]

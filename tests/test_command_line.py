@@ -83,7 +83,7 @@ def test_bad_arguments(arguments, message, capsys):
 @pytest.mark.parametrize("graphed", [False, True])
 def test_t5_contenders_compute_the_same_model(monkeypatch, graphed):
     pytest.importorskip("transformers")
-    monkeypatch.setattr(t5, "_Replays", lambda: None)  # the graphed workload's masks, with no GPU to capture on
+    monkeypatch.setattr(t5, "Replays", lambda: None)  # the graphed workload's masks, with no GPU to capture on
     workload = t5.T5Step("small", graphed, batch=2, source_length=8, padded_from=5, target_length=4, layers=1)
     ours, *peers = workload.prepare(torch.device("cpu")).contenders
     for peer in peers:

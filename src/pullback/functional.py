@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.ops.attention.api import CausalArgument, attention, check_term, is_causal_bias
+from pullback.ops.attention.api import attention
+from pullback.ops.attention.arguments import Causal, check_term, is_causal_bias
+from pullback.ops.attention.call import Call
 from pullback.ops.conv.api import convolve, convolve_transposed
 from pullback.ops.conv.api_columns import fold, unfold
 from pullback.ops.conv.arguments import Padding, PerAxis
@@ -49,12 +51,12 @@ def scaled_dot_product_attention(
         raise ValueError(f"dropout_p must be in [0, 1], but got {dropout_p!r}")
     q, k, v = _broadcast(query, key, value, enable_gqa)
     bias = mask = None
-    causal: CausalArgument = "top-left" if is_causal else False
+    causal: Causal = "top-left" if is_causal else False
     if is_causal_bias(attn_mask):
         causal = _alignment_of(attn_mask, q, k, is_causal)
     elif attn_mask is not None:
         check_tensor("attn_mask", attn_mask)
-        check_term("attn_mask", attn_mask, q, k)
+        check_term("attn_mask", attn_mask, Call(q, k, v))
         if attn_mask.dtype == torch.bool:
             mask = attn_mask
         elif attn_mask.is_floating_point():
@@ -70,7 +72,7 @@ def scaled_dot_product_attention(
     return out.squeeze(0) if max(query.ndim, key.ndim, value.ndim) == 2 else out
 
 
-def _alignment_of(causal_bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> CausalArgument:
+def _alignment_of(causal_bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> Causal:
     lengths = (causal_bias.seq_len_q, causal_bias.seq_len_kv)
     if lengths != (q.shape[-2], k.shape[-2]):
         raise ValueError(f"attn_mask must be for lengths {(q.shape[-2], k.shape[-2])}, but is for {lengths}")

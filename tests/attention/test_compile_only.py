@@ -8,7 +8,7 @@ from compile_only import TARGETS, compile_for
 pytest.importorskip("triton")
 
 USUAL = {
-    "nothing": {"causal": 2},
+    "nothing": {"causal": True},
     "shared": {"biases": ["shared"], "masks": ["key"]},
     "short": {"biases": ["shared"], "length": 49},
     "own": {"biases": ["own"]},
@@ -16,7 +16,10 @@ USUAL = {
 EVERYTHING = {
     "biases": ["shared", "own", "own"],
     "masks": ["shared", "own", "key"],
-    "causal": 1,
+    "causal": "top-left",
+    "window": (9, 9),
+    "softcap": 5.0,
+    "per_head": ["sinks", "slopes"],
     "dropout": 0.1,
     "kv_heads": 2,
     "deterministic": True,
@@ -47,4 +50,26 @@ def test_heaviest_calls_fit(target, size, dtype):
     names = {
         kernel.name for kernel in compile_for(target, meta_launches.attention, size=size, dtype=dtype, **EVERYTHING)
     }
-    assert names == {"stage_kernel", "forward_kernel", "queries_kernel", "bias_kernel", "keys_kernel"}
+    assert names == {f"{name}_kernel" for name in ("pack", "list", "stage", "forward", "queries", "bias", "keys")}
+
+
+LONG = {
+    "tile lists": {"masks": ["shared"]},
+    "key bias": {"biases": ["key"], "causal": True, "kv_heads": 1},
+    "compacted": {"biases": ["key"], "masks": ["key"], "causal": True, "window": (1000, 0)},
+    "packed": {"packed": True, "causal": True, "biases": ["row"], "per_head": ["sinks"]},
+    "decoding": {"queries": 3, "kv_heads": 1, "biases": ["own"], "masks": ["key"], "causal": True},
+}
+
+
+@pytest.mark.parametrize("kind", LONG)
+def test_long_contexts_keep_their_pace(kind):
+    for kernel in compile_for("sm_90", meta_launches.attention, size=128, length=4096, **LONG[kind]):
+        assert not kernel.is_serialised, kernel
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm_89", "gfx942"])
+@pytest.mark.parametrize("kind", ["compacted", "packed", "decoding"])
+def test_long_contexts_fit_small_gpus(target, kind):
+    assert compile_for(target, meta_launches.attention, size=128, length=4096, **LONG[kind])

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import pullback
+from pullback.ops.attention.call import Call
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -104,10 +105,14 @@ def test_dropout_under_checkpointing(device, reentrant):
 
 def test_operators_pass_opcheck(device):
     q, k, v = (x.transpose(1, 2) for x in make_qkv(device, (2, 9), 2))
-    call = (q, k, v, [torch.randn(9, 9, device=device)], [padding_mask(device, [9, 4], 9)], None, 2, 0.25, 0.0)
+    terms = {"biases": [torch.randn(9, 9, device=device)], "key_masks": [padding_mask(device, [9, 4], 9)]}
+    call = tuple(Call(q, k, v, **terms, bits=[], cells=[], packed_shape=[], right=0))
     forward, backward = torch.ops.pullback.attention_forward.default, torch.ops.pullback.attention_backward.default
     out, statistics = forward(*call)
-    for operator, arguments in ((forward, call), (backward, (out, statistics, out.clone(), None, [True], *call))):
+    for operator, arguments in (
+        (forward, call),
+        (backward, (out, statistics, out.clone(), None, [False, True], *call)),
+    ):
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 

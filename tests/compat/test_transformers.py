@@ -63,6 +63,55 @@ def test_causal_model_with_grouped_heads(device, kept, window):
     )
 
 
+GROUPED = {**SMALL, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.3}
+DECODERS = {
+    "llama": GROUPED,
+    "gemma2": {**GROUPED, "sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
+    "gpt_oss": {**GROUPED, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "doge": {**SMALL, "num_key_value_heads": 1, "keep_window_size": 8},
+}
+
+
+@pytest.mark.parametrize("kept", [21, 13], ids=["unpadded", "padded"])
+@pytest.mark.parametrize("model_type", DECODERS)
+def test_decoders(device, model_type, kept):
+    config = transformers.AutoConfig.for_model(model_type, **DECODERS[model_type])
+    models = twins(transformers.AutoModelForCausalLM, config, device)
+    assert_same_loss_and_gradients(models, padded_text(device, kept=kept))
+
+
+def test_bert(device):
+    models = twins(transformers.AutoModelForMaskedLM, transformers.BertConfig(**SMALL), device)
+    assert_same_loss_and_gradients(models, padded_text(device))
+
+
+def generations(models, batch, tokens):
+    options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
+    return [model.generate(**batch, **options, output_logits=True, return_dict_in_generate=True) for model in models]
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss"])
+def test_generation_with_left_padding(device, model_type):
+    config = transformers.AutoConfig.for_model(model_type, **DECODERS[model_type])
+    batch = {name: x.flip(1) for name, x in padded_text(device, 66, 40).items() if name != "labels"}
+    results = generations(twins(transformers.AutoModelForCausalLM, config, device), batch, 3)
+    torch.testing.assert_close(*(result.logits for result in results), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.sweep
+def test_pretrained_gpt2_generates_the_same_tokens():
+    name, device = "openai-community/gpt2", "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        models = [load(name, attn_implementation=own).to(device) for own in ("pullback", "eager")]
+    except OSError:
+        pytest.skip("needs the Hugging Face Hub")
+    prompts = ["The gradient of a sum is", "Long ago, in a small town by the sea, there lived a"]
+    ours, eager = generations(models, tokenizer(prompts, padding=True, return_tensors="pt").to(device), 12)
+    assert torch.equal(ours.sequences, eager.sequences)
+
+
 def test_float_mask_gets_its_gradient_in_swin(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # its TF32 would blur the patch embedding's gradient
     config = transformers.SwinConfig(
@@ -95,10 +144,12 @@ def test_models_outside_the_interface_are_refused(model_type):
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation="pullback")
 
 
+def test_keys_chosen_by_an_indexer_are_not_ignored():
+    q, attend = torch.ones(1, 1, 4, 8), transformers.AttentionInterface()["pullback"]
+    with pytest.raises(NotImplementedError, match="passes indices"):
+        attend(torch.nn.Identity(), q, q, q, None, indices=torch.zeros(1, 4, 2, dtype=torch.int32))
+
+
 def test_what_is_unsupported_raises():
-    config = transformers.Gemma2Config(**SMALL, num_key_value_heads=2, head_dim=16)
-    # Later releases of transformers withdraw its support for SDPA, so there it is refused when it is built.
-    with pytest.raises((NotImplementedError, ValueError), match=r"Gemma2.*does not support"):
-        twins(transformers.AutoModelForCausalLM, config, "cpu")[0](**padded_text("cpu"))
     with pytest.raises(NotImplementedError, match="output_attentions"):
         t5_twins("cpu")[0](**padded_text("cpu"), output_attentions=True)

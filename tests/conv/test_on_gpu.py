@@ -100,4 +100,4 @@ def test_new_sizes_compile_little():
             run(size + 5, size)
     finally:
         knobs.runtime.jit_post_compile_hook = None
-    assert len(compiled) <= 2  # a size that the stride's cells divide needs one check fewer
+    assert len(compiled) <= 2  # a size that fills its cells needs one bounds check fewer

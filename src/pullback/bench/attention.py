@@ -1,6 +1,7 @@
 """Attention workloads: their tensors, their peers, and their right answers."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pullback
 from pullback.bench.case import OURS, Case, Contender, check_close
+from pullback.ops.attention.arguments import Masks
 
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 REFERENCE_SCORES = 2**26
@@ -25,52 +27,100 @@ class Inputs(NamedTuple):
     bias: Tensor | None
     mask: Tensor | None
     causal: bool
-    dout: Tensor
+    window: int | None
+    dout: Tensor | None  # None if there is no backward
 
     @property
     def leaves(self) -> list[Tensor]:
-        return [x for x in self[:4] if isinstance(x, Tensor)]
+        return [x for x in self[:4] if isinstance(x, Tensor) and self.dout is not None]
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        return None if self.window is None else (self.window - 1, 0)
+
+    def band(self) -> Tensor | None:
+        if not self.causal:
+            return None
+        kept = torch.ones(self.q.shape[-2], self.k.shape[-2], dtype=torch.bool, device=self.q.device).tril_()
+        return kept if self.window is None else kept.triu_(1 - self.window)
+
+    def per_query_head(self, term: Tensor) -> Tensor:
+        heads = self.q.shape[1]
+        return term if term.shape[1] in (1, heads) else term.repeat_interleave(heads // term.shape[1], 1)
 
 
 @dataclass(frozen=True)
 class Attention:
     name: str
     shape: tuple[int, int, int, int]  # B, H, L, D
-    bias: Literal["shared", "full"] | None = None  # [1, H, L, L] or [B, H, L, L], with its gradient
+    kv_heads: int | None = None
+    # [1, H, L, L], [B, H, L, L] or [B, Hkv, 1, L], with its gradient
+    bias: Literal["shared", "full", "key"] | None = None
     key_mask: bool = False  # each sample keeps a random 90 to 100% prefix
+    top_keys: int | None = None  # a mask keeps those with the largest bias
+    documents: Sequence[Sequence[int]] = ()  # where each sample is cut; a [B, 1, L, L] mask makes the parts causal
     causal: bool = False
+    window: int | None = None  # the keys that a causal query keeps, its own included
+    decodes: bool = False  # one query and no backward; the bias is [B, H, 1, L]
     with_flex: bool = True
 
     def inputs(self, device: torch.device) -> Inputs:
-        batch, heads, length, _ = self.shape
+        batch, heads, length, size = self.shape
+        kv_heads, queries = self.kv_heads or heads, 1 if self.decodes else length
         generator = torch.Generator(device).manual_seed(0)
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        draw = functools.partial(torch.randn, dtype=dtype, device=device, generator=generator, requires_grad=True)
+        draw = functools.partial(torch.randn, dtype=dtype, device=device, generator=generator)
         bias = mask = None
-        if self.bias is not None:
+        positions = torch.arange(length, device=device)
+        if self.bias == "key":
+            bias = draw((batch, heads if self.decodes else kv_heads, 1, length))
+        elif self.bias is not None:
             bias = draw((batch if self.bias == "full" else 1, heads, length, length))
         if self.key_mask:
             kept = torch.randint(math.ceil(0.9 * length), length + 1, (batch,), device=device, generator=generator)
-            mask = torch.arange(length, device=device) < kept.view(batch, 1, 1, 1)
-        q, k, v, dout = (draw(self.shape) for _ in range(4))
-        return Inputs(q, k, v, bias, mask, self.causal, dout.detach())
+            mask = positions < kept.view(batch, 1, 1, 1)
+        if self.top_keys is not None and bias is not None:
+            mask = torch.zeros_like(bias, dtype=torch.bool).scatter_(-1, bias.topk(self.top_keys).indices, True)
+        if self.documents:
+            document = _document_numbers(self.documents, positions)[:, None, None]
+            mask = (document == document.mT) & (positions <= positions[:, None])
+        q, k, v, dout = (
+            draw((batch, *sizes, size))
+            for sizes in ((heads, queries), (kv_heads, length), (kv_heads, length), (heads, queries))
+        )
+        x = Inputs(q, k, v, bias, mask, self.causal, self.window, None if self.decodes else dout)
+        for leaf in x.leaves:
+            leaf.requires_grad_()
+        return x
 
     def prepare(self, device: torch.device) -> Case:
         x = self.inputs(device)
         expected = _expected(x)
-        ours = functools.partial(pullback.attention, x.q, x.k, x.v, bias=x.bias, mask=x.mask, causal=x.causal)
-        contenders = [
-            _contender(OURS, ours, x, expected, is_peer=False),
-            _contender("SDPA", lambda: _sdpa(x), x, expected),
-        ]
+        prepared = pullback.prepare_mask(x.mask) if self.documents and x.mask is not None else x.mask
+        contenders = [_contender(OURS, lambda: _ours(x, prepared), x, expected, is_peer=False)]
+        if self.documents:
+            contenders.append(_contender(f"{OURS}, bool mask", lambda: _ours(x, x.mask), x, expected, is_peer=False))
+        if self.top_keys is not None:
+            whole = x._replace(mask=None)
+            contenders.append(_contender(f"{OURS}, all keys", lambda: _ours(x, None), x, _expected(whole), False))
+        contenders.append(_contender("SDPA", _sdpa(x), x, expected))
         if self.with_flex:
-            contenders.append(_contender("FlexAttention", _flex(x), x, expected))
+            contenders.append(_contender("FlexAttention", _flex(x, self.documents), x, expected))
         if self.with_flex and x.bias is not None:
             bare = x._replace(bias=None, mask=None)
-            contenders.append(_contender("cuDNN, no bias", lambda: _cudnn(bare), bare, _expected(bare), is_peer=False))
+            contenders.append(_contender("cuDNN, no bias", _cudnn(bare), bare, _expected(bare), is_peer=False))
+        if self.with_flex and x.bias is None and x.mask is None:
+            contenders.append(_contender("cuDNN", _cudnn(x), x, expected))
+
         # Seven products a step. Each input is read by both passes, and each result and gradient crosses once or twice.
-        flops = 7 * 2 * x.q.numel() * x.k.shape[-2] / (2 if x.causal else 1)
-        return Case(contenders, flops, traffic=12 * x.q.nbytes + (0 if x.bias is None else 3 * x.bias.nbytes))
+        share = math.prod(float(own.count_nonzero()) / own.numel() for own in (x.band(), x.mask) if own is not None)
+        products, crossings = (2, 1) if self.decodes else (7, 3)
+        traffic = crossings * sum(own.nbytes for own in (x.q, x.q, x.k, x.v, x.bias) if own is not None)
+        return Case(contenders, products * 2 * x.q.numel() * x.k.shape[-2] * (1 if self.key_mask else share), traffic)
+
+
+def _document_numbers(cuts: Sequence[Sequence[int]], positions: Tensor) -> Tensor:
+    return (positions >= torch.tensor(cuts, device=positions.device)[..., None]).sum(1)
 
 
 def _contender(
@@ -78,73 +128,97 @@ def _contender(
 ) -> Contender:
     def step() -> list[Tensor]:
         out = forward()
-        return [out, *torch.autograd.grad(out, x.leaves, x.dout)]
+        return [out] if x.dout is None else [out, *torch.autograd.grad(out, x.leaves, x.dout)]
 
     def check() -> None:
         names = ("out", "dq", "dk", "dv", "dbias")[: len(expected)]
         check_close(names, step(), expected, TOLERANCE[x.q.dtype])
 
-    return Contender(name, forward, step, check, is_peer)
+    return Contender(name, None if x.dout is None else forward, step, check, is_peer)
 
 
 def _expected(x: Inputs) -> list[Tensor]:
-    """The formula in fp32, a few samples at a time."""
-    batch, heads, length, size = x.q.shape
+    """The formula in fp32, a few samples and heads at a time."""
+    (batch, heads, queries, size), keys, band = x.q.shape, x.k.shape[-2], x.band()
     results = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (x.q, *x.leaves)]
-    count = max(1, REFERENCE_SCORES // (heads * length * length))
-    for start in range(0, batch, count):
-        samples = slice(start, start + count)
-        parts = [_samples(leaf, samples).detach().float().requires_grad_() for leaf in x.leaves]
+    count = max(1, REFERENCE_SCORES // (max(queries, size) * keys))
+
+    def part(tensor: Tensor, samples: slice, head: int) -> Tensor:
+        return tensor[samples if len(tensor) > 1 else slice(1), head * tensor.shape[1] // heads]
+
+    for start, head in itertools.product(range(0, batch, count), range(heads)):
+        own = functools.partial(part, samples=slice(start, start + count), head=head)
+        parts = [own(tensor).detach().float().requires_grad_() for tensor in x[:4] if isinstance(tensor, Tensor)]
         q, k, v, *bias = parts
         scores = sum(bias, q @ k.mT / math.sqrt(size))
-        if x.mask is not None:
-            scores = scores.masked_fill(~x.mask[samples], -math.inf)
-        if x.causal:
-            scores = scores.masked_fill(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -math.inf)
+        for kept in (band, None if x.mask is None else own(x.mask)):
+            scores = scores if kept is None else scores.where(kept, -math.inf)
         out = scores.softmax(-1) @ v
-        for total, part in zip(results, (out, *torch.autograd.grad(out, parts, x.dout[samples].float())), strict=True):
-            _samples(total, samples).add_(part.detach())
+        gradients = () if x.dout is None else torch.autograd.grad(out, parts, own(x.dout).float())
+        for total, result in zip(results, (out, *gradients), strict=True):
+            own(total).add_(result.detach())
     return results
 
 
-def _samples(tensor: Tensor, samples: slice) -> Tensor:
-    return tensor[samples] if len(tensor) > 1 else tensor
+def _ours(x: Inputs, mask: Masks) -> Tensor:
+    return pullback.attention(x.q, x.k, x.v, bias=x.bias, mask=mask, causal=x.causal, window=x.sides)
 
 
-def _sdpa(x: Inputs) -> Tensor:
-    merged = x.mask if x.bias is None else x.bias
-    if x.bias is not None and x.mask is not None:
-        merged = x.bias.masked_fill(~x.mask, -math.inf)
-    return F.scaled_dot_product_attention(x.q, x.k, x.v, merged, is_causal=x.causal)
+def _sdpa(x: Inputs) -> Callable[[], Tensor]:
+    """It takes one term, or `is_causal`. A band that it needs as a mask is built beforehand."""
+    is_causal = x.causal and x.bias is None and x.mask is None and x.window is None
+    band, grouped = None if is_causal else x.band(), x.k.shape[1] != x.q.shape[1]
+
+    def attend() -> Tensor:
+        merged = None if x.bias is None else x.per_query_head(x.bias)
+        for kept in (band, None if x.mask is None else x.per_query_head(x.mask)):
+            if kept is not None:
+                merged = kept if merged is None else merged.where(kept, -math.inf if x.bias is not None else False)
+        # The only fused kernel that gives a bias its gradient takes no grouped heads.
+        k, v = (x.per_query_head(own) if x.bias is not None and x.dout is not None else own for own in (x.k, x.v))
+        return F.scaled_dot_product_attention(x.q, k, v, merged, is_causal=is_causal, enable_gqa=grouped)
+
+    return attend
 
 
-def _cudnn(x: Inputs) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return _sdpa(x)
+def _cudnn(x: Inputs) -> Callable[[], Tensor]:
+    return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_sdpa(x))
 
 
-def _flex(x: Inputs) -> Callable[[], Tensor]:
+def _flex(x: Inputs, documents: Sequence[Sequence[int]]) -> Callable[[], Tensor]:
     """Max-autotuned, with its block mask built beforehand."""
     from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
-    batch, _, length, _ = x.q.shape
+    (batch, heads, queries, _), keys, window = x.q.shape, x.k.shape[-2], x.window
     rules: list[Callable[..., Tensor]] = []
-    if x.mask is not None:
-        kept = x.mask[:, 0, 0]
-        rules.append(lambda b, h, query, key: kept[b, key])
-    if x.causal:
+    by_head = x.mask is not None and x.mask.shape[1] > 1
+    if documents:
+        document = _document_numbers(documents, torch.arange(keys, device=x.q.device))
+        rules.append(lambda b, h, query, key: document[b, query] == document[b, key])
+    elif x.mask is not None:
+        kept = x.per_query_head(x.mask)[:, :, 0]
+        rules.append(lambda b, h, query, key: kept[b, h if by_head else 0, key])
+    if x.causal or documents:
         rules.append(lambda b, h, query, key: key <= query)
-    blocks = create_block_mask(and_masks(*rules), batch, None, length, length, x.q.device) if rules else None
+    if window is not None:
+        rules.append(lambda b, h, query, key: query - key < window)
+    sizes = batch, heads if by_head else None, queries, keys
+    # Uncompiled, it would hold every head's mask at once.
+    build = torch.compile(create_block_mask) if by_head else create_block_mask
+    blocks = build(and_masks(*rules), *sizes, x.q.device) if rules else None
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        table = None if bias is None else bias.squeeze(0)
+        is_by_key = bias is not None and bias.shape[2] == 1
+        table = None if bias is None else bias.squeeze(2 if is_by_key else 0)
 
         def add_bias(score: Tensor, b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
             if table is None:
                 return score
+            if is_by_key:
+                return score + table[b, h // (heads // table.shape[1]), key]
             return score + (table[h, query, key] if table.ndim == 3 else table[b, h, query, key])
 
-        return cast(Tensor, flex_attention(q, k, v, add_bias, blocks))
+        return cast(Tensor, flex_attention(q, k, v, add_bias, blocks, enable_gqa=k.shape[1] != heads))
 
     compiled = torch.compile(attend, mode="max-autotune-no-cudagraphs", dynamic=False)
     return lambda: compiled(x.q, x.k, x.v, x.bias)

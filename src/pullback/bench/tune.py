@@ -21,9 +21,10 @@ from pullback.bench.attention import Attention
 from pullback.bench.case import check_close, first_line
 from pullback.bench.timing import device_ms
 from pullback.bench.workloads import FULL
+from pullback.ops.attention.arguments import Options, with_options
 from pullback.ops.attention.axes import axes_of
 from pullback.ops.attention.backward import backward
-from pullback.ops.attention.call import Call, Causal, Cotangents, Outputs, empty_gradients, empty_outputs
+from pullback.ops.attention.call import Call, Cotangents, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.forward import forward
 from pullback.ops.attention.problem import traits_of
 from pullback.ops.attention.tiles import KERNELS, Kernel, Plan, Tiles, Traits, part_widths, plan_for, shared_memory
@@ -50,7 +51,7 @@ def candidates(kernel: Kernel, shipped: Plan, traits: Traits, gpu: Gpu) -> Itera
     current = getattr(shipped, kernel)
     options = [current, *(current._replace(stages=stages) for stages in (1, 2, 3, 4))]
     for (owned, warps), walked, matrices in itertools.product(
-        ((64, 4), (128, 4), (128, 8)), (16, 32, 64, 128), (1, 2, 4) if traits.shared else (1,)
+        ((64, 4), (128, 4), (128, 8)), (16, 32, 64, 128), (1, 2, 4) if traits.alike else (1,)
     ):
         # Accumulator registers per thread: the results that stay, and a step's scores.
         width = sum(part_widths(traits.v_size)) * (2 if kernel == "keys" else 1)
@@ -69,12 +70,11 @@ def candidates(kernel: Kernel, shipped: Plan, traits: Traits, gpu: Gpu) -> Itera
 @functools.lru_cache(maxsize=1)
 def _load(shape: str) -> tuple[Call, Outputs, Cotangents]:
     x = SHAPES[shape].inputs(torch.device("cuda"))
-    biases, masks = ([] if term is None else [term.detach()] for term in (x.bias, x.mask))
-    causal = Causal.BOTTOM_RIGHT if x.causal else Causal.NONE
-    call = Call(x.q.detach(), x.k.detach(), x.v.detach(), biases, masks, None, causal.value, x.q.shape[-1] ** -0.5, 0)
+    options = Options(None if x.bias is None else x.bias.detach(), x.mask, x.causal, x.sides)
+    call = with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options)
     outputs = empty_outputs(call)
     forward(call, outputs)
-    return call, outputs, Cotangents(x.dout, None)
+    return call, outputs, Cotangents(outputs.out if x.dout is None else x.dout, None)
 
 
 def _launch(trial: Trial, plan: Plan | None) -> list[Tensor]:
@@ -83,7 +83,7 @@ def _launch(trial: Trial, plan: Plan | None) -> list[Tensor]:
         outputs = empty_outputs(call)
         forward(call, outputs, plan)
         return [outputs.out]
-    gradients = empty_gradients(call, [True] * len(call.biases))
+    gradients = empty_gradients(call, [False] + [True] * len(call.biases))
     backward(call, saved, cotangents, gradients, plan)
     return [gradient for gradient in (*gradients[:3], *gradients.biases) if gradient is not None]
 

@@ -17,6 +17,7 @@ DCN_ROWS += [14, 10**7, 10**7, 10**7, 590152, 12973, 108, 36]
 DCN_BAGS = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
 KAGGLE_ROWS = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194, 27, 14992, 5461306]
 KAGGLE_ROWS += [10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
+DOCUMENT_CUTS = [(700, 1900, 2300, 4500, 5100, 7000), (1500, 1800, 3900, 4200, 6100, 7700)]
 
 DEPTHWISE = [
     Layer("convnext-dw7", (128, 96, 56, 56), 96, 7, groups=96),
@@ -74,6 +75,12 @@ FULL = _by_name(
     Attention("t5", (16, 12, 1024, 64), bias="shared", key_mask=True),
     Attention("full-bias", (4, 16, 2048, 64), bias="full"),
     Attention("swin", (8192, 3, 49, 32), bias="shared"),
+    Attention("key-bias", (2, 16, 8192, 128), kv_heads=4, bias="key", causal=True),
+    Attention("documents", (2, 16, 8192, 128), documents=DOCUMENT_CUTS),
+    Attention("causal", (4, 16, 4096, 128), causal=True),
+    Attention("top-keys", (1, 16, 16384, 128), kv_heads=4, bias="key", top_keys=2048),
+    Attention("window", (1, 16, 16384, 128), causal=True, window=1024),
+    Attention("decode", (8, 32, 32768, 128), kv_heads=8, bias="key", decodes=True),
     T5Step("t5-base"),
     T5Step("t5-base-graph", graphed=True),
     Embedding("uniform", [10**5] * 32, [128] * 32, [20] * 32, 512, recorded=(0.066, 0.373)),
@@ -109,6 +116,7 @@ FULL = _by_name(
 QUICK = _by_name(
     Attention("attention-shared-bias", (16, 4, 128, 32), bias="shared", key_mask=True, with_flex=False),
     Attention("attention-causal", (2, 4, 512, 64), causal=True, with_flex=False),
+    Attention("attention-documents", (1, 4, 512, 64), documents=[(100, 300)], with_flex=False),
     Embedding("embedding-skewed", [10**4] * 4, [16, 32, 64, 128], [20, 10, 5, 1], 1024, 1.05, weighted=True),
     Layer("conv-strided", (8, 32, 32, 32), 64, 3, 2, channels_last=True),
     Layer("conv-depthwise", (8, 32, 32, 32), 32, 7, groups=32),

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from pullback.ops.attention.api import attention, check_term
+from pullback.ops.attention.api import attention
+from pullback.ops.attention.arguments import check_term
+from pullback.ops.attention.call import Call
 from pullback.runtime.arguments import check_tensor
 
 __all__ = ["DS4Sci_EvoformerAttention"]
@@ -31,5 +33,5 @@ def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[
     for place, bias in enumerate(biases):
         if bias is not None:
             check_tensor(f"biases[{place}]", bias)
-            check_term(f"biases[{place}]", bias, q, k)
+            check_term(f"biases[{place}]", bias, Call(q, k, v))
     return attention(q, k, v, bias=biases).transpose(-3, -2)

@@ -11,10 +11,10 @@ __all__ = ["register"]
 
 # Arguments with which a model changes what attention computes, and which would otherwise be ignored in silence.
 _UNSUPPORTED = {
-    "softcap": "soft-capped scores",
-    "s_aux": "attention sinks",
     "cache": "a paged cache",
     "head_mask": "a head mask",
+    "indices": "keys chosen by an indexer",
+    "block_indices": "blocks chosen by an indexer",
 }
 # These rely on the mask for causality, though they claim to work without one.
 _NEED_A_CAUSAL_MASK = ("doge", "umt5")
@@ -32,15 +32,15 @@ def register() -> None:
     # Without a mask function, transformers drops the padding.
     AttentionMaskInterface.register("pullback", _make_mask)
 
-    # transformers vets only its own implementations. A model that it would refuse for SDPA takes these masks for
-    # eager ones, and sees future tokens.
+    # transformers vets only its own implementations. A model that it would refuse for both SDPA and FlexAttention
+    # takes these masks for eager ones, and sees future tokens.
     vet = PreTrainedModel.get_correct_attn_implementation
 
     def vet_pullback_too(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> Any:
         if requested_attention == "pullback" and not _takes_sdpa_masks(model):
             raise ValueError(
                 f'{type(model).__name__} does not support attn_implementation="pullback", which needs '
-                "transformers' attention interface and its support for SDPA"
+                "transformers' attention interface and its support for SDPA or FlexAttention"
             )
         return vet(model, requested_attention, *args, **kwargs)
 
@@ -49,7 +49,8 @@ def register() -> None:
 
 def _takes_sdpa_masks(model: Any) -> bool:
     library_classes = [cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")]
-    return model._supports_sdpa and all(
+    # Models with capped scores or sinks turn SDPA down, which has neither.
+    return (model._supports_sdpa or model._supports_flex_attn) and all(
         cls._can_set_attn_implementation() for cls in library_classes if hasattr(cls, "_can_set_attn_implementation")
     )
 
@@ -77,6 +78,8 @@ def _attend(
     scaling: float | None = None,
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     for name, meaning in _UNSUPPORTED.items():
@@ -102,6 +105,8 @@ def _attend(
         mask=attention_mask if is_bool else None,
         causal="top-left" if causal else False,
         scale=scaling,
+        softcap=softcap or None,
         dropout=dropout,
+        sinks=s_aux,
     )
     return out.transpose(1, 2).contiguous(), None

@@ -53,14 +53,25 @@ def start_of_row(matrices: Matrices, index: tl.tuple, row: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def rows_from(row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """A tile's rows. Here and below, `row` is the first of them, or a vector of them all."""
+    if len(tl.cast(row, tl.int32).shape) == 0:
+        return row + tl.arange(0, ROWS)
+    else:
+        return row
+
+
+@triton.jit
 def tile_pointers(
     matrices: Matrices, index: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to a tile of one matrix. A broadcast axis has size 1."""
+    """Pointers to a tile. A broadcast axis has size 1. If `row` is a vector, the index's entries may be too."""
     corner = start_of_row(matrices, index, row) + offset_of((column,), (matrices.column,))
+    if len(corner.shape) > 0:
+        corner = corner[:, None]
     # The steps within the tile do not depend on its corner, so a loop computes them once.
     steps = tl.zeros([1, 1], tl.int64)
-    if matrices.row is not BROADCAST:
+    if matrices.row is not BROADCAST and len(tl.cast(row, tl.int32).shape) == 0:
         steps += tl.arange(0, ROWS).to(tl.int64)[:, None] * (matrices.row // matrices.itemsize)
     if matrices.column is not BROADCAST:
         steps += tl.arange(0, COLUMNS).to(tl.int64)[None, :] * matrices.column
@@ -73,7 +84,9 @@ def tile_inside(
 ) -> tl.tensor:
     """Which of `tile_pointers` lie within a matrix of `shape`."""
     inside = tl.full([1, 1], True, tl.int1)
-    if matrices.row is not BROADCAST:
+    if len(tl.cast(row, tl.int32).shape) > 0:
+        inside &= (row < shape[0])[:, None]
+    elif matrices.row is not BROADCAST:
         inside &= (tl.arange(0, ROWS) < shape[0] - row)[:, None]
     if matrices.column is not BROADCAST:
         inside &= (tl.arange(0, COLUMNS) < shape[1] - column)[None, :]
@@ -92,7 +105,8 @@ def load_tile(
 ) -> tl.tensor:
     """A tile, with zeros outside `shape`."""
     pointers = tile_pointers(matrices, index, row, column, ROWS, COLUMNS)
-    return tl.load(pointers, tile_inside(matrices, row, column, shape, ROWS, COLUMNS), other=0)
+    pointers, inside = tl.broadcast(pointers, tile_inside(matrices, row, column, shape, ROWS, COLUMNS))
+    return tl.load(pointers, inside, other=0)
 
 
 @triton.jit
@@ -105,5 +119,5 @@ def store_tile(
 
 @triton.jit
 def row_pointers(matrices: Matrices, index: tl.tuple, row: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Pointers to some columns of one row, as a vector."""
-    return start_of_row(matrices, index, row) + columns.to(tl.int64) * matrices.column
+    """Pointers to one or a vector of columns, of one row."""
+    return start_of_row(matrices, index, row) + tl.cast(columns, tl.int64) * matrices.column

@@ -1,55 +1,50 @@
-"""`pullback.attention`: its arguments checked, and its errors worded."""
+"""`pullback.attention`, `attention_varlen` and `prepare_mask`."""
 
-import math
-from collections.abc import Sequence
-from typing import Literal, overload
+import contextlib
+from typing import Literal, TypedDict, overload
 
-import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from pullback.ops.attention import masks
+from pullback.ops.attention.arguments import (
+    Biases,
+    Causal,
+    Masks,
+    Options,
+    Window,
+    check_bool,
+    checked_qkv,
+    checked_sequences,
+    with_options,
+)
 from pullback.ops.attention.autograd import attend
-from pullback.ops.attention.call import Call, Causal
-from pullback.runtime.arguments import FLOAT_DTYPES, as_flag, as_number, autocast, check_float_dtype, check_tensor
-from pullback.runtime.random import draw_seed
+from pullback.ops.attention.call import Call, varies
+from pullback.ops.attention.masks import PreparedMask
+from pullback.runtime.arguments import as_flag
 
-MAX_HEAD_SIZE = 256
-MAX_TERMS = 3
-MAX_SCALE = 3.4e38
-# Kernels count positions in 32 bits, and a tile may reach past the end.
-MAX_LENGTH = 2**30
 
-Terms = Tensor | Sequence[Tensor | None] | None
-CausalArgument = bool | Literal["top-left"]
+class _Keywords(TypedDict, total=False):
+    bias: Biases
+    mask: Masks
+    causal: Causal
+    window: Window
+    scale: float | None
+    softcap: float | None
+    dropout: float
+    sinks: Tensor | None
 
 
 @overload
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    bias: Terms = None,
-    mask: Terms = None,
-    causal: CausalArgument = False,
-    scale: float | None = None,
-    dropout: float = 0.0,
-    return_lse: Literal[False] = False,
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[_Keywords]
 ) -> Tensor: ...
 
 
 @overload
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    bias: Terms = None,
-    mask: Terms = None,
-    causal: CausalArgument = False,
-    scale: float | None = None,
-    dropout: float = 0.0,
-    return_lse: Literal[True],
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[_Keywords]
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -58,14 +53,17 @@ def attention(
     k: Tensor,
     v: Tensor,
     *,
-    bias: Terms = None,
-    mask: Terms = None,
-    causal: CausalArgument = False,
+    bias: Biases = None,
+    mask: Masks = None,
+    causal: Causal = False,
+    window: Window = None,
     scale: float | None = None,
+    softcap: float | None = None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`dropout(softmax(scale * q @ k.mT + bias, over the keys that are kept)) @ v`, without storing the scores.
+    """`dropout(softmax(cap(scale * q @ k.mT) + bias, over the keys that are kept)) @ v`, without storing the scores.
 
     Args:
         q: `[..., H, Lq, D]`, with any leading axes and any strides. D is 1 to 256.
@@ -73,114 +71,111 @@ def attention(
         v: `[..., Hkv, Lk, Dv]`. Dv is 1 to 256.
         bias: A float tensor, or up to three that are added. Each broadcasts to `[..., H, Lq, Lk]`, and its head axis
             may also be Hkv. Each gets its gradient in its own shape and dtype.
-        mask: A bool tensor, or up to three, shaped like a bias. A key is kept where all are True.
+        mask: A bool tensor or what `prepare_mask` returns, or up to three, shaped like a bias. A key is kept where all
+            are True.
         causal: `True` aligns the last query with the last key; `"top-left"` the first with the first, as torch does.
+        window: `(left, right)`: keep that many keys on each side of the one that a query is aligned with. `None` is no
+            bound.
         scale: By default `1 / sqrt(D)`.
+        softcap: Scaled scores become `softcap * tanh(score / softcap)`, before the bias.
         dropout: The chance of dropping each weight, in [0, 1). It is seeded from torch's generator.
+        sinks: `[H]` logits that join each row's softmax and carry no value. They get a gradient.
         return_lse: Also return each row's log-sum-exp, `[..., H, Lq]` in fp32. It is differentiable.
 
     Returns:
-        `[..., H, Lq, Dv]`, or that and the log-sum-exp. A row with no key gives zeros, and a log-sum-exp of -inf.
+        `[..., H, Lq, Dv]`, or that and the log-sum-exp. A row with no key gives zeros.
     """
-    q, k, v = autocast("q", q), autocast("k", k), autocast("v", v)
-    _check_qkv(q, k, v)
-    biases, masks = _terms("bias", bias, q, k), _terms("mask", mask, q, k)
-    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else as_number("scale", scale)
-    if not -MAX_SCALE < scale < MAX_SCALE:
-        raise ValueError(f"scale must be finite in float32, but got {scale}")
-    dropout = as_number("dropout", dropout)
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be in [0, 1), but got {dropout}")
-    return_lse = as_flag("return_lse", return_lse)
-    alignment = _alignment(causal)
-
-    seed = draw_seed(q.device) if dropout > 0 else None
-    out, lse = attend(Call(q, k, v, biases, masks, seed, alignment, scale, dropout), return_lse)
+    options = Options(bias, mask, causal, window, scale, softcap, dropout, sinks)
+    out, lse = run(checked_qkv(q, k, v), options, return_lse)
     return out if lse is None else (out, lse)
 
 
-def is_causal_bias(value: object) -> bool:
-    """torch's CausalBias passes for a float tensor, but holds no values. Importing its class would take seconds."""
-    return type(value).__name__ == "CausalBias"
+@overload
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
 
 
-def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
-    check_float_dtype("q", q.dtype)
-    if q.ndim < 3:
-        raise ValueError(f"q must be [..., H, Lq, D], but got shape {list(q.shape)}")
-    for name, tensor in (("k", k), ("v", v)):
-        if tensor.dtype != q.dtype:
-            raise TypeError(f"{name} must have q's dtype, {q.dtype}, but got {tensor.dtype}")
-        _check_device(name, tensor, q)
-    if k.ndim != q.ndim or k.shape[:-3] != q.shape[:-3] or k.shape[-1] != q.shape[-1]:
-        expected = _spell(*q.shape[:-3], "Hkv", "Lk", q.shape[-1])
-        raise ValueError(f"k must be {expected} to fit q of shape {list(q.shape)}, but got {list(k.shape)}")
-    if v.shape[:-1] != k.shape[:-1]:
-        expected = _spell(*k.shape[:-1], "Dv")
-        raise ValueError(f"v must be {expected} to fit k of shape {list(k.shape)}, but got {list(v.shape)}")
-    heads, kv_heads = q.shape[-3], k.shape[-3]
-    if heads != kv_heads and (kv_heads == 0 or heads == 0 or heads % kv_heads != 0):
-        raise ValueError(
-            f"q's heads must be a multiple of k's, but q has {heads} and k has {kv_heads}. The layout is [..., H, L, D]"
-        )
-    for name, tensor in (("q", q), ("v", v)):
-        if not 1 <= tensor.shape[-1] <= MAX_HEAD_SIZE:
-            raise ValueError(f"{name}'s head size must be 1 to {MAX_HEAD_SIZE}, but got {tensor.shape[-1]}")
-        if tensor.shape[-2] > MAX_LENGTH:
-            raise ValueError(f"{name}'s length must be at most {MAX_LENGTH}, but got {tensor.shape[-2]}")
+@overload
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Tensor, Tensor]: ...
 
 
-def _terms(kind: Literal["bias", "mask"], given: Terms, q: Tensor, k: Tensor) -> list[Tensor]:
-    if isinstance(given, (tuple, list)):
-        named = [(f"{kind}[{place}]", term) for place, term in enumerate(given) if term is not None]
-    else:
-        named = [] if given is None else [(kind, given)]
-    if len(named) > MAX_TERMS:
-        raise ValueError(f"{kind} takes at most {MAX_TERMS} tensors, but got {len(named)}")
-    for name, term in named:
-        check_tensor(name, term)
-        if kind == "mask" and term.dtype != torch.bool:
-            raise TypeError(
-                f"{name} must be a bool tensor (True keeps), but got {term.dtype}. "
-                "Pass an additive mask as bias, or a mask of 0 and 1 as mask.bool()"
-            )
-        if kind == "bias" and term.dtype not in FLOAT_DTYPES:
-            raise TypeError(
-                f"{name} must be float16, bfloat16, float32 or float64, but got {term.dtype}. "
-                "Pass a bool tensor as mask"
-            )
-        check_term(name, term, q, k)
-    return [term for _, term in named]
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    bias: Biases = None,
+    mask: Masks = None,
+    causal: Causal = False,
+    window: Window = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` within each of B sequences, which lie end to end. The keywords mean the same.
+
+    Args:
+        q: `[total queries, H, D]`
+        k: `[total keys, Hkv, D]`
+        v: `[total keys, Hkv, Dv]`
+        cu_seqlens_q: `[B + 1]` ints, where each sequence's queries start and the last one's end. On the CPU they are
+            checked; on a GPU they are clamped, so that the host need not wait.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: At least the most queries in a sequence.
+        max_seqlen_k: The same for the keys.
+        bias: As `mask`, it broadcasts to `[B, H, max_seqlen_q, max_seqlen_k]`, by position within a sequence.
+
+    Returns:
+        `[total queries, H, Dv]`, or that and the log-sum-exp, `[total queries, H]`. Tokens past the last sequence give
+        zeros, and get zero gradients.
+    """
+    call = checked_sequences(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    out, lse = run(call, Options(bias, mask, causal, window, scale, softcap, dropout, sinks), return_lse)
+    return out.transpose(0, 1) if lse is None else (out.transpose(0, 1), lse.T)
 
 
-def check_term(name: str, term: Tensor, q: Tensor, k: Tensor) -> None:
-    """Check the device and the shape of a bias or mask."""
-    if is_causal_bias(term):
-        raise TypeError(f"{name} must hold values, but got a CausalBias. Pass causal instead")
-    _check_device(name, term, q)
-    scores = (*q.shape[:-1], k.shape[-2])
-    if term.ndim > q.ndim or not all(
-        term.shape[axis] == 1 or term.shape[axis] == scores[axis] or (axis == -3 and term.shape[-3] == k.shape[-3])
-        for axis in range(-term.ndim, 0)
-    ):
-        grouped = f" (or with {k.shape[-3]} heads)" if k.shape[-3] != q.shape[-3] else ""
-        raise ValueError(
-            f"{name} must broadcast to the scores' shape {list(scores)}{grouped}, but got {list(term.shape)}"
-        )
+def prepare_mask(mask: Tensor) -> PreparedMask:
+    """Do once what `attention` would do with a bool `mask` in every call: pack it into bits, and map its tiles.
+
+    The result serves as `mask` for any heads and head size that the tensor would. It is a copy, an eighth of the size.
+    """
+    if isinstance(mask, PreparedMask):
+        return mask
+    check_bool("mask", mask)
+    # A mask that was first needed in validation must serve training too.
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
+        tensors = masks.pack(mask) if varies(mask, -2) else (masks.unexpanded(mask).clone(),)
+    return PreparedMask(tuple(mask.shape), tensors)
 
 
-def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
-    if tensor.device != q.device:
-        raise ValueError(f"{name} must be on the queries' device, {q.device}, but is on {tensor.device}")
-
-
-def _alignment(causal: CausalArgument) -> int:
-    if isinstance(causal, (bool, np.bool_)):
-        return Causal.BOTTOM_RIGHT.value if causal else Causal.NONE.value
-    if isinstance(causal, str) and causal == "top-left":
-        return Causal.TOP_LEFT.value
-    raise ValueError(f'causal must be False, True or "top-left", but got {causal!r}')
-
-
-def _spell(*sizes: object) -> str:
-    return f"[{', '.join(str(size) for size in sizes)}]"
+def run(call: Call, options: Options, return_lse: bool = False) -> tuple[Tensor, Tensor | None]:
+    """`call` has only its checked q, k, v and sequences so far."""
+    return_lse = as_flag("return_lse", return_lse)
+    return attend(with_options(call, options), return_lse)

@@ -9,9 +9,15 @@ from torch import Tensor
 
 from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
+from pullback.ops.attention.sequences import with_bounds_on_device
 from pullback.runtime.device import interpreting, launching_on, runs_kernels
 
-_CALL = "Tensor q, Tensor k, Tensor v, Tensor[] biases, Tensor[] masks, Tensor? seed, int causal, float scale, float p"
+_CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
+    "Tensor? key_bounds, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, SymInt[] packed_shape, "
+    "bool top_left, SymInt? left, SymInt? right, float scale, float? softcap, float p, bool deterministic"
+)
+_SINGLES, _LISTS = 8, 4  # a call starts with this many tensors, and then lists of them
 _library = torch.library.Library("pullback", "FRAGMENT")
 # The results take their strides from the inputs', so a compiler may not re-lay those.
 _library.define(f"attention_forward({_CALL}) -> (Tensor, Tensor)", tags=(torch.Tag.needs_exact_strides,))
@@ -24,15 +30,15 @@ _library.define(
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Call(*arguments)
     outputs = empty_outputs(call)
-    if call.is_empty:
+    if call.is_packed:  # some tokens may belong to no sequence
         outputs.out.zero_()
         outputs.statistics[..., 0, :] = 0
         outputs.statistics[..., 1, :] = -math.inf
-    elif runs_kernels(call.q.device, call.q.dtype):
+    if not call.is_empty and runs_kernels(call.q.device, call.q.dtype):
         from pullback.ops.attention.forward import forward
 
         with launching_on(call.q.device):
-            forward(call, outputs)
+            forward(with_bounds_on_device(call), outputs)
     else:
         reference.forward(call, outputs)
     return outputs
@@ -43,14 +49,14 @@ def _backward(
 ) -> list[Tensor]:
     call = Call(*arguments)
     gradients = empty_gradients(call, wanted)
-    if call.is_empty:
-        for gradient in _flatten(gradients):
+    if call.is_packed:
+        for gradient in gradients.q, gradients.k, gradients.v:
             gradient.zero_()
-    elif runs_kernels(call.q.device, call.q.dtype):
+    if not call.is_empty and runs_kernels(call.q.device, call.q.dtype):
         from pullback.ops.attention.backward import backward
 
         with launching_on(call.q.device):
-            backward(call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
+            backward(with_bounds_on_device(call), Outputs(out, statistics), Cotangents(dout, dlse), gradients)
     else:
         reference.backward(call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
     return _flatten(gradients)
@@ -68,7 +74,7 @@ def _fake_backward(
 
 
 def _flatten(gradients: Gradients) -> list[Tensor]:
-    return [gradients.q, gradients.k, gradients.v, *(dbias for dbias in gradients.biases if dbias is not None)]
+    return [gradient for gradient in (*gradients[:4], *gradients.biases) if gradient is not None]
 
 
 _library.impl("attention_forward", _forward, "CompositeExplicitAutograd")
@@ -86,35 +92,43 @@ torch.library.register_autograd("pullback::attention_backward", _refuse_second_d
 
 
 class _Attention(torch.autograd.Function):
+    """It takes a call's tensors in a row, and `counts`, the lengths of their lists."""
+
     @staticmethod
     def forward(
-        ctx: Any, options: tuple[int, float, float], bias_count: int, return_lse: bool, *tensors: Any
+        ctx: Any, options: tuple[Any, ...], counts: tuple[int, ...], return_lse: bool, *tensors: Any
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.options, ctx.bias_count = options, bias_count
-        out, statistics = torch.ops.pullback.attention_forward.default(*_unpack(tensors, bias_count), *options)
+        ctx.options, ctx.counts = options, counts
+        out, statistics = torch.ops.pullback.attention_forward.default(*_regroup(tensors, counts), *options)
         ctx.save_for_backward(out, statistics, *tensors)
         return out, statistics.sum(-2) if return_lse else None
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         out, statistics, *tensors = ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[7 : 7 + ctx.bias_count])
-        dq, dk, dv, *computed = torch.ops.pullback.attention_backward.default(
-            out, statistics, dout, dlse, wanted, *_unpack(tensors, ctx.bias_count), *ctx.options
+        places = [Call._fields.index("sinks"), *range(_SINGLES, _SINGLES + ctx.counts[0])]
+        wanted = [ctx.needs_input_grad[3 + place] for place in places]
+        computed = torch.ops.pullback.attention_backward.default(
+            out, statistics, dout, dlse, wanted, *_regroup(tensors, ctx.counts), *ctx.options
         )
-        dbiases = [computed[sum(wanted[:place])] if want else None for place, want in enumerate(wanted)]
-        dmasks = [None] * (len(tensors) - 4 - ctx.bias_count)
-        return None, None, None, dq, dk, dv, None, *dbiases, *dmasks
+        filled = [0, 1, 2, *[place for place, want in zip(places, wanted, strict=True) if want]]
+        gradients = dict(zip(filled, computed, strict=True))
+        return None, None, None, *[gradients.get(place) for place in range(len(tensors))]
 
 
-def _unpack(tensors: Sequence[Any], bias_count: int) -> tuple[Any, ...]:
-    q, k, v, seed, *terms = tensors
-    return q, k, v, terms[:bias_count], terms[bias_count:], seed
+def _regroup(tensors: Sequence[Any], counts: Sequence[int]) -> list[Any]:
+    fields, start = list(tensors[:_SINGLES]), _SINGLES
+    for count in counts:
+        fields.append(list(tensors[start : start + count]))
+        start += count
+    return fields
 
 
 def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Differentiable attention for a checked call."""
-    tensors = [call.q, call.k, call.v, call.seed, *call.biases, *call.masks]
+    fields: list[Any] = list(call)
+    lists, options = fields[_SINGLES : _SINGLES + _LISTS], tuple(fields[_SINGLES + _LISTS :])
+    tensors = fields[:_SINGLES] + [tensor for own in lists for tensor in own]
     # The interpreter's bf16 arithmetic is wrong in silence, so it gets the same values in fp32.
     widen = interpreting() and call.q.is_cpu
     if widen:
@@ -122,5 +136,5 @@ def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     if torch.compiler.is_compiling():
         # Given one tensor twice, Dynamo drops one of its gradients in silence (torch 2.11) or refuses the call.
         tensors = [None if x is None else x.view_as(x) for x in tensors]
-    out, lse = _Attention.apply((call.causal, call.scale, call.dropout), len(call.biases), return_lse, *tensors)
+    out, lse = _Attention.apply(options, tuple([len(own) for own in lists]), return_lse, *tensors)
     return out.to(call.q.dtype) if widen else out, lse

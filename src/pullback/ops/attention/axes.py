@@ -23,7 +23,14 @@ class Axes(NamedTuple):
     natural: tuple[int, ...]  # the sizes as (*leading, Hkv, group)
     order: tuple[int, ...]  # places in `natural`, fastest first
     sizes: tuple[int, ...]  # the sizes in that order
-    shared: int  # how many matrices along the inner axis share every pair bias
+    shared: bool = False  # whether the matrices along the inner axis share every pair bias
+    packed: bool = False
+
+    @staticmethod
+    def over(batch: Sequence[int]) -> "Axes":
+        """For a tensor on its own."""
+        natural = (*(batch or [1]), 1)
+        return Axes(natural, tuple(reversed(range(len(natural)))), natural[::-1])
 
     def matrices(self, tensor: Tensor) -> Matrices:
         """A tensor of shape `[..., H or Hkv or 1, rows, columns]`."""
@@ -48,15 +55,34 @@ class Axes(NamedTuple):
         spans_batch = any(varies(tensor, axis) and tensor.stride(axis) < row for axis in range(-tensor.ndim, -3))
         return matrices if spans_batch or row == 0 else matrices._replace(row=tl.constexpr(matrices.row))
 
+    def of_queries(self, matrices: Matrices) -> Matrices:
+        """With a row for each query. In a packed call, the index says where they start; see extents.py."""
+        return self._starting(matrices, matrices.row)
+
+    def of_keys(self, matrices: Matrices) -> Matrices:
+        return self._starting(matrices, BROADCAST, matrices.row)
+
+    def by_query(self, matrices: Matrices) -> Matrices:
+        """With a column for each query."""
+        return self._starting(matrices, matrices.column * matrices.itemsize.value)
+
+    def by_block(self, matrices: Matrices, block: int) -> Matrices:
+        """The same, where each sequence starts at a whole block of columns."""
+        return self._starting(matrices, BROADCAST, BROADCAST, block * matrices.itemsize.value)
+
+    def _starting(self, matrices: Matrices, *strides: Stride) -> Matrices:
+        return matrices._replace(batch=matrices.batch + strides) if self.packed else matrices
+
     def term(self, tensor: Tensor) -> Matrices:
         """A bias or mask, which may also broadcast along the queries and the keys."""
         _, batch, row, column, itemsize = self.matrices(tensor)
         row, column = row if varies(tensor, -2) else BROADCAST, column if varies(tensor, -1) else BROADCAST
         return Matrices(tensor, batch, row, column, itemsize)
 
-    def counting(self) -> Strides:
-        """Strides that number the matrices in their natural order."""
-        return tuple(math.prod(self.natural[a + 1 :]) if self.natural[a] > 1 else BROADCAST for a in self.order)
+    def counting(self, with_heads: bool = True) -> Strides:
+        """Strides that number the matrices, or else the samples, in their natural order."""
+        sizes = self.natural if with_heads else (*self.natural[:-2], 1, 1)
+        return tuple(math.prod(sizes[axis + 1 :]) if sizes[axis] > 1 else BROADCAST for axis in self.order)
 
     def sizes_of(self, matrices: Matrices) -> tuple[int, ...]:
         """The sizes, with 1 wherever `matrices` broadcasts."""
@@ -64,7 +90,7 @@ class Axes(NamedTuple):
 
 
 def axes_of(call: Call) -> Axes:
-    *leading, heads = call.q.shape[:-2]
+    *leading, heads = call.shape[:-2]
     natural = (*leading, call.k.shape[-3], heads // call.k.shape[-3])
     pair_biases = [bias.shape[:-2] for bias in call.biases if min(matrix_shape(bias)) > 1]
     group = len(natural) - 1
@@ -73,7 +99,7 @@ def axes_of(call: Call) -> Axes:
     shared = [axis for axis in others if biases and natural[axis] > 1 and not any(bias[axis] for bias in biases)]
     inner = max(shared, key=natural.__getitem__, default=others[0])
     order = (group, inner, *(axis for axis in others if axis != inner))
-    return Axes(natural, order, tuple(natural[axis] for axis in order), natural[inner] if shared else 1)
+    return Axes(natural, order, tuple(natural[axis] for axis in order), bool(shared), call.is_packed)
 
 
 def _natural_strides(natural: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> list[int]:

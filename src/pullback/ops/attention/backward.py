@@ -8,7 +8,7 @@ The gradient of a bias depends on its shape:
     [..., Lq, Lk], one for each matrix   stored by the queries kernel
     [..., Lq, Lk], shared                added atomically by the queries kernel, or in order by the bias kernel
     [..., 1, Lk]                         summed over the queries by the keys kernel
-    [..., Lq or 1, 1]                    dlse, for moving a whole row changes only its log-sum-exp
+    [..., Lq or 1, 1]                    found by the queries kernel from the row's terms alone
 """
 
 import math
@@ -21,11 +21,15 @@ from pullback.ops.attention.backward_bias import sum_in_order
 from pullback.ops.attention.backward_keys import keys_kernel
 from pullback.ops.attention.backward_queries import PairGradients, Saved, queries_kernel
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads
+from pullback.ops.attention.compaction import compacted
 from pullback.ops.attention.fragments import stage, unstage, zero_sums
-from pullback.ops.attention.problem import Setup, set_up
+from pullback.ops.attention.problem import Problem, Setup, set_up
 from pullback.ops.attention.row_terms import empty_row_terms
+from pullback.ops.attention.tile_lists import list_tiles
 from pullback.ops.attention.tiles import Plan
+from pullback.runtime.matrices import Matrices
 from pullback.runtime.script import Script, scripted
+from pullback.runtime.sizes import ceil_div
 
 
 class BiasGradients(NamedTuple):
@@ -61,39 +65,73 @@ def _backward(
     axes, plan = setup.axes, setup.plan
     dbiases = _sort(gradients.biases, setup)
     staged = [stage(bias, setup, plan.queries.queries, plan.keys.keys) for bias in call.biases if setup.stages(bias)]
-    problem = setup.problem([upright for upright, _ in staged])
+    problem = compacted(setup.problem([upright for upright, _ in staged]), setup)
     saved = Saved(
-        axes.rows(outputs.out),
-        axes.matrices(outputs.statistics),
-        axes.rows(dout),
-        None if dlse is None else axes.matrices(dlse),
+        axes.of_queries(axes.rows(outputs.out)),
+        axes.by_query(axes.matrices(outputs.statistics)),
+        axes.of_queries(axes.rows(dout)),
+        None if dlse is None else axes.by_query(axes.matrices(dlse)),
     )
     row_terms = empty_row_terms(setup)
+    _by_queries(problem, saved, row_terms, gradients, dbiases, setup)
+    for dbias in dbiases.ordered:
+        sum_in_order(problem, saved.dout, row_terms, dbias, setup)
+    problem = problem._replace(staged_biases=tuple(transposed for _, transposed in staged))
+    _by_keys(problem, saved.dout, row_terms, gradients, dbiases.by_key, setup)
 
-    if call.causal:
+
+def _by_queries(
+    problem: Problem, saved: Saved, row_terms: Matrices, gradients: Gradients, dbiases: BiasGradients, setup: Setup
+) -> None:
+    script, call, axes, tiles = setup.script, setup.call, setup.axes, setup.plan.queries
+    if call.has_band or call.bits or call.is_packed:
         for dbias in dbiases.stored:
-            script.call(Tensor.zero_, dbias)  # the tiles above the diagonal are never visited
+            script.call(Tensor.zero_, dbias)  # some tiles are never visited
     dpairs = PairGradients(
         tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sums(x, setup) for x in dbiases.atomic)
     )
-    dq, tiles = axes.rows(gradients.q), plan.queries
+    dsinks = [] if gradients.sinks is None else [gradients.sinks]
+    row_sums = _parts(setup, problem.queries) if dbiases.by_row else None
+    sink_sums = _parts(setup, ceil_div(problem.queries, tiles.queries)) if dsinks else None
+    parts = (None if own is None else axes.matrices(own) for own in (row_sums, sink_sums))
+
+    problem, dq = problem._replace(tile_lists=list_tiles(setup, tiles)), axes.of_queries(axes.rows(gradients.q))
     programs = tiles.programs(axes.sizes, problem.queries, tiles.queries)
-    script.launch(queries_kernel, programs, problem, saved, dq, dpairs, row_terms, tiles, **tiles.options)
+    interleaved = setup.interleaved(programs, problem.queries, tiles.queries)
+    arguments = (problem, saved, dq, dpairs, *parts, row_terms, interleaved, tiles)
+    script.launch(queries_kernel, programs, *arguments, **tiles.options)
     for sums, dbias in zip(dpairs.summed, dbiases.atomic, strict=True):
         unstage(sums, dbias, setup)
-    for dbias in dbiases.ordered:
-        sum_in_order(problem, saved.dout, row_terms, dbias, setup)
-
-    problem = problem._replace(staged_biases=tuple(transposed for _, transposed in staged))
-    key_sums = script.buffer((*call.q.shape[:-2], 1, problem.keys), torch.float32) if dbiases.by_key else None
-    results = (axes.rows(gradients.k), axes.rows(gradients.v), None if key_sums is None else axes.matrices(key_sums))
-    kv_sizes, tiles = (1, *axes.sizes[1:]), plan.keys
-    programs = tiles.programs(kv_sizes, problem.keys, tiles.keys)
-    script.launch(keys_kernel, programs, problem, kv_sizes, saved.dout, row_terms, *results, tiles, **tiles.options)
-    for dbias in dbiases.by_key:
-        script.call(_reduce_into, dbias, key_sums, call)
     for dbias in dbiases.by_row:
-        script.call(_set_row_gradient, dbias, dlse, outputs.statistics, call)
+        script.call(_reduce_into, dbias, row_sums, call, True)
+    for gradient in dsinks:
+        script.call(_reduce_into, gradient, sink_sums, call)
+
+
+def _by_keys(
+    problem: Problem, dout: Matrices, row_terms: Matrices, gradients: Gradients, dbiases: list[Tensor], setup: Setup
+) -> None:
+    script, axes, tiles = setup.script, setup.axes, setup.plan.keys
+    if setup.compacts:
+        script.call(Tensor.zero_, gradients.k)
+        script.call(Tensor.zero_, gradients.v)
+    key_sums = _parts(setup, problem.keys) if dbiases else None
+    dk, dv = (axes.of_keys(axes.rows(gradient)) for gradient in (gradients.k, gradients.v))
+    results = (dk, dv, None if key_sums is None else axes.matrices(key_sums))
+
+    problem, kv_sizes = problem._replace(tile_lists=list_tiles(setup, tiles, by_key=True)), (1, *axes.sizes[1:])
+    programs = tiles.programs(kv_sizes, problem.keys, tiles.keys)
+    interleaved = setup.interleaved(programs, problem.keys, tiles.keys)
+    arguments = (problem, kv_sizes, dout, row_terms, *results, interleaved, tiles)
+    script.launch(keys_kernel, programs, *arguments, **tiles.options)
+    for dbias in dbiases:
+        script.call(_reduce_into, dbias, key_sums, setup.call)
+
+
+def _parts(setup: Setup, count: int) -> Tensor:
+    """A row of parts of a gradient for each matrix."""
+    shape = (*setup.call.shape[:-2], 1, count)
+    return setup.script.buffer(shape, torch.float32, zeroed=setup.call.is_packed or setup.compacts)
 
 
 def _sort(dbiases: list[Tensor | None], setup: Setup) -> BiasGradients:
@@ -109,20 +147,13 @@ def _sort(dbiases: list[Tensor | None], setup: Setup) -> BiasGradients:
             kinds.by_key.append(dbias)
         elif matrices == math.prod(setup.axes.sizes):
             kinds.stored.append(dbias)
-        elif setup.can_pad(matrices) and not torch.are_deterministic_algorithms_enabled():
+        elif setup.can_pad(matrices) and not (setup.call.deterministic or torch.are_deterministic_algorithms_enabled()):
             kinds.atomic.append(dbias)
         else:
             kinds.ordered.append(dbias)
     return kinds
 
 
-def _set_row_gradient(dbias: Tensor, dlse: Tensor | None, statistics: Tensor, call: Call) -> None:
-    if dlse is None:
-        dbias.zero_()
-    else:
-        _reduce_into(dbias, dlse.masked_fill(statistics[..., 1:, :] == -math.inf, 0).mT, call)
-
-
-def _reduce_into(dbias: Tensor, parts: Tensor, call: Call) -> None:
-    target = split_heads(dbias, call)
-    target.copy_(split_heads(parts, call).sum_to_size(target.shape))
+def _reduce_into(gradient: Tensor, parts: Tensor, call: Call, by_row: bool = False) -> None:
+    target = split_heads(gradient, call)
+    target.copy_(split_heads(parts.mT if by_row else parts, call).sum_to_size(target.shape))

@@ -13,11 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pullback.ops.attention.extents import open_matrices
 from pullback.ops.attention.heads import all_products, load_rows
 from pullback.ops.attention.problem import Problem, Setup
 from pullback.ops.attention.row_terms import load_row_terms
-from pullback.ops.attention.scores import Place, dropout_stream, pull_back
-from pullback.ops.attention.visit import end_of_keys, load_keys
+from pullback.ops.attention.scores import dropout_stream, pull_back
+from pullback.ops.attention.visit import Place, band_of_queries, load_keys
 from pullback.runtime.device import current_gpu
 from pullback.runtime.matrices import Matrices, store_tile, unravel
 from pullback.runtime.sizes import ceil_div
@@ -41,24 +42,27 @@ def bias_kernel(
     tile, matrix = unravel(tl.program_id(0), tile_counts)
     own, own_slice = unravel(matrix, own_sizes)
     key, query = tile[0] * TILES.keys, tile[1] * TILES.queries
-    present = query + tl.arange(0, TILES.queries) < problem.queries
-    dbias = tl.full([TILES.queries, TILES.keys], 0, tl.float32)
+    dbias, yes = tl.full([TILES.queries, TILES.keys], 0, tl.float32), tl.full([], True, tl.int1)
 
-    visited = key < end_of_keys(problem, query, TILES.queries)
-    for number in range(own_slice, tl.where(visited, shared_count, 0), slices):
+    for number in range(own_slice, shared_count, slices):
         shared = unravel(number, shared_sizes)[0]
-        index = ()
+        digits = ()
         for axis in tl.static_range(len(shared)):
-            index += (own[axis] + shared[axis],)
-        q = load_rows(problem.q, index, query, present, problem.qk_size)
-        k, v = load_keys(problem, index, key, key, TILES.keys)
-        do = load_rows(dout, index, query, present, problem.v_size)
-        terms = load_row_terms(row_terms, index, query, TILES.queries)
+            digits += (own[axis] + shared[axis],)
+        indices, extent = open_matrices(problem, (digits,))
+        index = indices[0]
+        band = band_of_queries(problem, index, extent, query, TILES)
+        if (query < extent.queries) & (band.start <= key) & (key < band.end):
+            present = query + tl.arange(0, TILES.queries) < extent.queries
+            q = load_rows(problem.q, index, query, present, problem.qk_size)
+            k, v = load_keys(problem, index, extent, key, yes, TILES.keys)
+            do = load_rows(dout, index, query, present, problem.v_size)
+            terms, stream = load_row_terms(row_terms, index, query, TILES.queries), dropout_stream(problem, index)
 
-        # Scanning each matrix for its edge would cost more than taking every tile to lie on it.
-        place = Place(index, query, key, key)
-        products, dweights = all_products(q, k, problem.tf32), all_products(do, v, problem.tf32)
-        dbias += pull_back(products, dweights, terms, problem, place, dropout_stream(problem, index), TILES, False)[1]
+            # Finding out what this tile has to check would cost more than checking everything.
+            place = Place(index, extent, query, key, yes, yes, yes)
+            products, dweights = all_products(q, k, problem.tf32), all_products(do, v, problem.tf32)
+            dbias += pull_back(products, dweights, terms, problem, place, stream, TILES, BY_KEY=False)[1]
 
     store_tile(partial_sums, (own_slice,) + own, query, key, (problem.queries, problem.keys), dbias)
 

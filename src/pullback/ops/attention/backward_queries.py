@@ -1,4 +1,4 @@
-"""The first backward kernel: dq, and the gradients of pair biases.
+"""The first backward kernel: dq, and the gradients of pair biases, row biases and sinks.
 
     delta = sum(out * dout) - dlse      dscores = weights * (dout @ v.T - delta)      dq = scale * dscores @ k
 
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from pullback.ops.attention.extents import open_matrices
 from pullback.ops.attention.fragments import Sums, add_to_sums
 from pullback.ops.attention.heads import (
     add_weighted,
@@ -24,8 +25,25 @@ from pullback.ops.attention.heads import (
 )
 from pullback.ops.attention.problem import Problem
 from pullback.ops.attention.row_terms import store_row_terms
-from pullback.ops.attention.scores import HIDDEN, LOG2_E, Place, RowTerms, dropout_stream, pull_back
-from pullback.ops.attention.visit import is_repeat, keys_to_walk, load_keys, own_tiles
+from pullback.ops.attention.scores import (
+    HIDDEN,
+    LOG2_E,
+    RowTerms,
+    dropout_stream,
+    load_for_head,
+    pull_back,
+    through_cap,
+    weights_of,
+)
+from pullback.ops.attention.visit import (
+    Place,
+    is_repeat,
+    load_keys,
+    own_tiles,
+    reach_of_queries,
+    steps_within,
+    take_step,
+)
 from pullback.runtime.matrices import Matrices, row_pointers, store_tile
 
 
@@ -59,35 +77,71 @@ def _row_terms(
 
 
 @triton.jit
+def _sink_gradients(problem: Problem, index: tl.tuple, terms: RowTerms) -> tl.tensor:
+    """Each row's. A sink is a score whose value is 0."""
+    if problem.sinks is None:
+        return tl.zeros_like(terms.delta)
+    else:
+        return -weights_of(load_for_head(problem.sinks, index), terms.largest, terms.log2_total) * terms.delta
+
+
+@triton.jit
+def _row_gradients(
+    problem: Problem, saved: Saved, index: tl.tuple, queries: tl.tensor, present: tl.tensor, terms: RowTerms
+) -> tl.tensor:
+    """Of a bias on a whole row. Moving the row and its sink together would change only the log-sum-exp."""
+    drows = -_sink_gradients(problem, index, terms)
+    if saved.dlse is not None:
+        log_total = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=HIDDEN)
+        drows += tl.load(row_pointers(saved.dlse, index, 0, queries), log_total != HIDDEN, other=0)
+    return drows
+
+
+@triton.jit(do_not_specialize=["interleaved"])
 def queries_kernel(
-    problem: Problem, saved: Saved, dq: Matrices, dbiases: PairGradients, row_terms: Matrices, TILES: tl.constexpr
+    problem: Problem,
+    saved: Saved,
+    dq: Matrices,
+    dbiases: PairGradients,
+    drows: Matrices | None,
+    dsinks: Matrices | None,
+    row_terms: Matrices,
+    interleaved: tl.tensor,
+    TILES: tl.constexpr,
 ) -> None:
-    indices, query = own_tiles(problem.sizes, problem.queries, TILES.queries, TILES.matrices, problem.causal)
-    queries = query + tl.arange(0, TILES.queries)
+    indices, query, _split = own_tiles(
+        problem, problem.sizes, problem.queries, interleaved, TILES.queries, TILES.matrices, BY_KEY=False
+    )
+    indices, extent = open_matrices(problem, indices)
+    if problem.packing is not None and query >= extent.queries:
+        return
+    queries, owner = query + tl.arange(0, TILES.queries), query // TILES.queries
     shape = (problem.queries, problem.keys)
 
     owned = ()
     for m in tl.static_range(len(indices)):
-        present = queries < tl.where(is_repeat(indices, m), 0, problem.queries)
+        present = queries < tl.where(is_repeat(indices, m), 0, extent.queries)
         q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
         dout = load_rows(saved.dout, indices[m], query, present, problem.v_size)
         owned += ((q, dout, _row_terms(problem, saved, indices[m], query, present, dout)),)
     streams = [dropout_stream(problem, index) for index in indices]
     # To skip the padding, a stored gradient would have to be zeroed first, which costs more.
-    edge_key, end = keys_to_walk(problem, indices, query, TILES.queries, SKIP_PADDING=len(dbiases.stored) == 0)
+    reach = reach_of_queries(problem, indices, extent, query, TILES, SKIP_PADDING=len(dbiases.stored) == 0)
+    steps = steps_within(problem, indices[0], owner, reach, TILES.keys)
     dqs = [zero_rows(TILES.queries, problem.qk_size) for _ in indices]
 
-    for key in range(0, end, TILES.keys):
-        advanced, all_dscores = (), ()
+    for step in range(steps.start, steps.end, TILES.keys):
+        key, on_band, is_partial = take_step(problem, indices[0], owner, reach, steps, step, TILES.keys)
+        on_edge, advanced, all_dscores = key + TILES.keys > reach.edge_key, (), ()
         for m in tl.static_range(len(indices)):
             q, dout = owned[m][:2]
             terms = RowTerms(*owned[m][2])  # a tuple that grows forgets its members' field names
-            place = Place(indices[m], query, key, edge_key)
-            k, v = load_keys(problem, indices[m], key, edge_key, TILES.keys)
+            place = Place(indices[m], extent, query, key, on_band, is_partial, on_edge)
+            k, v = load_keys(problem, indices[m], extent, key, on_edge, TILES.keys)
 
             products, dweights = all_products(q, k, problem.tf32), all_products(dout, v, problem.tf32)
             _weights, dscores = pull_back(products, dweights, terms, problem, place, streams[m], TILES, BY_KEY=False)
-            advanced += (add_weighted(dqs[m], dscores, k, problem.tf32),)
+            advanced += (add_weighted(dqs[m], through_cap(dscores, products, problem), k, problem.tf32),)
             all_dscores += (dscores,)
         dqs = advanced
 
@@ -102,6 +156,13 @@ def queries_kernel(
 
     for m in tl.static_range(len(indices)):
         if not is_repeat(indices, m):
-            scaled = scale_rows(dqs[m], problem.scale)
-            store_rows(dq, indices[m], query, queries < problem.queries, scaled, problem.qk_size)
-            store_row_terms(row_terms, indices[m], query, owned[m][2])
+            present, terms = queries < extent.queries, RowTerms(*owned[m][2])
+            store_rows(dq, indices[m], query, present, scale_rows(dqs[m], problem.scale), problem.qk_size)
+            store_row_terms(row_terms, indices[m], query, terms)
+            if drows is not None:
+                gradients = _row_gradients(problem, saved, indices[m], queries, present, terms)
+                tl.store(row_pointers(drows, indices[m], 0, queries), gradients, present)
+            if dsinks is not None:
+                tl.store(
+                    row_pointers(dsinks, indices[m], 0, owner), tl.sum(_sink_gradients(problem, indices[m], terms))
+                )

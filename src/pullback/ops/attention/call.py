@@ -1,6 +1,5 @@
 """One checked call of attention, and the shapes and strides of all that it returns."""
 
-import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,29 +7,51 @@ import torch
 from torch import Tensor
 
 
-class Causal(enum.IntEnum):
-    NONE = 0
-    TOP_LEFT = 1
-    BOTTOM_RIGHT = 2
-
-
 class Call(NamedTuple):
-    """The arguments of the forward operator, in its order."""
+    """The arguments of the forward operator, in its order.
+
+    In a *packed* call q, k and v are `[H, total, D]`. They hold sequences end to end, which the bounds cut apart and
+    which stand in for the leading axes. Biases and masks are indexed by position within a sequence.
+    """
 
     q: Tensor
     k: Tensor
     v: Tensor
-    biases: Sequence[Tensor]
-    masks: Sequence[Tensor]
-    seed: Tensor | None
-    causal: int
-    scale: float
-    dropout: float
+    sinks: Tensor | None = None  # [H, 1, 1]
+    slopes: Tensor | None = None  # [..., H, 1, 1]; a score loses this much for each key away from the diagonal
+    seed: Tensor | None = None
+    query_bounds: Tensor | None = None
+    key_bounds: Tensor | None = None
+    biases: Sequence[Tensor] = ()
+    key_masks: Sequence[Tensor] = ()  # the same for all queries that read a key head
+    bits: Sequence[Tensor] = ()  # the other masks; see masks.py
+    cells: Sequence[Tensor] = ()
+    packed_shape: Sequence[int] = ()  # (*leading, H, most queries, most keys) in a packed call
+    top_left: bool = False  # where the diagonal is anchored, if not at the bottom right
+    left: int | None = None  # the *band*: how many keys a query keeps on each side of the diagonal
+    right: int | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+    dropout: float = 0.0
+    deterministic: bool = False  # whatever torch's setting is
+
+    @property
+    def is_packed(self) -> bool:
+        return self.query_bounds is not None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the scores."""
+        return tuple(self.packed_shape) if self.is_packed else (*self.q.shape[:-1], self.k.shape[-2])
 
     @property
     def is_empty(self) -> bool:
         """Whether there is no score at all."""
-        return self.q.numel() == 0 or self.k.numel() == 0
+        return self.q.numel() == 0 or self.k.numel() == 0 or 0 in self.packed_shape
+
+    @property
+    def has_band(self) -> bool:
+        return self.left is not None or self.right is not None
 
     @property
     def accumulator_dtype(self) -> torch.dtype:
@@ -41,7 +62,7 @@ class Outputs(NamedTuple):
     """`statistics` is `[..., H, 2, Lq]`: each row's largest score, and the log of its sum of exp(score - largest).
 
     Their sum is the log-sum-exp. They stay apart because a largest score of -1e9 would swallow the logarithm.
-    A row with no key holds a finite number and -inf.
+    A sink counts as a score. A row with neither key nor sink holds a finite number and -inf.
     """
 
     out: Tensor
@@ -54,10 +75,13 @@ class Cotangents(NamedTuple):
 
 
 class Gradients(NamedTuple):
+    """None where no gradient is wanted."""
+
     q: Tensor
     k: Tensor
     v: Tensor
-    biases: list[Tensor | None]  # None where no gradient is wanted
+    sinks: Tensor | None
+    biases: list[Tensor | None]
 
 
 def empty_outputs(call: Call) -> Outputs:
@@ -68,9 +92,11 @@ def empty_outputs(call: Call) -> Outputs:
 
 
 def empty_gradients(call: Call, wanted: Sequence[bool]) -> Gradients:
+    """`wanted` has an entry for the sinks, and then one for each bias."""
     dq, dk, dv = (_empty_rows_like(x, x.shape[-1]) for x in (call.q, call.k, call.v))
-    biases = [bias.new_empty(bias.shape) if want else None for bias, want in zip(call.biases, wanted, strict=True)]
-    return Gradients(dq, dk, dv, biases)
+    terms = zip((call.sinks, *call.biases), wanted, strict=True)
+    dsinks, *dbiases = (term.new_empty(term.shape) if want and term is not None else None for term, want in terms)
+    return Gradients(dq, dk, dv, dsinks, dbiases)
 
 
 def _empty_rows_like(like: Tensor, width: int) -> Tensor:
@@ -100,9 +126,15 @@ def is_pair_term(term: Tensor) -> bool:
     return varies(term, -2) and varies(term, -1)
 
 
+def joint_batch(tensors: Sequence[Tensor]) -> list[int]:
+    """The least batch shape over which all of these vary."""
+    axes = range(-max(tensor.ndim for tensor in tensors), -2)
+    return [max(tensor.shape[axis] if varies(tensor, axis) else 1 for tensor in tensors) for axis in axes]
+
+
 def split_heads(tensor: Tensor, call: Call) -> Tensor:
     """View `[..., H or Hkv or 1, rows, columns]` as `[..., Hkv or 1, group or 1, rows, columns]`, at full rank."""
-    tensor = tensor[(None,) * (call.q.ndim - tensor.ndim)]
+    tensor = tensor[(None,) * (len(call.shape) - tensor.ndim)]
     if tensor.shape[-3] == call.q.shape[-3]:
         return torch.unflatten(tensor, -3, (call.k.shape[-3], -1))
     return tensor.unsqueeze(-3)

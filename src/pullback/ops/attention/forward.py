@@ -4,44 +4,96 @@
 
 A program owns one tile of queries in each of a few matrices, and walks the keys. For each row it keeps the largest
 score so far, the total of exp(score - largest) and the weighted sum of values, and rescales them as the largest moves.
+
+Decoding has few queries. Then a tile takes its rows from all the heads of a group, so that their keys are read once;
+and where programs are still too few, each walk is cut into *splits* (see `splits.py`).
 """
 
 import triton
 import triton.language as tl
 
 from pullback.ops.attention.call import Call, Outputs
+from pullback.ops.attention.compaction import compacted
+from pullback.ops.attention.extents import open_matrices
 from pullback.ops.attention.fragments import stage
 from pullback.ops.attention.heads import add_weighted, all_products, load_rows, scale_rows, store_rows, zero_rows
 from pullback.ops.attention.problem import Problem, set_up
-from pullback.ops.attention.scores import Place, drop, dropout_gain, dropout_stream, exp_below, scores_from
-from pullback.ops.attention.tiles import Plan
-from pullback.ops.attention.visit import keys_to_walk, load_keys, own_tiles
-from pullback.runtime.matrices import Matrices, row_pointers
+from pullback.ops.attention.scores import (
+    HIDDEN,
+    LOWEST,
+    drop,
+    dropout_gain,
+    dropout_stream,
+    exp_below,
+    load_for_head,
+    scores_from,
+)
+from pullback.ops.attention.splits import empty_partials, merge
+from pullback.ops.attention.tile_lists import list_tiles
+from pullback.ops.attention.tiles import Plan, splits_for
+from pullback.ops.attention.visit import (
+    Place,
+    load_keys,
+    own_tiles,
+    reach_of_queries,
+    share_of,
+    steps_within,
+    take_step,
+)
+from pullback.runtime.device import current_gpu
+from pullback.runtime.matrices import BROADCAST, Matrices, row_pointers, rows_from
 from pullback.runtime.script import Script, scripted
-
-# Starting from the lowest float, not -inf, spares a row with no key yet the NaN of -inf - -inf.
-LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def forward_kernel(problem: Problem, out: Matrices, statistics: Matrices, TILES: tl.constexpr) -> None:
-    # Under a causal mask the last queries take longest, so they start first.
-    indices, query = own_tiles(problem.sizes, problem.queries, TILES.queries, TILES.matrices, problem.causal)
-    queries = query + tl.arange(0, TILES.queries)
-    present = queries < problem.queries
+def _first_state(problem: Problem, index: tl.tuple, split: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    largest, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    if problem.sinks is not None:
+        sink = tl.where(split == 0, load_for_head(problem.sinks, index), HIDDEN)
+        largest = tl.maximum(largest, sink)
+        total = exp_below(sink, largest)
+    return largest, total, zero_rows(ROWS, problem.v_size)
+
+
+@triton.jit(do_not_specialize=["interleaved", "splits"])
+def forward_kernel(
+    problem: Problem,
+    sizes: tl.tuple,
+    out: Matrices,
+    statistics: Matrices,
+    interleaved: tl.tensor,
+    splits: tl.tensor | None,
+    WHOLE_GROUP: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    rows = problem.sizes[0] * problem.queries if WHOLE_GROUP else problem.queries
+    indices, first, split = own_tiles(problem, sizes, rows, interleaved, TILES.queries, TILES.matrices, BY_KEY=False)
+    indices, extent = open_matrices(problem, indices)
+    query = first
+    if WHOLE_GROUP:
+        own_rows = tl.minimum(first + tl.arange(0, TILES.queries), rows - 1)  # the last repeats, harmlessly
+        indices = ((own_rows // problem.queries,) + indices[0][1:],)
+        first, query = 0, own_rows % problem.queries
+    if problem.packing is not None and first >= extent.queries:
+        return
+    queries, owner = rows_from(query, TILES.queries), first // TILES.queries
+    present = queries < extent.queries
 
     qs = [load_rows(problem.q, index, query, present, problem.qk_size) for index in indices]
     streams = [dropout_stream(problem, index) for index in indices]
-    edge_key, end = keys_to_walk(problem, indices, query, TILES.queries, SKIP_PADDING=True)
-    lowest = tl.full([TILES.queries], LOWEST, tl.float32)
-    states = [(lowest, tl.zeros_like(lowest), zero_rows(TILES.queries, problem.v_size)) for _ in indices]
+    states = [_first_state(problem, index, split, TILES.queries) for index in indices]
+    reach = reach_of_queries(problem, indices, extent, first, TILES, SKIP_PADDING=True)
+    steps = steps_within(problem, indices[0], owner, reach, TILES.keys)
+    if splits is not None:
+        steps = share_of(steps, split, splits, TILES.keys)
 
-    for key in range(0, end, TILES.keys):
-        advanced = ()
+    for step in range(steps.start, steps.end, TILES.keys):
+        key, on_band, is_partial = take_step(problem, indices[0], owner, reach, steps, step, TILES.keys)
+        on_edge, advanced = key + TILES.keys > reach.edge_key, ()
         for m in tl.static_range(len(indices)):
             largest, total, values = states[m]
-            place = Place(indices[m], query, key, edge_key)
-            k, v = load_keys(problem, indices[m], key, edge_key, TILES.keys)
+            place = Place(indices[m], extent, query, key, on_band, is_partial, on_edge)
+            k, v = load_keys(problem, indices[m], extent, key, on_edge, TILES.keys)
 
             scores = scores_from(all_products(qs[m], k, problem.tf32), problem, place, TILES, BY_KEY=False)
             new_largest = tl.maximum(largest, tl.max(scores, 1))
@@ -55,10 +107,11 @@ def forward_kernel(problem: Problem, out: Matrices, statistics: Matrices, TILES:
 
     for m in tl.static_range(len(indices)):
         largest, total, values = states[m]
+        index = indices[m] if splits is None else (split,) + indices[m]
         factor = dropout_gain(problem) / tl.where(total == 0, 1.0, total)
-        store_rows(out, indices[m], query, present, scale_rows(values, factor[:, None]), problem.v_size)
-        tl.store(row_pointers(statistics, indices[m], 0, queries), largest, present)
-        tl.store(row_pointers(statistics, indices[m], 1, queries), tl.log(total), present)
+        store_rows(out, index, query, present, scale_rows(values, factor[:, None]), problem.v_size)
+        tl.store(row_pointers(statistics, index, 0, queries), largest, present)
+        tl.store(row_pointers(statistics, index, 1, queries), tl.log(total), present)
 
 
 @scripted
@@ -66,6 +119,21 @@ def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None = No
     setup = set_up(script, call, plan)
     axes, tiles = setup.axes, setup.plan.forward
     problem = setup.problem([stage(bias, setup, tiles.queries)[0] for bias in call.biases if setup.stages(bias)])
-    out, statistics = axes.rows(outputs.out), axes.matrices(outputs.statistics)
-    programs = tiles.programs(axes.sizes, problem.queries, tiles.queries)
-    script.launch(forward_kernel, programs, problem, out, statistics, tiles, **tiles.options)
+    problem, sizes, rows = compacted(problem, setup), axes.sizes, problem.queries
+    whole_group = setup.traits.decoded_rows > rows
+    if whole_group:
+        sizes, rows = (1, *sizes[1:]), sizes[0] * rows
+        problem = problem._replace(biases=problem.biases + problem.key_biases, key_biases=())
+    if not whole_group or all(bits.batch[0] is BROADCAST for bits in problem.bits):
+        problem = problem._replace(tile_lists=list_tiles(setup, tiles))
+
+    programs = tiles.programs(sizes, rows, tiles.queries)
+    splits = splits_for(programs, problem.queries, problem.keys, tiles, current_gpu())
+    targets = outputs if splits == 1 else empty_partials(outputs, splits, setup)
+    out = axes.of_queries(axes.rows(targets.out) if splits == 1 else axes.stacked(targets.out))
+    statistics = axes.by_query((axes.matrices if splits == 1 else axes.stacked)(targets.statistics))
+    schedule = setup.interleaved(programs, rows, tiles.queries), splits if splits > 1 else None
+    arguments = (problem, sizes, out, statistics, *schedule, whole_group, tiles)
+    script.launch(forward_kernel, programs * splits, *arguments, **tiles.options)
+    if splits > 1:
+        merge(targets, outputs, setup)

@@ -29,7 +29,7 @@ def _part(
 def load_rows(
     matrices: Matrices, index: tl.tuple, start: tl.tensor, present: tl.tensor, SIZE: tl.constexpr
 ) -> tl.tuple:
-    """The rows from `start` on, zero where not `present`."""
+    """The rows from `start` on, or those in it if it is a vector; zero where not `present`."""
     parts = ()
     for part in tl.static_range(len(part_widths(SIZE))):
         pointers, inside = _part(matrices, index, start, present, SIZE, part)

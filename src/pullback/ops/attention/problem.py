@@ -9,13 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.attention.axes import Axes, Strides, axes_of
-from pullback.ops.attention.call import Call, is_pair_term, varies
-from pullback.ops.attention.tiles import SHORT, Plan, Traits, plan_for
+from pullback.ops.attention.call import Call, is_pair_term, matrix_shape, varies
+from pullback.ops.attention.tiles import FEW_QUERIES, SHORT, Plan, Traits, long_length, plan_for
 from pullback.runtime.device import allows_tf32, current_gpu
 from pullback.runtime.matrices import BROADCAST, Matrices
 from pullback.runtime.random import threshold_of
 from pullback.runtime.script import Script
-from pullback.runtime.sizes import round_up
+from pullback.runtime.sizes import ceil_div, round_up
 
 SMALL_PADDING = 2**20  # elements
 
@@ -26,23 +26,41 @@ class Dropout(NamedTuple):
     gain: float  # 1 / (1 - rate)
 
 
+class Packing(NamedTuple):
+    query_bounds: Any
+    key_bounds: Any
+    queries: int  # in all the sequences
+    keys: int
+    numbering: Strides  # from an index to its sequence
+    block: tl.constexpr  # to which each sequence's row terms are padded
+
+
 class Problem(NamedTuple):
     q: Matrices
     k: Matrices
     v: Matrices
     sizes: tuple[int, ...]  # of the batch axes; see axes.py
-    queries: int
+    queries: int  # in a matrix; the most, if it is packed
     keys: int
+    packing: Packing | None
+    left: int | None
+    right: int | None
     scale: float
+    softcap: float | None
+    sinks: Matrices | None
+    slopes: Matrices | None
     staged_biases: tuple[Matrices, ...]  # see fragments.py
     biases: tuple[Matrices, ...]  # read in place on every tile
-    masks: tuple[Matrices, ...]
-    key_biases: tuple[Matrices, ...]  # the same for all queries, and read only on edge tiles; see visit.py
+    bits: tuple[Matrices, ...]  # see masks.py
+    tile_lists: Matrices | None  # each kernel's own; without them every tile is partial
+    key_biases: tuple[Matrices, ...]  # the same for all queries
     key_masks: tuple[Matrices, ...]  # the same for a group's heads too, so a hidden key is hidden from all its readers
+    kept_keys: Matrices | None  # their list, which replaces the key masks; see compaction.py
     dropout: Dropout | None
     streams: Strides  # these number the matrices, each of which has a random stream of its own
     # The constants come last, as in Matrices.
-    causal: tl.constexpr
+    top_left: tl.constexpr
+    key_biases_everywhere: tl.constexpr  # or else they are read only on the edge; see visit.py
     qk_size: tl.constexpr
     v_size: tl.constexpr
     tf32: tl.constexpr
@@ -54,11 +72,29 @@ class Setup(NamedTuple):
     script: Script
     call: Call
     axes: Axes
+    traits: Traits
     plan: Plan
+
+    @property
+    def is_long(self) -> bool:
+        """Whether scores are many for each key, and no bias has one number for each."""
+        *_, queries, keys = self.call.shape
+        has_pair_bias = any(min(matrix_shape(bias)) > 1 for bias in self.call.biases)
+        return min(queries * self.axes.sizes[0], keys) >= long_length(current_gpu()) and not has_pair_bias
+
+    @property
+    def compacts(self) -> bool:
+        call = self.call
+        return bool(call.key_masks) and self.is_long and not (call.bits or call.is_packed or self.traits.decoded_rows)
+
+    def interleaved(self, programs: int, length: int, tile: int) -> int:
+        """How many bundles of matrices take turns where walks differ: enough to fill the GPU, few enough for L2."""
+        tiles = ceil_div(length, tile)
+        return math.gcd(programs // tiles, 8 if tiles < 128 else 4)
 
     def can_pad(self, matrices: int) -> bool:
         """Whether padding this many matrices of scores to whole tiles takes little memory beside the queries."""
-        queries, keys, block = self.call.q.shape[-2], self.call.k.shape[-2], self.plan.block
+        (*_, queries, keys), block = self.call.shape, self.plan.block
         padding = matrices * (round_up(queries, block) * round_up(keys, block) - queries * keys)
         return padding <= max(self.call.q.numel() // 2, SMALL_PADDING)
 
@@ -67,7 +103,7 @@ class Setup(NamedTuple):
 
         One that differs for every matrix of a batch is as large as the scores, and is never copied.
         """
-        if not is_pair_term(bias):
+        if not is_pair_term(bias) or self.traits.decoded_rows:
             return False
         sizes = self.axes.sizes_of(self.axes.matrices(bias))
         by_sample = any(varies(bias, axis) for axis in range(-bias.ndim, -3))
@@ -79,26 +115,38 @@ class Setup(NamedTuple):
         call, axes = self.call, self.axes
         in_place = [axes.term(bias) for bias in call.biases if not self.stages(bias)]
         biases, key_biases = _partition(in_place, lambda bias: bias.row is BROADCAST)
-        masks, key_masks = _partition(map(axes.term, call.masks), lambda mask: mask.row is mask.batch[0] is BROADCAST)
-        dropout = None
+        sinks, slopes = (None if own is None else axes.term(own) for own in (call.sinks, call.slopes))
+        dropout = packing = None
+        if call.is_packed:
+            totals, block = (call.q.shape[-2], call.k.shape[-2]), tl.constexpr(self.plan.queries.queries)
+            packing = Packing(call.query_bounds, call.key_bounds, *totals, axes.counting(with_heads=False), block)
         if call.seed is not None:
             dropout = Dropout(call.seed, threshold_of(call.dropout), 1 / (1 - call.dropout))
         return Problem(
-            q=axes.rows(call.q),
-            k=axes.rows(call.k),
-            v=axes.rows(call.v),
+            q=axes.of_queries(axes.rows(call.q)),
+            k=axes.of_keys(axes.rows(call.k)),
+            v=axes.of_keys(axes.rows(call.v)),
             sizes=axes.sizes,
-            queries=call.q.shape[-2],
-            keys=call.k.shape[-2],
+            queries=call.shape[-2],
+            keys=call.shape[-1],
+            packing=packing,
+            left=call.left,
+            right=call.right,
             scale=call.scale,
+            softcap=call.softcap,
+            sinks=sinks,
+            slopes=slopes,
             staged_biases=tuple(staged),
             biases=biases,
-            masks=masks,
+            bits=tuple(map(axes.term, call.bits)),
+            tile_lists=None,
             key_biases=key_biases,
-            key_masks=key_masks,
+            key_masks=tuple(map(axes.term, call.key_masks)),
+            kept_keys=None,
             dropout=dropout,
             streams=() if dropout is None else axes.counting(),
-            causal=tl.constexpr(call.causal),
+            top_left=tl.constexpr(call.top_left),
+            key_biases_everywhere=tl.constexpr(bool(key_biases) and (self.is_long or self.traits.decoded_rows > 0)),
             qk_size=tl.constexpr(call.q.shape[-1]),
             v_size=tl.constexpr(call.v.shape[-1]),
             tf32=tl.constexpr(call.q.dtype == torch.float32 and allows_tf32()),
@@ -108,13 +156,19 @@ class Setup(NamedTuple):
 def set_up(script: Script, call: Call, plan: Plan | None) -> Setup:
     """The tuner passes a `plan` of its own."""
     axes = axes_of(call)
-    return Setup(script, call, axes, plan or plan_for(traits_of(call, axes), current_gpu()))
+    traits = traits_of(call, axes)
+    return Setup(script, call, axes, traits, plan or plan_for(traits, current_gpu()))
 
 
 def traits_of(call: Call, axes: Axes) -> Traits:
-    pair_bytes = sum(term.element_size() for term in (*call.biases, *call.masks) if is_pair_term(term))
-    short = max(call.q.shape[-2], call.k.shape[-2]) <= SHORT
-    return Traits(call.q.shape[-1], call.v.shape[-1], call.q.element_size(), pair_bytes, axes.shared > 1, short)
+    *_, queries, keys = call.shape
+    short = max(queries, keys) <= SHORT
+    decoded_rows = queries * axes.sizes[0] if queries <= FEW_QUERIES and not short else 0
+    # With a whole group in a tile, a bias for each head and key fills it too.
+    pair_bytes = sum(bias.element_size() for bias in call.biases if is_pair_term(bias) or decoded_rows)
+    differ = call.is_packed or decoded_rows or any(axes.term(bits).batch[1] is not BROADCAST for bits in call.bits)
+    sizes = call.q.shape[-1], call.v.shape[-1], call.q.element_size()
+    return Traits(*sizes, pair_bytes, axes.shared, axes.shared and not differ, short, decoded_rows)
 
 
 def _partition(terms: Iterable[Matrices], test: Callable[[Matrices], bool]) -> list[tuple[Matrices, ...]]:

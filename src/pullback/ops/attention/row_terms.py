@@ -1,8 +1,10 @@
 """The buffer in which the first backward kernel leaves each query's terms: `[..., H, 3, Lq]`.
 
-It is padded to that kernel's whole tiles, with terms that give every weight 0. The later kernels' tiles divide those,
-so they need no check for the end of the queries.
+Each sequence is padded to that kernel's whole tiles, with terms that give every weight 0. The later kernels' tiles
+divide those, so they need no check for the end of the queries.
 """
+
+import math
 
 import torch
 import triton
@@ -15,9 +17,10 @@ from pullback.runtime.sizes import round_up
 
 
 def empty_row_terms(setup: Setup) -> Matrices:
-    *batch, queries, _ = setup.call.q.shape
-    shape = (*batch, 3, round_up(queries, setup.plan.queries.queries))
-    return setup.axes.matrices(setup.script.buffer(shape, torch.float32))
+    (*batch, queries, _), block = setup.call.q.shape, setup.plan.queries.queries
+    sequences = math.prod(setup.call.shape[:-3]) if setup.call.is_packed else 0
+    shape = (*batch, 3, round_up(queries, block) + sequences * block)
+    return setup.axes.by_block(setup.axes.matrices(setup.script.buffer(shape, torch.float32)), block)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""What happens to a score, forward and backward: scale, biases, masks, the exponential and dropout.
+"""What happens to a score, forward and backward: scale, cap, biases, masks, the exponential and dropout.
 
 Tiles are `[queries, keys]`, or `[keys, queries]` under `BY_KEY`.
 """
@@ -8,23 +8,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from pullback.ops.attention.extents import position_of
 from pullback.ops.attention.fragments import load_fragments
+from pullback.ops.attention.masks_kernel import CELL
 from pullback.ops.attention.problem import Problem
-from pullback.ops.attention.visit import kept_keys, last_key_of
-from pullback.runtime.matrices import Matrices, load_tile, offset_of, row_pointers
+from pullback.ops.attention.visit import Place, kept_keys
+from pullback.runtime.matrices import Matrices, load_tile, offset_of, row_pointers, rows_from, start_of_row
 from pullback.runtime.random_kernel import open_stream, random_words
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))
-
-
-class Place(NamedTuple):
-    """Where a tile of scores lies."""
-
-    matrix: tl.tuple
-    query: tl.tensor
-    key: tl.tensor
-    edge_key: tl.tensor  # see visit.py
+# Starting from the lowest float, not -inf, spares a row with no key yet the NaN of -inf - -inf.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 class RowTerms(NamedTuple):
@@ -37,7 +32,11 @@ class RowTerms(NamedTuple):
 
 @triton.jit
 def along_queries(vector: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
-    return vector[None, :] if BY_KEY else vector[:, None]
+    """A scalar stands for all the queries."""
+    if len(vector.shape) == 0:
+        return vector
+    else:
+        return vector[None, :] if BY_KEY else vector[:, None]
 
 
 @triton.jit
@@ -46,9 +45,14 @@ def along_keys(vector: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _positions(place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
-    queries, keys = place.query + tl.arange(0, TILES.queries), place.key + tl.arange(0, TILES.keys)
-    return along_queries(queries, BY_KEY), along_keys(keys, BY_KEY)
+def load_for_head(values: Matrices, index: tl.tuple) -> tl.tensor:
+    return tl.load(start_of_row(values, index, 0)).to(tl.float32)
+
+
+@triton.jit
+def _positions(problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
+    keys = position_of(problem, place.matrix, place.extent, place.key + tl.arange(0, TILES.keys))
+    return along_queries(rows_from(place.query, TILES.queries), BY_KEY), along_keys(keys, BY_KEY)
 
 
 @triton.jit
@@ -67,6 +71,41 @@ def _load_staged(bias: Matrices, place: Place, TILES: tl.constexpr, BY_KEY: tl.c
 
 
 @triton.jit
+def _load_word(problem: Problem, place: Place, key: tl.tensor, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
+    """For each query, the bits that all masks keep in the cell of `key`."""
+    queries, word = rows_from(place.query, TILES.queries), tl.full([TILES.queries], -1, tl.int32)
+    inside = (queries < problem.queries) & (key < problem.keys)
+    for n in tl.static_range(len(problem.bits)):
+        word &= tl.load(row_pointers(problem.bits[n], place.matrix, key // CELL, queries), inside, other=0)
+    return along_queries(word, BY_KEY)
+
+
+@triton.jit
+def _kept_by_bits(problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
+    KEYS: tl.constexpr = TILES.keys
+    key, columns = tl.cast(place.key, tl.int32), along_keys(tl.arange(0, KEYS), BY_KEY)
+    word = _load_word(problem, place, key, TILES, BY_KEY)
+    if KEYS < CELL:
+        word >>= key % CELL
+    for across in tl.static_range(CELL, KEYS, CELL):
+        word = tl.where(columns >= across, _load_word(problem, place, key + across, TILES, BY_KEY), word)
+    return (word >> (columns % CELL)) & 1 != 0
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the exponential's form cancels, and a large cap would magnify that."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 1 / 16, series, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2_E))))
+
+
+@triton.jit
+def _share_of_cap(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    return _tanh(products * (scale / softcap))
+
+
+@triton.jit
 def scores_from(
     products: tl.tensor, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
@@ -74,23 +113,48 @@ def scores_from(
 
     Masks select where adding -inf would do, so that a NaN behind one stays there.
     """
-    scores = products * problem.scale
+    if problem.softcap is None:
+        scores = products * problem.scale
+    else:
+        scores = _share_of_cap(products, problem.scale, problem.softcap) * problem.softcap
     for n in tl.static_range(len(problem.staged_biases)):
         scores += _load_staged(problem.staged_biases[n], place, TILES, BY_KEY).to(tl.float32)
     for n in tl.static_range(len(problem.biases)):
         scores += _load_term(problem.biases[n], problem, place, TILES, BY_KEY).to(tl.float32)
-    if BY_KEY:
-        # The loads leave the loop. A hidden key reaches only its own row of the results, which the kernel zeroes.
+    if problem.slopes is not None:
+        queries, keys = _positions(problem, place, TILES, BY_KEY)
+        distances = tl.abs((queries + place.extent.diagonal - keys).to(tl.float32))
+        scores -= along_queries(load_for_head(problem.slopes, place.matrix), BY_KEY) * distances
+    if BY_KEY or problem.key_biases_everywhere:
         scores = _add_key_biases(scores, problem, place, TILES, BY_KEY)
-    elif place.key + TILES.keys > place.edge_key:
-        scores = _add_key_biases(scores, problem, place, TILES, BY_KEY)
-        scores = tl.where(kept_keys(problem, place.matrix, place.key, TILES.keys)[None, :], scores, HIDDEN)
-    if problem.causal and place.key + TILES.keys - 1 > last_key_of(problem, place.query):
-        queries, keys = _positions(place, TILES, BY_KEY)
-        scores = tl.where(keys <= last_key_of(problem, queries), scores, HIDDEN)
-    for n in tl.static_range(len(problem.masks)):
-        scores = tl.where(_load_term(problem.masks[n], problem, place, TILES, BY_KEY), scores, HIDDEN)
+    # Under BY_KEY a hidden key reaches only its own row of the results, which the kernel zeroes.
+    if not BY_KEY and place.on_edge:
+        if not problem.key_biases_everywhere:
+            scores = _add_key_biases(scores, problem, place, TILES, BY_KEY)
+        kept = kept_keys(problem, place.matrix, place.extent, place.key, TILES.keys)
+        scores = tl.where(kept[None, :], scores, HIDDEN)
+    if (problem.left is not None or problem.right is not None) and place.on_band:
+        scores = _apply_band(scores, problem, place, TILES, BY_KEY)
+    if len(problem.bits) > 0 and place.is_partial:
+        # Fetching the bits ahead of the branch takes a stage from the keys' pipeline, and is slower.
+        scores = tl.where(_kept_by_bits(problem, place, TILES, BY_KEY), scores, HIDDEN)
+    if problem.packing is not None and len(problem.staged_biases) + len(problem.biases) > 0:
+        # Past the end of a sequence, a bias may hold anything.
+        present = rows_from(place.query, TILES.queries) < place.extent.queries
+        scores = tl.where(along_queries(present, BY_KEY), scores, HIDDEN)
     return scores
+
+
+@triton.jit
+def _load_once(pointers: tl.tensor, inside: tl.tensor, ITEMSIZE: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
+    """Triton has each thread fetch all that it uses of a short vector. As a tile of copies it is four bytes each."""
+    LENGTH: tl.constexpr = pointers.shape[0]
+    COPIES: tl.constexpr = 1 if LENGTH * ITEMSIZE >= 128 * WARPS else 128 * WARPS // (LENGTH * ITEMSIZE)
+    copies = tl.trans(tl.load(pointers[None, :] + tl.zeros([COPIES, 1], tl.int32), inside[None, :], other=0))
+    for _ in tl.static_range(5):
+        if copies.shape[1] > 1:
+            copies = copies.reshape(LENGTH, copies.shape[1] // 2, 2).split()[0]
+    return copies.reshape(LENGTH)
 
 
 @triton.jit
@@ -99,8 +163,24 @@ def _add_key_biases(
 ) -> tl.tensor:
     keys = place.key + tl.arange(0, TILES.keys)
     for n in tl.static_range(len(problem.key_biases)):
-        bias = tl.load(row_pointers(problem.key_biases[n], place.matrix, 0, keys), keys < problem.keys, other=0)
+        pointers, inside = row_pointers(problem.key_biases[n], place.matrix, 0, keys), keys < problem.keys
+        if problem.key_biases_everywhere and not BY_KEY:
+            bias = _load_once(pointers, inside, problem.key_biases[n].itemsize, TILES.warps)
+        else:
+            bias = tl.load(pointers, inside, other=0)
         scores += along_keys(bias.to(tl.float32), BY_KEY)
+    return scores
+
+
+@triton.jit
+def _apply_band(
+    scores: tl.tensor, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr
+) -> tl.tensor:
+    queries, keys = _positions(problem, place, TILES, BY_KEY)
+    if problem.left is not None:
+        scores = tl.where(keys >= queries + (place.extent.diagonal - problem.left), scores, HIDDEN)
+    if problem.right is not None:
+        scores = tl.where(keys <= queries + (place.extent.diagonal + problem.right), scores, HIDDEN)
     return scores
 
 
@@ -108,6 +188,11 @@ def _add_key_biases(
 def exp_below(scores: tl.tensor, largest: tl.tensor) -> tl.tensor:
     """Subtracting before the change of base keeps a row near -1e9 exact, and one near the lowest float finite."""
     return tl.exp2((scores - largest) * LOG2_E)
+
+
+@triton.jit
+def weights_of(scores: tl.tensor, largest: tl.tensor, log2_total: tl.tensor) -> tl.tensor:
+    return tl.exp2((scores - largest) * LOG2_E - log2_total)
 
 
 @triton.jit
@@ -129,9 +214,10 @@ def drop(
 ) -> tl.tensor:
     """Zero the dropped entries. The gain on the others is left to the caller, who can apply it once at the end."""
     if problem.dropout is not None:
-        queries, keys = _positions(place, TILES, BY_KEY)
+        queries, keys = _positions(problem, place, TILES, BY_KEY)
         threshold = tl.cast(problem.dropout.threshold, tl.uint32) * 2
-        tile = tl.where(random_words(stream, queries, keys) >= threshold, tile, 0.0)
+        words = random_words([along_queries(part, BY_KEY) for part in stream], queries, keys)
+        tile = tl.where(words >= threshold, tile, 0.0)
     return tile
 
 
@@ -148,11 +234,19 @@ def pull_back(
 ) -> tl.tuple:
     """From q @ k.T and dout @ v.T: the weights after dropout, less its gain, and the gradient of the scores."""
     scores = scores_from(products, problem, place, TILES, BY_KEY)
-    shifted = scores - along_queries(terms.largest, BY_KEY)
-    weights = tl.exp2(shifted * LOG2_E - along_queries(terms.log2_total, BY_KEY))
+    weights = weights_of(scores, along_queries(terms.largest, BY_KEY), along_queries(terms.log2_total, BY_KEY))
     delta = along_queries(terms.delta, BY_KEY)
     if problem.dropout is None:
         return weights, weights * (dweights - delta)
     else:
         dropped = drop(weights, problem, place, stream, TILES, BY_KEY)
         return dropped, dropped * (dweights * problem.dropout.gain) - weights * delta
+
+
+@triton.jit
+def through_cap(dscores: tl.tensor, products: tl.tensor, problem: Problem) -> tl.tensor:
+    """The gradient of the scaled products. CSE takes the tanh from `scores_from`."""
+    if problem.softcap is not None:
+        share = _share_of_cap(products, problem.scale, problem.softcap)
+        dscores *= 1 - share * share
+    return dscores

@@ -8,6 +8,8 @@ from pullback.runtime.device import Gpu
 from pullback.runtime.sizes import ceil_div, next_power_of_two
 
 SHORT = 64
+FEW_QUERIES = 16
+MOST_SPLITS = 64
 Kernel = Literal["forward", "queries", "keys"]
 KERNELS: tuple[Kernel, ...] = ("forward", "queries", "keys")
 
@@ -47,14 +49,16 @@ class Plan(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """All that the choice depends on. Of the lengths it knows one bit, so that new ones compile nothing."""
+    """All that the choice depends on. It knows little of the lengths, so that new ones compile nothing."""
 
     qk_size: int
     v_size: int
     itemsize: int
-    pair_bytes: int  # bytes of bias and mask read for each score
+    pair_bytes: int  # bytes of bias read for each score
     shared: bool  # whether neighbouring matrices share their pair biases
+    alike: bool  # whether they also visit the same tiles, so that a program can take several
     short: bool  # whether a matrix of scores is at most SHORT by SHORT
+    decoded_rows: int  # the queries of a whole group, if each head has few and the call is not short; else 0
 
 
 def part_widths(size: int) -> tuple[int, ...]:
@@ -69,7 +73,7 @@ def part_widths(size: int) -> tuple[int, ...]:
 
 
 # For 16-bit inputs on Hopper, by the widest head that each serves and the kind of call; the first match wins.
-# A call is short, or its scores read nothing, a shared bias, or a bias or mask of their own.
+# A call is short, or its scores read nothing, a shared bias, or a bias of their own.
 # The tiles are (queries, keys, matrices, warps, stages, registers).
 _TUNED = {
     (32, "short"): Plan(Tiles(64, 32, 2), Tiles(64, 32, 2, 4, 3, 128), Tiles(32, 64, 2, 4, 3, 168)),
@@ -91,7 +95,7 @@ _WIDEST = Plan(Tiles(128, 32, 1, 8), Tiles(64, 32), Tiles(32, 32, 1, 8))
 def plan_for(traits: Traits, gpu: Gpu) -> Plan:
     if gpu.backend == "interpreter":
         # Small and unequal, so that small tests cross every kind of tile boundary.
-        matrices = 2 if traits.shared else 1
+        matrices = 2 if traits.alike else 1
         return Plan(Tiles(32, 16, matrices), Tiles(32, 16, matrices), Tiles(16, 32, matrices))
     size = max(traits.qk_size, traits.v_size)
     if gpu.is_hopper and traits.itemsize == 2:
@@ -99,12 +103,28 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
         plan = next((plan for (widest, kind), plan in _TUNED.items() if size <= widest and kind in kinds), _WIDEST)
     else:
         plan = _safe_plan(next_power_of_two(size) * traits.itemsize, traits.itemsize)
+    if traits.decoded_rows:
+        # The walk is bound by memory, and wants the most bytes in flight.
+        rows = 16 if traits.decoded_rows <= 16 else min(plan.forward.queries, 64)
+        plan = plan._replace(forward=Tiles(rows, 64 if size * traits.itemsize <= 256 else plan.forward.keys, stages=4))
     if gpu.backend == "hip":
         # Triton 3.8 fails to compile this kernel's loop over grouped heads if it is pipelined and reads a mask.
         plan = plan._replace(keys=plan.keys._replace(stages=1))
     forward, queries, keys = (fit(tiles, kernel, traits, gpu) for kernel, tiles in zip(KERNELS, plan, strict=True))
     # The row terms are padded to the queries kernel's tiles; see row_terms.py.
     return Plan(forward, queries, keys._replace(queries=min(keys.queries, queries.queries)))
+
+
+def splits_for(programs: int, queries: int, keys: int, tiles: Tiles, gpu: Gpu) -> int:
+    """Into how many parts to cut the forward's walks: enough for four programs on a processor, of four steps each."""
+    if keys < 4 * queries:
+        return 1
+    return max(min(round(4 * gpu.processors / programs), keys // (4 * tiles.keys), MOST_SPLITS), 1)
+
+
+def long_length(gpu: Gpu) -> int:
+    """From this many queries and keys on, a pass over the keys costs little beside the scores."""
+    return 72 if gpu.backend == "interpreter" else 2048
 
 
 def _safe_plan(row_bytes: int, itemsize: int) -> Plan:
@@ -131,7 +151,7 @@ def shared_memory(tiles: Tiles, kernel: Kernel, traits: Traits) -> int:
 
 def fit(tiles: Tiles, kernel: Kernel, traits: Traits, gpu: Gpu) -> Tiles:
     """Give up what costs least until the tiles fit in shared memory."""
-    if not traits.shared:
+    if not traits.alike:
         tiles = tiles._replace(matrices=1)
     while shared_memory(tiles, kernel, traits) > gpu.shared_memory:
         if tiles.matrices > 1:

@@ -1,38 +1,84 @@
-"""Which tiles a program visits, and which of them lie on the edge.
+"""Which tiles a program visits, and what each of them has to check.
 
-The *edge* starts at the first key that a key-only mask or bias touches, or else where the keys end. Tiles before it
-read none of those terms and check no bounds, so padding at the end of a sequence costs only the tile where it begins.
-Tiles above the causal diagonal, and those after the last key that is kept, are not visited.
+The band bounds a range of tiles. The padding after the last key that is kept shortens it, and the masks' lists take
+the empty tiles out of it. A tile then pays only for what reaches it:
+
+    on the band   a side of the band crosses it
+    partial       a mask hides some of it
+    on the edge   it lies past the first key that a key-only mask or bias touches, or past the end of the keys
+
+Every walk takes at least one step, and says so: given a path around a loop, ptxas serialises the products in it.
+A step that was not needed finds its whole tile hidden.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from pullback.ops.attention.call import Causal
+from pullback.ops.attention.extents import Extent, keys_before, position_of
 from pullback.ops.attention.heads import load_rows
 from pullback.ops.attention.problem import Problem
+from pullback.ops.attention.tile_lists import listed, rank_of
 from pullback.runtime.matrices import row_pointers, unravel
 
-BOTTOM_RIGHT = tl.constexpr(Causal.BOTTOM_RIGHT.value)
-SCAN_STEP = tl.constexpr(512)
+
+class Reach(NamedTuple):
+    """Along the axis that a program walks."""
+
+    start: tl.tensor
+    end: tl.tensor
+    clear_start: tl.tensor  # between these two, the band keeps everything
+    clear_end: tl.tensor
+    edge_key: tl.tensor
+
+
+class Steps(NamedTuple):
+    """A loop's range, which goes up by the size of a tile."""
+
+    start: tl.tensor
+    end: tl.tensor
+    listed_end: tl.tensor  # in tiles
+
+
+class Place(NamedTuple):
+    """Where a tile of scores lies."""
+
+    matrix: tl.tuple
+    extent: Extent
+    query: tl.tensor  # the first, or a vector with each row's
+    key: tl.tensor
+    on_band: tl.tensor
+    is_partial: tl.tensor
+    on_edge: tl.tensor
 
 
 @triton.jit
 def own_tiles(
-    sizes: tl.tuple, length: tl.tensor, TILE: tl.constexpr, MATRICES: tl.constexpr, LAST_FIRST: tl.constexpr
+    problem: Problem,
+    sizes: tl.tuple,
+    length: tl.tensor,
+    interleaved: tl.tensor,
+    TILE: tl.constexpr,
+    MATRICES: tl.constexpr,
+    BY_KEY: tl.constexpr,
 ) -> tl.tuple:
-    """This program's matrices, neighbours along the inner axis, and the start of its tile in each.
+    """This program's matrices, neighbours along the inner axis; the start of its tile in each; and its split.
 
     Where the inner axis runs out, the last matrix repeats. Its stores repeat harmlessly; sums must leave it out.
     """
-    tiles = tl.cdiv(length, TILE)
-    digits, rest = unravel(tl.program_id(0), (tiles, sizes[0], tl.cdiv(sizes[1], MATRICES)))
+    tiles, number = tl.cdiv(length, TILE), tl.program_id(0)
+    if problem.right is not None or (BY_KEY and problem.kept_keys is not None):
+        # Walks differ in length. The longest of several matrices start first, so that none is left to run alone.
+        turn, section = unravel(number, (interleaved, tiles))
+        number = (section * interleaved + turn[0]) * tiles + (turn[1] if BY_KEY else tiles - 1 - turn[1])
+    digits, rest = unravel(number, (tiles, sizes[0], tl.cdiv(sizes[1], MATRICES)))
     tile, head, bundle = digits
-    outer = unravel(rest, sizes[2:])[0]
+    outer, split = unravel(rest, sizes[2:])
     indices = ()
     for m in tl.static_range(MATRICES):
         indices += ((head, tl.minimum(bundle * MATRICES + m, sizes[1] - 1)) + outer,)
-    return indices, (tiles - 1 - tile if LAST_FIRST else tile) * TILE
+    return indices, tile * TILE, split
 
 
 @triton.jit
@@ -41,65 +87,107 @@ def is_repeat(indices: tl.tuple, PLACE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def last_key_of(problem: Problem, query: tl.tensor) -> tl.tensor:
-    """The causal diagonal."""
-    return query + (problem.keys - problem.queries if problem.causal == BOTTOM_RIGHT else 0)
+def band_of_queries(problem: Problem, index: tl.tuple, extent: Extent, query: tl.tensor, TILES: tl.constexpr) -> Reach:
+    start, clear_start, end, clear_end = 0, 0, extent.keys, problem.keys + TILES.keys
+    if problem.left is not None:
+        first = query + extent.diagonal - problem.left
+        start = tl.minimum(keys_before(problem, index, extent, first), tl.maximum(extent.keys - 1, 0))
+        start = start // TILES.keys * TILES.keys
+        clear_start = keys_before(problem, index, extent, first + TILES.queries - 1)
+    if problem.right is not None:
+        past = query + extent.diagonal + problem.right + 1
+        end = keys_before(problem, index, extent, past + TILES.queries - 1)
+        clear_end = keys_before(problem, index, extent, past)
+    return Reach(start, end, clear_start, clear_end, extent.keys)
 
 
 @triton.jit
-def end_of_keys(problem: Problem, query: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
-    """Past the last key that the causal mask leaves to a tile of queries."""
-    return tl.minimum(problem.keys, last_key_of(problem, query + QUERIES)) if problem.causal else problem.keys
-
-
-@triton.jit
-def keys_to_walk(
-    problem: Problem, indices: tl.tuple, query: tl.tensor, QUERIES: tl.constexpr, SKIP_PADDING: tl.constexpr
-) -> tl.tuple:
-    """Where the edge starts for a tile of queries, and where its walk ends.
-
-    Every walk takes at least one step, and says so: given a path around a loop, ptxas serialises the products in it.
-    """
-    edge, end = problem.keys, end_of_keys(problem, query, QUERIES)
-    if len(problem.key_masks) + len(problem.key_biases) > 0:
-        first_touched = tl.full([SCAN_STEP], problem.keys, tl.int32)
+def reach_of_queries(
+    problem: Problem,
+    indices: tl.tuple,
+    extent: Extent,
+    query: tl.tensor,
+    TILES: tl.constexpr,
+    SKIP_PADDING: tl.constexpr,
+) -> Reach:
+    """The keys for a tile of queries."""
+    start, end, clear_start, clear_end, edge = band_of_queries(problem, indices[0], extent, query, TILES)
+    SCAN_STEP: tl.constexpr = 2048 if TILES.queries == 16 else 512  # decoding has little work to hide a scan behind
+    SCANNED_BIASES: tl.constexpr = 0 if problem.key_biases_everywhere else len(problem.key_biases)
+    if len(problem.key_masks) + SCANNED_BIASES > 0:
+        first_touched = tl.full([SCAN_STEP], extent.keys, tl.int32)
         last_kept = tl.full([SCAN_STEP], 0, tl.int32)
-        for key in range(0, end, SCAN_STEP):
+        for key in range(start, tl.maximum(end, start + 1), SCAN_STEP):
             keys = key + tl.arange(0, SCAN_STEP)
             for m in tl.static_range(len(indices)):
-                kept = kept_keys(problem, indices[m], key, SCAN_STEP)
+                kept = kept_keys(problem, indices[m], extent, key, SCAN_STEP)
                 touched = ~kept
-                for n in tl.static_range(len(problem.key_biases)):
+                for n in tl.static_range(SCANNED_BIASES):
                     touched |= tl.load(row_pointers(problem.key_biases[n], indices[m], 0, keys), kept, other=0) != 0
-                first_touched = tl.minimum(first_touched, tl.where(touched, keys, problem.keys))
+                first_touched = tl.minimum(first_touched, tl.where(touched, keys, extent.keys))
                 last_kept = tl.where(kept, keys, last_kept)
         edge = tl.min(first_touched, 0)
         if SKIP_PADDING and len(problem.key_masks) > 0:
             end = tl.minimum(end, tl.max(last_kept, 0) + 1)
-    end = tl.maximum(end, 1)
-    tl.assume(end > 0)
-    return edge, end
+    return Reach(start, tl.maximum(end, start + 1), clear_start, clear_end, edge)
 
 
 @triton.jit
-def start_of_queries(problem: Problem, indices: tl.tuple, key: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    """Where a tile of keys starts walking the queries. As above, it takes at least one step."""
-    start = tl.maximum(key - last_key_of(problem, 0), 0) if problem.causal else 0
+def reach_of_keys(problem: Problem, indices: tl.tuple, extent: Extent, key: tl.tensor, TILES: tl.constexpr) -> Reach:
+    """The queries for a tile of keys."""
+    first = position_of(problem, indices[0], extent, key) - extent.diagonal
+    last = position_of(problem, indices[0], extent, tl.minimum(key + TILES.keys, extent.keys) - 1) - extent.diagonal
+    start, clear_start, end, clear_end = 0, 0, extent.queries, problem.queries + TILES.queries
+    if problem.right is not None:
+        start, clear_start = tl.maximum(first - problem.right, 0), last - problem.right
+    if problem.left is not None:
+        end, clear_end = tl.minimum(last + problem.left + 1, end), first + problem.left + 1
     if len(problem.key_masks) > 0:
         kept = tl.full([TILES.keys], False, tl.int1)
         for m in tl.static_range(len(indices)):
-            kept |= kept_keys(problem, indices[m], key, TILES.keys)
-        start = tl.where(tl.max(kept.to(tl.int32), 0) > 0, start, problem.queries)
-    start = tl.minimum(start, problem.queries - 1) // TILES.queries * TILES.queries
-    tl.assume(problem.queries > start)
-    return start
+            kept |= kept_keys(problem, indices[m], extent, key, TILES.keys)
+        start = tl.where(tl.max(kept.to(tl.int32), 0) > 0, start, extent.queries)
+    start = tl.minimum(start, extent.queries - 1) // TILES.queries * TILES.queries
+    return Reach(start, tl.maximum(end, start + 1), clear_start, clear_end, key)
 
 
 @triton.jit
-def kept_keys(problem: Problem, index: tl.tuple, key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def steps_within(problem: Problem, index: tl.tuple, owner: tl.tensor, reach: Reach, STEP: tl.constexpr) -> Steps:
+    """`owner` is the number of the program's own tile."""
+    start, end, listed_end = reach.start, reach.end, 0
+    if problem.tile_lists is not None:
+        start = rank_of(problem.tile_lists, index, owner, reach.start // STEP) * STEP
+        listed_end = rank_of(problem.tile_lists, index, owner, tl.cdiv(reach.end, STEP))
+        end = tl.maximum(listed_end * STEP, start + 1)
+    tl.assume(end > start)
+    return Steps(start, end, listed_end)
+
+
+@triton.jit
+def share_of(steps: Steps, split: tl.tensor, splits: tl.tensor, STEP: tl.constexpr) -> Steps:
+    """One of `splits` parts of a walk. It may be empty."""
+    each = tl.cdiv(tl.cdiv(steps.end - steps.start, STEP), splits) * STEP
+    start = steps.start + split * each
+    return Steps(start, tl.minimum(start + each, steps.end), steps.listed_end)
+
+
+@triton.jit
+def take_step(
+    problem: Problem, index: tl.tuple, owner: tl.tensor, reach: Reach, steps: Steps, step: tl.tensor, STEP: tl.constexpr
+) -> tl.tuple:
+    """Where that step's tile starts, whether it is on the band, and whether it is partial."""
+    start, is_partial = step, tl.full([], True, tl.int1)
+    if problem.tile_lists is not None:
+        tile, is_partial = listed(problem.tile_lists, index, owner, step // STEP, steps.listed_end, reach.start // STEP)
+        start = tile * STEP
+    return start, (start < reach.clear_start) | (start + STEP > reach.clear_end), is_partial
+
+
+@triton.jit
+def kept_keys(problem: Problem, index: tl.tuple, extent: Extent, key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """Which keys of a tile exist and pass the key-only masks."""
     keys = key + tl.arange(0, KEYS)
-    inside = keys < problem.keys
+    inside = keys < extent.keys
     kept = inside
     for n in tl.static_range(len(problem.key_masks)):
         kept &= tl.load(row_pointers(problem.key_masks[n], index, 0, keys), inside, other=0) != 0
@@ -107,12 +195,14 @@ def kept_keys(problem: Problem, index: tl.tuple, key: tl.tensor, KEYS: tl.conste
 
 
 @triton.jit
-def load_keys(problem: Problem, index: tl.tuple, key: tl.tensor, edge_key: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+def load_keys(
+    problem: Problem, index: tl.tuple, extent: Extent, key: tl.tensor, on_edge: tl.tensor, KEYS: tl.constexpr
+) -> tl.tuple:
     """A tile of k and of v. Hidden keys are zeros in both, because a weight of 0 would not silence a NaN."""
-    kept = key + tl.arange(0, KEYS) < problem.keys
+    kept = key + tl.arange(0, KEYS) < extent.keys
     if len(problem.key_masks) > 0:
         kept = tl.full([KEYS], True, tl.int1)
-        if key + KEYS > edge_key:
-            kept = kept_keys(problem, index, key, KEYS)
+        if on_edge:
+            kept = kept_keys(problem, index, extent, key, KEYS)
     k = load_rows(problem.k, index, key, kept, problem.qk_size)
     return k, load_rows(problem.v, index, key, kept, problem.v_size)

@@ -1,0 +1,112 @@
+"""`attention_varlen`."""
+
+import math
+
+import pytest
+import torch
+from oracle import check_varlen
+
+import pullback
+from pullback.ops.attention import sequences
+
+
+def packed_qkv(device, queries, keys, heads=2, kv_heads=1, size=16):
+    shapes = (queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, size)
+    return [torch.randn(shape, device=device).half() for shape in shapes]
+
+
+def stretched(device, *lengths):
+    """To cross a GPU's larger tiles."""
+    return [[length * (5 if device.type == "cuda" else 1) for length in own] for own in lengths]
+
+
+@pytest.mark.parametrize("causal", [False, True, "top-left"])
+def test_empty_sequences_and_tokens_left_over(device, causal):
+    queries, keys = stretched(device, [35, 0, 7, 20], [18, 9, 0, 40])
+    results = check_varlen(
+        *packed_qkv(device, sum(queries) + 3, sum(keys) + 2), queries, keys, causal=causal, with_lse=True
+    )
+    assert not any(results[name][:, -2:].any() for name in ("out", "dq", "dk", "dv"))
+
+
+@pytest.mark.parametrize("in_order", [False, True], ids=["default", "deterministic"])
+def test_every_option_at_once(device, request, in_order):
+    if in_order:
+        request.getfixturevalue("deterministic")
+    queries, keys = stretched(device, [40, 9], [21, 35])
+    rows, columns = max(queries), max(keys)
+    bias = [torch.randn(shape, device=device) for shape in ((1, 2, rows, columns), (2, 1, 1, columns), (2, 2, rows, 1))]
+    mask = [torch.rand(shape, device=device) < 0.8 for shape in ((2, 1, rows, columns), (2, 1, 1, columns))]
+    options = {"window": (25, 12), "softcap": 2.0, "sinks": torch.randn(2, device=device), "dropout": 0.2}
+    qkv = packed_qkv(device, sum(queries), sum(keys))
+    check_varlen(*qkv, queries, keys, bias=tuple(bias), mask=tuple(mask), with_lse=True, **options)
+
+
+def test_bias_may_hold_garbage_past_a_sequence(device):
+    bias = torch.randn(2, 2, 40, 40, device=device)
+    bias[1, :, 9:], bias[1, :, :, 9:] = math.nan, math.nan
+    check_varlen(*packed_qkv(device, 49, 49), [40, 9], [40, 9], bounds_device="cpu", bias=bias)
+
+
+def test_decoding(device):
+    (keys,) = stretched(device, [140, 3])
+    qkv, sinks = packed_qkv(device, 5, sum(keys)), torch.randn(2, device=device)
+    check_varlen(*qkv, [1, 3], keys, causal=True, sinks=sinks, with_lse=True)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [([0], [4]), ([4], [0]), ([], [])])
+def test_nothing_to_attend(device, queries, keys):
+    q, k, v = (x.requires_grad_() for x in packed_qkv(device, sum(queries) + 2, sum(keys)))
+    mask = torch.ones(sum(queries), sum(keys), dtype=torch.bool, device=device)
+    bounds = [torch.tensor([0, *own], device=device) for own in (queries, keys)]
+    out = pullback.attention_varlen(q, k, v, *bounds, sum(queries), sum(keys), mask=mask)
+    assert out.shape == q.shape
+    assert not any(x.any() for x in (out, *torch.autograd.grad(out.sum(), (q, k, v))))
+
+
+@pytest.mark.parametrize("bounds", [[-9, 5, 2**40], [0, 30, 4], [2**31, -(2**31), 20], [0, 0, 30]], ids=str)
+def test_malformed_bounds_stay_within_the_tensors(kernel_device, monkeypatch, bounds):
+    monkeypatch.setattr(sequences, "checked_spans", lambda call: None)  # as on a GPU
+    fenced = torch.full((3, 230, 1, 16), math.nan, device=kernel_device, dtype=torch.float16)
+    leaves = [x[100:130].normal_().detach().requires_grad_() for x in fenced]
+    bounds = torch.tensor(bounds, device=kernel_device)
+    out = pullback.attention_varlen(*leaves, bounds, bounds, 20, 20)
+    assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), leaves)))
+
+
+ERRORS = {
+    "cu_seqlens_k must start at 0": {"cu_seqlens_k": torch.tensor([1, 4, 9])},
+    "cu_seqlens_q must not decrease, but entry 2 is 3": {"cu_seqlens_q": torch.tensor([0, 4, 3])},
+    "cu_seqlens_q must stay within q's 9 tokens": {"cu_seqlens_q": torch.tensor([0, 5, 10])},
+    "max_seqlen_k is 4, but cu_seqlens_k gives sequence 1 5": {"max_seqlen_k": 4},
+    "cu_seqlens_q must be int32 or int64": {"cu_seqlens_q": torch.tensor([0.0, 4, 9])},
+    "cu_seqlens_k must have cu_seqlens_q's shape": {"cu_seqlens_k": torch.tensor([0, 9])},
+    "max_seqlen_q must be an int": {"max_seqlen_q": torch.tensor(5)},
+    r"q must be \[total, H, D\]": {"q": torch.ones(1, 9, 2, 16).half()},
+    r"bias must broadcast to the scores' shape \[2, 2, 5, 5\]": {"bias": torch.ones(9, 9)},
+    r"window must be \(left, right\)": {"window": 4},
+    "each side of window must be at least 0, or None": {"window": (-1, -1)},
+    "softcap must be positive": {"softcap": 0},
+    r"sinks must be \[2\]": {"sinks": torch.ones(1)},
+    "mask must broadcast": {"mask": pullback.prepare_mask(torch.ones(9, 9, dtype=torch.bool))},
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_error_names_the_argument(device, message):
+    arguments = dict(zip("qkv", packed_qkv("cpu", 9, 9), strict=True)) | {"max_seqlen_q": 5, "max_seqlen_k": 5}
+    arguments |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 4, 9])) | ERRORS[message]
+    if "mask" not in arguments:
+        arguments |= {name: x.to(device) for name, x in arguments.items() if name in ("q", "k", "v", "bias", "sinks")}
+    with pytest.raises((TypeError, ValueError), match=message):
+        pullback.attention_varlen(**arguments)
+
+
+def test_compiled_once_for_all_lengths(device, fresh_compiler):
+    compiled = torch.compile(pullback.attention_varlen, fullgraph=True, dynamic=True)
+    for number, bounds in enumerate(([0, 5, 12], [0, 9, 11, 21])):
+        leaves = [x.requires_grad_() for x in packed_qkv(device, bounds[-1], bounds[-1])]
+        arguments = *leaves, *(torch.tensor(bounds, device=device) for _ in "qk"), 7 + 3 * number, 7 + 3 * number
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            outs = [function(*arguments, causal=True) for function in (compiled, pullback.attention_varlen)]
+        torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), leaves)) for out in outs))

@@ -1,0 +1,87 @@
+import pytest
+import torch
+from oracle import check_attention, formula, make_qkv, packed_formula
+
+from pullback.compat import flash_attn
+
+
+def alibi(slopes, queries, keys):
+    query, key = (torch.arange(size, device=slopes.device) for size in (queries, keys))
+    return -slopes[..., None, None] * (query[:, None] + keys - queries - key).abs()
+
+
+@pytest.mark.parametrize(("queries", "keys", "slopes"), [(20, 37, (2,)), (1, 70, (2, 2))])
+def test_func(device, queries, keys, slopes):
+    slopes = torch.rand(slopes, device=device) / 4
+
+    def ours(*qkv, **_):
+        arguments = 0.0, 0.3, True, (25, -1), 2.0, slopes, False, True
+        out, lse, _ = flash_attn.flash_attn_func(*(x.transpose(1, 2) for x in qkv), *arguments)
+        return out.transpose(1, 2), lse
+
+    def plain(*qkv, **_):
+        return formula(*qkv, bias=alibi(slopes, queries, keys), causal=True, window=(25, None), scale=0.3, softcap=2.0)
+
+    check_attention(*make_qkv(device, (2, 2), queries, keys, kv_heads=1), attention=ours, formula=plain, with_lse=True)
+
+
+def test_varlen_func(device):
+    bounds, slopes = [0, 20, 27], torch.rand(2, 2, device=device)
+    cumulative = torch.tensor(bounds, device=device, dtype=torch.int32)
+
+    def ours(*qkv, **_):
+        arguments = *(x.transpose(0, 1) for x in qkv), cumulative, cumulative, cumulative.diff().max(), 20
+        out, lse, _ = flash_attn.flash_attn_varlen_func(*arguments, alibi_slopes=slopes, return_attn_probs=True)
+        return out.transpose(0, 1), lse
+
+    def plain(*qkv, **_):
+        return packed_formula(*qkv, bounds, bounds, bias=alibi(slopes, 20, 20))
+
+    check_attention(*make_qkv(device, (2,), 27), attention=ours, formula=plain, with_lse=True)
+
+
+@pytest.mark.parametrize("period", [1, 2, 3])
+def test_unpadded_func_repeats_its_bias(device, period):
+    bounds = [0, 18, 30, 48, 53]
+    cumulative = torch.tensor(bounds, device=device, dtype=torch.int32)
+    terms = torch.randn(4, 1, 1, 18, device=device), torch.randn(period, 2, 18, 18, device=device)
+
+    def ours(*qkv, bias, **_):
+        arguments = *(x.transpose(0, 1) for x in qkv), cumulative, cumulative, 18, 18, *bias
+        return flash_attn.flash_attn_unpadded_func(*arguments).transpose(0, 1)
+
+    def plain(*qkv, bias, **_):
+        return packed_formula(*qkv, bounds, bounds, bias=bias)
+
+    check_attention(*make_qkv(device, (2,), 53), bias=terms, attention=ours, formula=plain)
+
+
+def test_dmattn_func_keeps_the_top_keys(device):
+    bias = torch.randn(1, 2, 1, 40, device=device)
+    mask = bias >= bias.topk(12).values[..., -1:]
+
+    def ours(*qkv, bias, mask, **_):
+        tensors = (x.transpose(1, 2) for x in qkv)
+        return flash_attn.flash_dmattn_func(*tensors, mask, *bias, is_causal=True, softcap=0.0).transpose(1, 2)
+
+    qkv = make_qkv(device, (1, 4), 40, kv_heads=2)
+    check_attention(*qkv, bias=bias, mask=mask, causal=True, attention=ours, allow_rounded_out=True)
+
+
+Q, BOUNDS = torch.ones(2, 5, 4, 8), torch.tensor([0, 5])
+PACKED = Q[0], Q[0], Q[0], BOUNDS, BOUNDS, 5, 5
+ERRORS = {
+    r"k must be \[B, L, H, D\]": lambda: flash_attn.flash_attn_func(Q, Q[0], Q),
+    "with H a multiple of Hkv": lambda: flash_attn.flash_attn_func(Q, Q[:, :, :3], Q[:, :, :3]),
+    r"alibi_slopes must be \[4\] or \[2, 4\]": lambda: flash_attn.flash_attn_func(Q, Q, Q, alibi_slopes=torch.ones(2)),
+    "window_size must be": lambda: flash_attn.flash_attn_func(Q, Q, Q, window_size=3),
+    "block_table must be None": lambda: flash_attn.flash_attn_varlen_func(*PACKED, block_table=BOUNDS),
+    "attn_bias must broadcast": lambda: flash_attn.flash_attn_unpadded_func(*PACKED, attn_bias=Q),
+    "attn_mask must be a bool": lambda: flash_attn.flash_dmattn_func(Q, Q, Q, torch.ones(5)),
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_error_names_the_argument(message):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        ERRORS[message]()
