@@ -40,7 +40,8 @@ def _inspect(kernel):
             binary.flush()
             command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary.name]
             listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        spilled = int(re.search(r"STACK:(\d+)", listing)[1])
+        # A stack that nothing is loaded from holds no spills.
+        spilled = int(re.search(r"STACK:(\d+)", listing)[1]) if "LDL" in listing else 0
         serialised = 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR")
     return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised)
 
