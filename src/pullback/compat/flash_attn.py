@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from pullback.ops.attention.api import run
-from pullback.ops.attention.arguments import Options, check_bool, check_term, checked_qkv, checked_sequences
+from pullback.ops.attention.arguments import (
+    Options,
+    check_bool,
+    check_term,
+    checked_qkv,
+    checked_rate,
+    checked_sequences,
+)
 from pullback.ops.attention.call import Call
 from pullback.runtime.arguments import as_integer, as_number, check_float_dtype, check_tensor
+from pullback.runtime.sizes import ceil_div
 
 __all__ = ["flash_attn_func", "flash_attn_unpadded_func", "flash_attn_varlen_func", "flash_dmattn_func"]
 
@@ -92,14 +100,17 @@ def flash_attn_unpadded_func(
     if attn_bias is not None and (period := attn_bias.shape[0]) > 1:
         # The sequences become rows of `period`, which share the bias. Empty ones fill the last row.
         count = call.shape[0]
-        rows = (count + period - 1) // period
+        rows = ceil_div(count, period)
         query_bounds, key_bounds = (_repeat_last(own, rows * period - count) for own in (cu_seqlens_q, cu_seqlens_k))
         shape = [rows, period, *call.shape[1:]]
         call = call._replace(query_bounds=query_bounds, key_bounds=key_bounds, packed_shape=shape)
         if attn_mask is not None and attn_mask.shape[0] != 1:
             attn_mask = _repeat_last(attn_mask, rows * period - count).unflatten(0, (rows, period))
     options = Options(
-        bias=(attn_mask, attn_bias), causal=bool(causal), scale=_scale(softmax_scale), dropout=_rate(dropout_p)
+        bias=(attn_mask, attn_bias),
+        causal=bool(causal),
+        scale=_scale(softmax_scale),
+        dropout=checked_rate("dropout_p", dropout_p),
     )
     return run(call, options)[0].transpose(0, 1)
 
@@ -177,19 +188,13 @@ def _options(
         window=window,
         scale=_scale(scale),
         softcap=_cap(softcap),
-        dropout=_rate(dropout),
+        dropout=checked_rate("dropout_p", dropout),
         slopes=slopes,
     )
 
 
 def _scale(scale: float | None) -> float | None:
     return None if scale is None else as_number("softmax_scale", scale)
-
-
-def _rate(rate: float) -> float:
-    if not 0 <= (rate := as_number("dropout_p", rate)) < 1:
-        raise ValueError(f"dropout_p must be in [0, 1), but got {rate}")
-    return rate
 
 
 def _cap(softcap: float | None) -> float | None:

@@ -1,6 +1,6 @@
-"""Operators that are linear in each of their tensors, so that their derivatives are operators too."""
+"""Defining operators; and derivatives for those that are linear in each of their tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,8 @@ class _Settings:
     values: tuple[Any, ...]
 
 
-def define_operator(name: str, schema: str, compute: Function, fake: Function) -> Any:
-    _library.define(name + schema)
+def define_operator(name: str, schema: str, compute: Function, fake: Function, tags: Sequence[torch.Tag] = ()) -> Any:
+    _library.define(name + schema, tags=tuple(tags))
     _library.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pullback::{name}", fake, lib=_library)
     return getattr(torch.ops.pullback, name).default

@@ -93,9 +93,7 @@ def with_options(call: Call, options: Options) -> Call:
     softcap = None if options.softcap is None else as_number("softcap", options.softcap)
     if softcap is not None and not 1 / MAX_SCALE < softcap < MAX_SCALE:
         raise ValueError(f"softcap must be positive and finite in float32, or None, but got {softcap}")
-    dropout = as_number("dropout", options.dropout)
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be in [0, 1), but got {dropout}")
+    dropout = checked_rate("dropout", options.dropout)
     left, right = _band(options.causal, options.window)
     sinks = None if options.sinks is None else _checked_sinks(options.sinks, call.q)
 
@@ -105,20 +103,14 @@ def with_options(call: Call, options: Options) -> Call:
             key_masks.append(masks.unexpanded(tensors[0]))
         else:
             packed.append(masks.pack(tensors[0]) if len(tensors) == 1 else tensors)
-    return Call(
-        q=call.q,
-        k=call.k,
-        v=call.v,
+    return call._replace(
         sinks=sinks,
         slopes=options.slopes,
         seed=draw_seed(call.q.device) if dropout > 0 else None,
-        query_bounds=call.query_bounds,
-        key_bounds=call.key_bounds,
         biases=biases,
         key_masks=key_masks,
         bits=[own[0] for own in packed],
         cells=[own[1] for own in packed],
-        packed_shape=call.packed_shape,
         top_left=isinstance(options.causal, str),
         left=left,
         right=right,
@@ -127,6 +119,12 @@ def with_options(call: Call, options: Options) -> Call:
         dropout=dropout,
         deterministic=options.deterministic,
     )
+
+
+def checked_rate(name: str, rate: float) -> float:
+    if not 0 <= (rate := as_number(name, rate)) < 1:
+        raise ValueError(f"{name} must be in [0, 1), but got {rate}")
+    return rate
 
 
 def is_causal_bias(value: object) -> bool:

@@ -11,6 +11,7 @@ from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.sequences import with_bounds_on_device
 from pullback.runtime.device import interpreting, launching_on, runs_kernels
+from pullback.runtime.operators import define_operator
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
@@ -18,13 +19,9 @@ _CALL = (
     "bool top_left, SymInt? left, SymInt? right, float scale, float? softcap, float p, bool deterministic"
 )
 _SINGLES, _LISTS = 8, 4  # a call starts with this many tensors, and then lists of them
-_library = torch.library.Library("pullback", "FRAGMENT")
+_SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wanted"
 # The results take their strides from the inputs', so a compiler may not re-lay those.
-_library.define(f"attention_forward({_CALL}) -> (Tensor, Tensor)", tags=(torch.Tag.needs_exact_strides,))
-_library.define(
-    f"attention_backward(Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wanted, {_CALL}) -> Tensor[]",
-    tags=(torch.Tag.needs_exact_strides,),
-)
+_TAGS = (torch.Tag.needs_exact_strides,)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -77,10 +74,8 @@ def _flatten(gradients: Gradients) -> list[Tensor]:
     return [gradient for gradient in (*gradients[:4], *gradients.biases) if gradient is not None]
 
 
-_library.impl("attention_forward", _forward, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("pullback::attention_forward", _fake_forward, lib=_library)
-torch.library.register_fake("pullback::attention_backward", _fake_backward, lib=_library)
+define_operator("attention_forward", f"({_CALL}) -> (Tensor, Tensor)", _forward, _fake_forward, _TAGS)
+define_operator("attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", _backward, _fake_backward, _TAGS)
 
 
 def _refuse_second_derivative(ctx: Any, *cotangents: Any) -> None:
@@ -88,7 +83,7 @@ def _refuse_second_derivative(ctx: Any, *cotangents: Any) -> None:
 
 
 # Under create_graph=True this ties the gradients to a node that raises; without it they would pass for constants.
-torch.library.register_autograd("pullback::attention_backward", _refuse_second_derivative, lib=_library)
+torch.library.register_autograd("pullback::attention_backward", _refuse_second_derivative)
 
 
 class _Attention(torch.autograd.Function):

@@ -57,7 +57,7 @@ def unpack(bits: Tensor, keys: Tensor) -> Tensor:
 
 def _empty(mask: Tensor) -> tuple[Tensor, Tensor]:
     *batch, queries, keys = mask.shape
-    rows, columns = ((size + CELL - 1) // CELL for size in (queries, keys))
+    rows, columns = ceil_div(queries, CELL), ceil_div(keys, CELL)
     bits = mask.new_empty((*batch, columns, queries), dtype=torch.int32)
     return bits, mask.new_empty((*batch, rows, columns), dtype=torch.int8)
 

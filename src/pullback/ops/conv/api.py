@@ -76,13 +76,7 @@ def convolve(
                 f'padding as a string must be "valid", or "same" with stride 1, but got {padding!r} and stride {stride}'
             )
         spans = [windows.span(axis) for axis in range(rank)]
-        windows = Windows(
-            windows.taps,
-            windows.stride,
-            windows.dilation,
-            [(span - 1) // 2 for span in spans],
-            [span // 2 for span in spans],
-        )
+        windows = windows._replace(left=[(span - 1) // 2 for span in spans], right=[span // 2 for span in spans])
     shape = [image.shape[0], weight.shape[0], *windows.positions("input", image.shape[2:])]
     result = _run(RESPONSES, image, weight, bias, shape, _wants_channels_last(image, weight), windows, groups)
     return result if input.ndim == weight.ndim else result.squeeze(0)
@@ -142,7 +136,7 @@ def _run(
 
 
 def _wants_channels_last(data: Tensor, weight: Tensor) -> bool:
-    """As torch decides. It has no such format for one spatial axis."""
+    """torch has no such format for one spatial axis."""
     return data.ndim > 3 and (is_channels_last(data) or is_channels_last(weight))
 
 

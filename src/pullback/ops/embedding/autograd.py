@@ -10,20 +10,14 @@ from torch import Tensor
 from pullback.ops.embedding.bank import bank_of
 from pullback.ops.embedding.call import Batch, Pullback
 from pullback.ops.embedding.paths import path_for
+from pullback.runtime.operators import define_operator
 
 _BATCH = "Tensor ids, Tensor offsets, Tensor? weights, SymInt[] sizes"
 # Both do a little on the host at every call, which the graphs of torch.compile's "reduce-overhead" would skip.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
-_library = torch.library.Library("pullback", "FRAGMENT")
-_library.define(
-    f"embedding_forward(Tensor handle, Tensor[] tables, SymInt[] shape, ScalarType dtype, {_BATCH}) -> Tensor",
-    tags=_TAGS,
-)
+_FORWARD = f"(Tensor handle, Tensor[] tables, SymInt[] shape, ScalarType dtype, {_BATCH}) -> Tensor"
 # The handle stands for the tables and their states. Unless it is declared mutated, a compiler drops the update.
-_library.define(
-    f"embedding_backward(Tensor(a!) handle, Tensor gradient, bool updates, bool weights_wanted, {_BATCH}) -> Tensor",
-    tags=_TAGS,
-)
+_BACKWARD = f"(Tensor(a!) handle, Tensor gradient, bool updates, bool weights_wanted, {_BATCH}) -> Tensor"
 
 
 def empty_output(handle: Tensor, tables: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *_: Any) -> Tensor:
@@ -55,10 +49,8 @@ def _backward(handle: Tensor, gradient: Tensor, updates: bool, weights_wanted: b
     return dweights
 
 
-_library.impl("embedding_forward", _forward, "CompositeExplicitAutograd")
-_library.impl("embedding_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("pullback::embedding_forward", empty_output, lib=_library)
-torch.library.register_fake("pullback::embedding_backward", empty_weights_gradient, lib=_library)
+define_operator("embedding_forward", _FORWARD, _forward, empty_output, _TAGS)
+define_operator("embedding_backward", _BACKWARD, _backward, empty_weights_gradient, _TAGS)
 
 
 def _refuse_second_derivative() -> None:
