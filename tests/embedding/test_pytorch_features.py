@@ -1,6 +1,7 @@
 """Embedding tables under the rest of PyTorch."""
 
 import copy
+import gc
 import math
 from unittest import mock
 
@@ -162,6 +163,9 @@ def test_replicas_under_ddp_are_refused(tmp_path):
             assert plain(*batch).sum() == 4
             with pytest.raises(RuntimeError, match="drift apart"):
                 fused(*batch)
+        # A wrapper that outlives the group joins gloo's threads with the GIL held, and can deadlock.
+        del plain, fused
+        gc.collect()
     finally:
         torch.distributed.destroy_process_group()
 
