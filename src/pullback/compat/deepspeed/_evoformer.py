@@ -9,8 +9,6 @@ from pullback.ops.attention.arguments import check_term
 from pullback.ops.attention.call import Call
 from pullback.runtime.arguments import check_tensor
 
-__all__ = ["DS4Sci_EvoformerAttention"]
-
 
 def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
     """Attention over `[B, N, L, H, D]`.
