@@ -17,6 +17,7 @@ from pullback.coords import _autograd as coords_autograd
 from pullback.ops.attention import autograd
 from pullback.ops.conv import autograd as conv_autograd
 from pullback.ops.embedding import autograd as embedding_autograd
+from pullback.ops.sparse import autograd as sparse_autograd
 from pullback.runtime.device import has_triton
 
 HAS_GPU = torch.cuda.is_available()
@@ -133,5 +134,7 @@ def seeded_and_poisoned(monkeypatch):
         (conv_autograd, "empty_result"),
         (conv_autograd, "empty_folded"),
         (coords_autograd, "_empty"),
+        (sparse_autograd, "empty_like_compressed"),
+        (sparse_autograd, "empty_product"),
     ):
         monkeypatch.setattr(module, name, poisoned(getattr(module, name)))

@@ -1,5 +1,6 @@
 """Launches on meta tensors, for `compile_only.compile_for`."""
 
+import functools
 from unittest import mock
 
 import torch
@@ -14,6 +15,13 @@ from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.layout import empty_image
 from pullback.ops.embedding.api import output_shape
 from pullback.ops.embedding.call import Batch, Pullback
+from pullback.ops.sparse.call import Product, Softmax
+from pullback.ops.sparse.structure import held_weakly
+
+
+@functools.cache
+def _layout(length, block):
+    return pullback.BlockLayout.bigbird(length, block, num_global=1, num_random=1, heads=4)
 
 
 def attention(
@@ -26,6 +34,7 @@ def attention(
     kv_heads=4,
     packed=False,
     per_head=(),
+    block=None,
     **options,
 ):
     """`biases` and `masks` are names of shapes, and `per_head` may name sinks and slopes."""
@@ -48,13 +57,31 @@ def attention(
     options["bias"] = [empty(*shapes[name], dtype=torch.float32 if len(biases) > 1 else dtype) for name in biases]
     options["mask"] = [empty(*shapes[name], dtype=torch.bool) for name in masks]
     options |= {name: empty(4) if name == "sinks" else empty(4, 1, 1) for name in per_head}
-    call = with_options(call, Options(**options))
+    layout = block and _layout(length, block)
+    call = with_options(call, Options(**options, layout=layout))
+    call = call._replace(layout=layout and held_weakly(call.layout))
     pair_masks = [mask for mask in options["mask"] if mask.shape[-2] > 1]
     for mask, bits, cells in zip(pair_masks, call.bits, call.cells, strict=True):
         masks_kernel.pack(mask, bits, cells)
     outputs = empty_outputs(call)
     forward(call, outputs)
     backward(call, outputs, Cotangents(outputs.out, None), empty_gradients(call, [True] * (1 + len(biases))))
+
+
+def sparse(block, width=64, length=8192, dtype=torch.bfloat16, with_terms=False):
+    """Softmax and its backward, and the three products."""
+    from pullback.ops.sparse import matmul, softmax
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    layout = _layout(length, block)
+    x, dense, held = empty(2, layout.count, block, block), empty(2, 4, length, width), held_weakly(layout._handle)
+    terms = [empty(1, 4, length, length)], [x], [empty(2, 1, 1, length, dtype=torch.bool)]
+    softmax.forward(Softmax(x, *(terms if with_terms else [()] * 3), 1.0, with_terms), x, held)
+    softmax.backward(x, x, x, x.float() if with_terms else None, 1.0, held)
+    for made in range(3):
+        matmul.multiply(Product(x, dense, dense.mT.contiguous().mT if with_terms else dense, made), held)
 
 
 def embedding(

@@ -28,8 +28,31 @@ def as_tuple(terms):
     return () if terms is None else terms if isinstance(terms, tuple) else (terms,)
 
 
+def mask_of(layout, device):
+    return layout.blocks.to(device).repeat_interleave(layout.block_size, 1).repeat_interleave(layout.block_size, 2)
+
+
+def random_layout(heads, rows, columns, block, density=0.3):
+    """With a global row and column, and an empty one of each where there is room."""
+    blocks = torch.rand(heads, rows, columns) < density
+    blocks[:, 1 % rows] = blocks[:, :, 1 % columns] = True
+    blocks[:, 3:4] = blocks[:, :, 2:3] = False
+    return pullback.BlockLayout(blocks, block)
+
+
 def formula(
-    q, k, v, bias=None, mask=None, causal=False, window=None, scale=None, softcap=None, sinks=None, factors=None
+    q,
+    k,
+    v,
+    bias=None,
+    mask=None,
+    causal=False,
+    window=None,
+    scale=None,
+    softcap=None,
+    sinks=None,
+    factors=None,
+    layout=None,
 ):
     """The output and the log-sum-exp, computed in q's dtype."""
     heads, queries, keys = q.shape[-3], q.shape[-2], k.shape[-2]
@@ -45,6 +68,8 @@ def formula(
     kept = scores != -math.inf
     for term in as_tuple(mask):
         kept = kept & per_head(term)
+    if layout is not None:
+        kept = kept & mask_of(layout, q.device)[:, :queries, :keys]
     diagonal, (left, right) = 0 if causal == "top-left" else keys - queries, window or (None, None)
     if causal:
         kept = kept.tril(diagonal)

@@ -3,9 +3,12 @@
 from pullback import compat, coords, functional, nn, optim
 from pullback.ops.attention.api import attention, attention_varlen, prepare_mask
 from pullback.ops.conv.api import conv_backward_data
+from pullback.ops.sparse.api import sparse_matmul, sparse_softmax
+from pullback.ops.sparse.layout import BlockLayout
 
 __version__ = "0.1.0"
 __all__ = [
+    "BlockLayout",
     "attention",
     "attention_varlen",
     "compat",
@@ -15,4 +18,6 @@ __all__ = [
     "nn",
     "optim",
     "prepare_mask",
+    "sparse_matmul",
+    "sparse_softmax",
 ]

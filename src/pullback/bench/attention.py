@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pullback
-from pullback.bench.case import OURS, Case, Contender, check_close
+from pullback.bench.case import OURS, TOLERANCE, Case, Contender, check_close
+from pullback.bench.sparse import Pattern, layout_of, rule_of
 from pullback.ops.attention.arguments import Masks
 
-TOLERANCE = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 REFERENCE_SCORES = 2**26
 
 
@@ -29,6 +29,7 @@ class Inputs(NamedTuple):
     causal: bool
     window: int | None
     dout: Tensor | None  # None if there is no backward
+    layout: pullback.BlockLayout | None
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -39,9 +40,13 @@ class Inputs(NamedTuple):
         return None if self.window is None else (self.window - 1, 0)
 
     def band(self) -> Tensor | None:
-        if not self.causal:
+        """What causality, the window and the layout keep."""
+        if not self.causal and self.layout is None:
             return None
-        kept = torch.ones(self.q.shape[-2], self.k.shape[-2], dtype=torch.bool, device=self.q.device).tril_()
+        kept = torch.ones(self.q.shape[-2], self.k.shape[-2], dtype=torch.bool, device=self.q.device)
+        if self.layout is not None:
+            kept = self.layout.to_dense(self.layout.compress(kept[None, None]))[0, 0]
+        kept = kept.tril_() if self.causal else kept
         return kept if self.window is None else kept.triu_(1 - self.window)
 
     def per_query_head(self, term: Tensor) -> Tensor:
@@ -62,6 +67,7 @@ class Attention:
     causal: bool = False
     window: int | None = None  # the keys that a causal query keeps, its own included
     decodes: bool = False  # one query and no backward; the bias is [B, H, 1, L]
+    pattern: Pattern | None = None
     with_flex: bool = True
 
     def inputs(self, device: torch.device) -> Inputs:
@@ -88,7 +94,8 @@ class Attention:
             draw((batch, *sizes, size))
             for sizes in ((heads, queries), (kv_heads, length), (kv_heads, length), (heads, queries))
         )
-        x = Inputs(q, k, v, bias, mask, self.causal, self.window, None if self.decodes else dout)
+        layout = None if self.pattern is None else layout_of(self.pattern, length)
+        x = Inputs(q, k, v, bias, mask, self.causal, self.window, None if self.decodes else dout, layout)
         for leaf in x.leaves:
             leaf.requires_grad_()
         return x
@@ -105,7 +112,7 @@ class Attention:
             contenders.append(_contender(f"{OURS}, all keys", lambda: _ours(x, None), x, _expected(whole), False))
         contenders.append(_contender("SDPA", _sdpa(x), x, expected))
         if self.with_flex:
-            contenders.append(_contender("FlexAttention", _flex(x, self.documents), x, expected))
+            contenders.append(_contender("FlexAttention", _flex(x, self.documents, self.pattern), x, expected))
         if self.with_flex and x.bias is not None:
             bare = x._replace(bias=None, mask=None)
             contenders.append(_contender("cuDNN, no bias", _cudnn(bare), bare, _expected(bare), is_peer=False))
@@ -161,12 +168,12 @@ def _expected(x: Inputs) -> list[Tensor]:
 
 
 def _ours(x: Inputs, mask: Masks) -> Tensor:
-    return pullback.attention(x.q, x.k, x.v, bias=x.bias, mask=mask, causal=x.causal, window=x.sides)
+    return pullback.attention(x.q, x.k, x.v, bias=x.bias, mask=mask, causal=x.causal, window=x.sides, layout=x.layout)
 
 
 def _sdpa(x: Inputs) -> Callable[[], Tensor]:
     """It takes one term, or `is_causal`. A band that it needs as a mask is built beforehand."""
-    is_causal = x.causal and x.bias is None and x.mask is None and x.window is None
+    is_causal = x.causal and x.bias is None and x.mask is None and x.window is None and x.layout is None
     band, grouped = None if is_causal else x.band(), x.k.shape[1] != x.q.shape[1]
 
     def attend() -> Tensor:
@@ -185,7 +192,7 @@ def _cudnn(x: Inputs) -> Callable[[], Tensor]:
     return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_sdpa(x))
 
 
-def _flex(x: Inputs, documents: Sequence[Sequence[int]]) -> Callable[[], Tensor]:
+def _flex(x: Inputs, documents: Sequence[Sequence[int]], pattern: Pattern | None) -> Callable[[], Tensor]:
     """Max-autotuned, with its block mask built beforehand."""
     from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
@@ -202,10 +209,12 @@ def _flex(x: Inputs, documents: Sequence[Sequence[int]]) -> Callable[[], Tensor]
         rules.append(lambda b, h, query, key: key <= query)
     if window is not None:
         rules.append(lambda b, h, query, key: query - key < window)
+    if pattern is not None:
+        rules.append(rule_of(pattern, keys, x.q.device))
     sizes = batch, heads if by_head else None, queries, keys
     # Uncompiled, it would hold every head's mask at once.
     build = torch.compile(create_block_mask) if by_head else create_block_mask
-    blocks = build(and_masks(*rules), *sizes, x.q.device) if rules else None
+    blocks = build(and_masks(*rules), *sizes, x.q.device, BLOCK_SIZE=64 if pattern else 128) if rules else None
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         is_by_key = bias is not None and bias.shape[2] == 1

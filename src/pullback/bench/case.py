@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 OURS = "pullback"
+TOLERANCE = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from pullback.bench.timing import device_ms
 from pullback.bench.workloads import FULL
 from pullback.ops.attention.arguments import Options, with_options
 from pullback.ops.attention.axes import axes_of
+from pullback.ops.attention.autograd import for_kernels
 from pullback.ops.attention.backward import backward
 from pullback.ops.attention.call import Call, Cotangents, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.forward import forward
@@ -68,17 +69,18 @@ def candidates(kernel: Kernel, shipped: Plan, traits: Traits, gpu: Gpu) -> Itera
 
 
 @functools.lru_cache(maxsize=1)
-def _load(shape: str) -> tuple[Call, Outputs, Cotangents]:
+def _load(shape: str) -> tuple[Call, Outputs, Cotangents, object]:
+    """The last is the layout, which the call holds weakly."""
     x = SHAPES[shape].inputs(torch.device("cuda"))
-    options = Options(None if x.bias is None else x.bias.detach(), x.mask, x.causal, x.sides)
-    call = with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options)
+    options = Options(None if x.bias is None else x.bias.detach(), x.mask, x.causal, x.sides, layout=x.layout)
+    call = for_kernels(with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options))
     outputs = empty_outputs(call)
     forward(call, outputs)
-    return call, outputs, Cotangents(outputs.out if x.dout is None else x.dout, None)
+    return call, outputs, Cotangents(outputs.out if x.dout is None else x.dout, None), x.layout
 
 
 def _launch(trial: Trial, plan: Plan | None) -> list[Tensor]:
-    call, saved, cotangents = _load(trial.shape)
+    call, saved, cotangents, _ = _load(trial.shape)
     if trial.kernel == "forward":
         outputs = empty_outputs(call)
         forward(call, outputs, plan)

@@ -1,6 +1,7 @@
 """The workloads, as data. They are samples: no kernel knows of them."""
 
 import dataclasses
+from typing import get_args
 
 import torch
 
@@ -9,6 +10,7 @@ from pullback.bench.case import Workload
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.convnext import ConvNextStep
 from pullback.bench.embedding import Embedding
+from pullback.bench.sparse import Operation, Pattern, Sparse
 from pullback.bench.t5 import T5Step
 
 # MLPerf's DLRM-DCNv2, with its tables capped at ten million rows; and the Criteo Kaggle data set.
@@ -19,6 +21,11 @@ KAGGLE_ROWS = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683
 KAGGLE_ROWS += [10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
 DOCUMENT_CUTS = [(700, 1900, 2300, 4500, 5100, 7000), (1500, 1800, 3900, 4200, 6100, 7700)]
 
+SPARSE = [
+    Sparse(f"{pattern}-{operation}", operation, pattern, (4, heads, 4096, 64))
+    for pattern, heads in zip(get_args(Pattern), (12, 16), strict=True)
+    for operation in get_args(Operation)
+]
 DEPTHWISE = [
     Layer("convnext-dw7", (128, 96, 56, 56), 96, 7, groups=96),
     Layer("replk-dw31", (64, 128, 56, 56), 128, 31, groups=128),
@@ -81,6 +88,9 @@ FULL = _by_name(
     Attention("top-keys", (1, 16, 16384, 128), kv_heads=4, bias="key", top_keys=2048),
     Attention("window", (1, 16, 16384, 128), causal=True, window=1024),
     Attention("decode", (8, 32, 32768, 128), kv_heads=8, bias="key", decodes=True),
+    Attention("bigbird-64", (4, 12, 4096, 64), pattern="bigbird-64"),
+    Attention("fixed-16", (4, 16, 4096, 64), pattern="fixed-16", causal=True),
+    *SPARSE,
     T5Step("t5-base"),
     T5Step("t5-base-graph", graphed=True),
     Embedding("uniform", [10**5] * 32, [128] * 32, [20] * 32, 512, recorded=(0.066, 0.373)),
@@ -117,6 +127,9 @@ QUICK = _by_name(
     Attention("attention-shared-bias", (16, 4, 128, 32), bias="shared", key_mask=True, with_flex=False),
     Attention("attention-causal", (2, 4, 512, 64), causal=True, with_flex=False),
     Attention("attention-documents", (1, 4, 512, 64), documents=[(100, 300)], with_flex=False),
+    Attention("attention-layout", (1, 4, 1024, 64), pattern="fixed-16", causal=True, with_flex=False),
+    Sparse("sparse-softmax", "softmax", "fixed-16", (1, 4, 1024, 64)),
+    Sparse("sparse-matmul", "dsd", "fixed-16", (1, 4, 1024, 64)),
     Embedding("embedding-skewed", [10**4] * 4, [16, 32, 64, 128], [20, 10, 5, 1], 1024, 1.05, weighted=True),
     Layer("conv-strided", (8, 32, 32, 32), 64, 3, 2, channels_last=True),
     Layer("conv-depthwise", (8, 32, 32, 32), 32, 7, groups=32),

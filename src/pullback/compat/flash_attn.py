@@ -9,7 +9,6 @@ from torch import Tensor
 from pullback.ops.attention.api import run
 from pullback.ops.attention.arguments import (
     Options,
-    check_bool,
     check_term,
     checked_qkv,
     checked_rate,
@@ -18,6 +17,7 @@ from pullback.ops.attention.arguments import (
 from pullback.ops.attention.call import Call
 from pullback.runtime.arguments import as_integer, as_number, check_float_dtype, check_tensor
 from pullback.runtime.sizes import ceil_div
+from pullback.runtime.terms import check_bool
 
 __all__ = ["flash_attn_func", "flash_attn_unpadded_func", "flash_attn_varlen_func", "flash_dmattn_func"]
 

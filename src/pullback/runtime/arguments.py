@@ -44,6 +44,11 @@ def check_float_dtype(name: str, dtype: object) -> None:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {dtype}")
 
 
+def check_same_device(name: str, device: torch.device, other_name: str, other: Tensor) -> None:
+    if device != other.device:
+        raise ValueError(f"{name} must be on {other_name}'s device, {other.device}, but is on {device}")
+
+
 def autocast(name: str, tensor: Tensor) -> Tensor:
     check_tensor(name, tensor)
     device = tensor.device.type

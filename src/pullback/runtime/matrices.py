@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 # A stride of 0 that is known at compile time, and so costs no instruction.
 BROADCAST = tl.constexpr(0)
@@ -23,6 +24,14 @@ class Matrices(NamedTuple):
     column: Stride
     # Triton 3.6 loses the constants in a nested tuple, such as `batch`, unless the tuple around it ends in one.
     itemsize: tl.constexpr
+
+
+def matrices_of(tensor: Tensor) -> Matrices:
+    """With its leading axes as the batch, in their order. An axis of size 1 broadcasts."""
+    itemsize = tensor.element_size()
+    *batch, row, column = (step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    in_bytes = tuple(stride * itemsize or BROADCAST for stride in batch)
+    return Matrices(tensor, in_bytes, row * itemsize, column, tl.constexpr(itemsize))
 
 
 @triton.jit
@@ -54,7 +63,7 @@ def start_of_row(matrices: Matrices, index: tl.tuple, row: tl.tensor) -> tl.tens
 
 @triton.jit
 def rows_from(row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """A tile's rows. Here and below, `row` is the first of them, or a vector of them all."""
+    """A tile's rows. Here and below, `row` is the first of them, or a vector of them all; and so is `column`."""
     if len(tl.cast(row, tl.int32).shape) == 0:
         return row + tl.arange(0, ROWS)
     else:
@@ -66,7 +75,12 @@ def tile_pointers(
     matrices: Matrices, index: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """Pointers to a tile. A broadcast axis has size 1. If `row` is a vector, the index's entries may be too."""
-    corner = start_of_row(matrices, index, row) + offset_of((column,), (matrices.column,))
+    corner = start_of_row(matrices, index, row)
+    if len(tl.cast(column, tl.int32).shape) == 0:
+        corner += offset_of((column,), (matrices.column,))
+        columns = tl.arange(0, COLUMNS)
+    else:
+        columns = column
     if len(corner.shape) > 0:
         corner = corner[:, None]
     # The steps within the tile do not depend on its corner, so a loop computes them once.
@@ -74,7 +88,7 @@ def tile_pointers(
     if matrices.row is not BROADCAST and len(tl.cast(row, tl.int32).shape) == 0:
         steps += tl.arange(0, ROWS).to(tl.int64)[:, None] * (matrices.row // matrices.itemsize)
     if matrices.column is not BROADCAST:
-        steps += tl.arange(0, COLUMNS).to(tl.int64)[None, :] * matrices.column
+        steps += columns.to(tl.int64)[None, :] * matrices.column
     return corner + steps
 
 
@@ -88,7 +102,9 @@ def tile_inside(
         inside &= (row < shape[0])[:, None]
     elif matrices.row is not BROADCAST:
         inside &= (tl.arange(0, ROWS) < shape[0] - row)[:, None]
-    if matrices.column is not BROADCAST:
+    if len(tl.cast(column, tl.int32).shape) > 0:
+        inside &= (column < shape[1])[None, :]
+    elif matrices.column is not BROADCAST:
         inside &= (tl.arange(0, COLUMNS) < shape[1] - column)[None, :]
     return inside
 
@@ -121,3 +137,11 @@ def store_tile(
 def row_pointers(matrices: Matrices, index: tl.tuple, row: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Pointers to one or a vector of columns, of one row."""
     return start_of_row(matrices, index, row) + tl.cast(columns, tl.int64) * matrices.column
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if b.dtype == tl.float32 and not TF32:
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)

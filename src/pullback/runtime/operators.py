@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from pullback.runtime.device import interpreting
+
 _library = torch.library.Library("pullback", "FRAGMENT")
 
 Function = Callable[..., Any]
@@ -25,6 +27,26 @@ def define_operator(name: str, schema: str, compute: Function, fake: Function, t
     _library.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pullback::{name}", fake, lib=_library)
     return getattr(torch.ops.pullback, name).default
+
+
+def refuse_derivative(backward: Any, message: str) -> None:
+    """Under create_graph=True this ties gradients to a node that raises; without it they would pass for constants."""
+
+    def refuse(ctx: Any, *cotangents: Any) -> None:
+        raise NotImplementedError(message)
+
+    torch.library.register_autograd(backward, refuse, lib=_library)
+
+
+def widened(tensor: Any) -> Any:
+    """The interpreter's bf16 arithmetic is wrong in silence, so it gets the same values in fp32."""
+    widens = tensor is not None and tensor.is_cpu and tensor.dtype == torch.bfloat16 and interpreting()
+    return tensor.float() if widens else tensor
+
+
+def separate(tensors: list[Any]) -> list[Any]:
+    """Given one tensor twice, Dynamo drops one of its gradients in silence (torch 2.11) or refuses the function."""
+    return [None if x is None else x.view_as(x) for x in tensors] if torch.compiler.is_compiling() else tensors
 
 
 def differentiable(

@@ -8,7 +8,7 @@ buffers to allocate and the steps to take. Running the script puts the real tens
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Concatenate, ParamSpec, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -19,13 +19,14 @@ SCRIPTS_KEPT = 512  # for each launcher
 _PLAIN = {int, float, bool, type(None)}
 
 Arguments = ParamSpec("Arguments")
+Tables = TypeVar("Tables", bound=tuple[Any, ...])
 Fill = Callable[[Sequence[Tensor]], Any]
 
 
 class Script:
     def __init__(self) -> None:
         self._stand_ins: list[Tensor] = []
-        self._buffers: list[Callable[..., Tensor]] = []
+        self._sources: list[Callable[[torch.device], Sequence[Tensor]]] = []
         self._steps: list[tuple[Callable[..., object], Fill]] = []
 
     def buffer(
@@ -34,9 +35,16 @@ class Script:
         """Scratch memory for one run. `order` lists its axes from the slowest in memory to the fastest."""
         order = range(len(shape)) if order is None else order
         allocate = functools.partial(torch.empty_permuted, tuple(shape), tuple(order), dtype=dtype)
-        self._buffers.append((lambda device: allocate(device=device).zero_()) if zeroed else allocate)
+        self._sources.append(lambda device: (allocate(device=device).zero_() if zeroed else allocate(device=device),))
         self._stand_ins.append(allocate(device="meta"))
         return self._stand_ins[-1]
+
+    def tables(self, sample: Tables, fetch: Callable[[torch.device], Tables]) -> Tables:
+        """Constants that each run fetches for its device: a named tuple like `sample`."""
+        places = [place for place, field in enumerate(sample) if isinstance(field, Tensor)]
+        self._sources.append(lambda device: [*map(fetch(device).__getitem__, places)])
+        stand_ins: Tables = self._stand_in(_layout_of(sample, []))
+        return stand_ins
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         """A step in PyTorch. Its tensors, in tuples or not, are the launcher's arguments or buffers, never views."""
@@ -82,7 +90,8 @@ class Script:
         return self._stand_ins[-1]
 
     def _run(self, tensors: list[Tensor], device: torch.device) -> None:
-        tensors += [allocate(device=device) for allocate in self._buffers]
+        for source in self._sources:
+            tensors += source(device)
         for step, fill in self._steps:
             step(*fill(tensors))
 

@@ -25,7 +25,7 @@ def is_capturing(device: torch.device) -> bool:
 
 def refuse_first_use_in_capture(device: torch.device) -> None:
     if is_capturing(device):
-        raise RuntimeError("this call must run once, with the same tables and batch sizes, before a graph captures it")
+        raise RuntimeError("this call must run once, with the same arguments and shapes, before a graph captures it")
 
 
 def upload(values: Sequence[Any], device: torch.device) -> Tensor:

@@ -14,7 +14,6 @@ from pullback.ops.attention.arguments import (
     Masks,
     Options,
     Window,
-    check_bool,
     checked_qkv,
     checked_sequences,
     with_options,
@@ -22,7 +21,9 @@ from pullback.ops.attention.arguments import (
 from pullback.ops.attention.autograd import attend
 from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.masks import PreparedMask
+from pullback.ops.sparse.layout import BlockLayout
 from pullback.runtime.arguments import as_flag
+from pullback.runtime.terms import check_bool
 
 
 class _Keywords(TypedDict, total=False):
@@ -30,6 +31,7 @@ class _Keywords(TypedDict, total=False):
     mask: Masks
     causal: Causal
     window: Window
+    layout: BlockLayout | None
     scale: float | None
     softcap: float | None
     dropout: float
@@ -57,6 +59,7 @@ def attention(
     mask: Masks = None,
     causal: Causal = False,
     window: Window = None,
+    layout: BlockLayout | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -76,6 +79,7 @@ def attention(
         causal: `True` aligns the last query with the last key; `"top-left"` the first with the first, as torch does.
         window: `(left, right)`: keep that many keys on each side of the one that a query is aligned with. `None` is no
             bound.
+        layout: Only its blocks are attended. It has H heads or 1, and its last blocks may reach past Lq and Lk.
         scale: By default `1 / sqrt(D)`.
         softcap: Scaled scores become `softcap * tanh(score / softcap)`, before the bias.
         dropout: The chance of dropping each weight, in [0, 1). It is seeded from torch's generator.
@@ -85,7 +89,7 @@ def attention(
     Returns:
         `[..., H, Lq, Dv]`, or that and the log-sum-exp. A row with no key gives zeros.
     """
-    options = Options(bias, mask, causal, window, scale, softcap, dropout, sinks)
+    options = Options(bias, mask, causal, window, scale, softcap, dropout, sinks, layout)
     out, lse = run(checked_qkv(q, k, v), options, return_lse)
     return out if lse is None else (out, lse)
 
@@ -133,6 +137,7 @@ def attention_varlen(
     mask: Masks = None,
     causal: Causal = False,
     window: Window = None,
+    layout: BlockLayout | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -157,7 +162,7 @@ def attention_varlen(
         zeros, and get zero gradients.
     """
     call = checked_sequences(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    out, lse = run(call, Options(bias, mask, causal, window, scale, softcap, dropout, sinks), return_lse)
+    out, lse = run(call, Options(bias, mask, causal, window, scale, softcap, dropout, sinks, layout), return_lse)
     return out.transpose(0, 1) if lse is None else (out.transpose(0, 1), lse.T)
 
 

@@ -11,12 +11,14 @@ from torch import Tensor
 from pullback.ops.attention import masks
 from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.masks import PreparedMask
-from pullback.runtime.arguments import FLOAT_DTYPES, as_integer, as_number, autocast, check_float_dtype, check_tensor
+from pullback.ops.sparse.arguments import describe
+from pullback.ops.sparse.layout import BlockLayout, check_layout
+from pullback.runtime.arguments import as_integer, as_number, autocast, check_float_dtype, check_tensor
 from pullback.runtime.random import draw_seed
+from pullback.runtime.sizes import round_up
+from pullback.runtime.terms import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
 
 MAX_HEAD_SIZE = 256
-MAX_TERMS = 3
-MAX_SCALE = 3.4e38
 # Kernels count positions in 32 bits, and a tile may reach past the end.
 MAX_LENGTH = 2**30
 
@@ -37,6 +39,7 @@ class Options(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0
     sinks: Tensor | None = None
+    layout: BlockLayout | None = None
     slopes: Tensor | None = None  # as in a Call
     deterministic: bool = False
 
@@ -85,11 +88,9 @@ def checked_sequences(
 
 
 def with_options(call: Call, options: Options) -> Call:
-    biases = [_checked_bias(name, bias, call) for name, bias in _named("bias", options.bias)]
-    given_masks = [_checked_mask(name, mask, call) for name, mask in _named("mask", options.mask)]
-    scale = 1 / math.sqrt(call.q.shape[-1]) if options.scale is None else as_number("scale", options.scale)
-    if not -MAX_SCALE < scale < MAX_SCALE:
-        raise ValueError(f"scale must be finite in float32, but got {scale}")
+    biases = [_checked_bias(name, bias, call) for name, bias in named_terms("bias", options.bias)]
+    given_masks = [_checked_mask(name, mask, call) for name, mask in named_terms("mask", options.mask)]
+    scale = 1 / math.sqrt(call.q.shape[-1]) if options.scale is None else checked_scale(options.scale)
     softcap = None if options.softcap is None else as_number("softcap", options.softcap)
     if softcap is not None and not 1 / MAX_SCALE < softcap < MAX_SCALE:
         raise ValueError(f"softcap must be positive and finite in float32, or None, but got {softcap}")
@@ -107,6 +108,7 @@ def with_options(call: Call, options: Options) -> Call:
         sinks=sinks,
         slopes=options.slopes,
         seed=draw_seed(call.q.device) if dropout > 0 else None,
+        layout=None if options.layout is None else _checked_layout(options.layout, call),
         biases=biases,
         key_masks=key_masks,
         bits=[own[0] for own in packed],
@@ -127,15 +129,8 @@ def checked_rate(name: str, rate: float) -> float:
     return rate
 
 
-def is_causal_bias(value: object) -> bool:
-    """torch's CausalBias passes for a float tensor, but holds no values. Importing its class would take seconds."""
-    return type(value).__name__ == "CausalBias"
-
-
 def check_term(name: str, term: Tensor | PreparedMask, call: Call) -> None:
     """Check the device and the shape of a bias or mask."""
-    if is_causal_bias(term):
-        raise TypeError(f"{name} must hold values, but got a CausalBias. Pass causal instead")
     _check_device(name, term.device, call.q)
     shape, scores, kv_heads = term.shape, call.shape, call.k.shape[-3]
     if len(shape) > len(scores) or not all(
@@ -144,15 +139,6 @@ def check_term(name: str, term: Tensor | PreparedMask, call: Call) -> None:
     ):
         grouped = f" (or with {kv_heads} heads)" if kv_heads != scores[-3] else ""
         raise ValueError(f"{name} must broadcast to the scores' shape {list(scores)}{grouped}, but got {list(shape)}")
-
-
-def check_bool(name: str, mask: Tensor) -> None:
-    check_tensor(name, mask)
-    if mask.dtype != torch.bool:
-        raise TypeError(
-            f"{name} must be a bool tensor (True keeps), but got {mask.dtype}. "
-            "Pass an additive mask as bias, or a mask of 0 and 1 as mask.bool()"
-        )
 
 
 def _alike(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -194,22 +180,8 @@ def _length(name: str, value: object) -> int:
     return length
 
 
-def _named(kind: str, given: Masks) -> list[tuple[str, Tensor | PreparedMask]]:
-    if not isinstance(given, (tuple, list)):
-        return [] if given is None else [(kind, given)]  # type: ignore[list-item]
-    named = [(f"{kind}[{place}]", term) for place, term in enumerate(given) if term is not None]
-    if len(named) > MAX_TERMS:
-        raise ValueError(f"{kind} takes at most {MAX_TERMS} tensors, but got {len(named)}")
-    return named
-
-
-def _checked_bias(name: str, bias: Tensor | PreparedMask, call: Call) -> Tensor:
-    check_tensor(name, bias)
-    assert isinstance(bias, Tensor)
-    if bias.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"{name} must be float16, bfloat16, float32 or float64, but got {bias.dtype}. Pass a bool tensor as mask"
-        )
+def _checked_bias(name: str, bias: Tensor, call: Call) -> Tensor:
+    check_bias(name, bias)
     check_term(name, bias, call)
     return bias
 
@@ -225,6 +197,18 @@ def _checked_mask(name: str, mask: Tensor | PreparedMask, call: Call) -> tuple[T
 def _is_key_only(mask: Tensor, call: Call) -> bool:
     """Whether a key that it hides is hidden from all its readers."""
     return not varies(mask, -2) and (not varies(mask, -3) or mask.shape[-3] == call.k.shape[-3])
+
+
+def _checked_layout(layout: BlockLayout, call: Call) -> Tensor:
+    check_layout(layout)
+    (heads, rows, columns), block, shape = layout.shape, layout.block_size, call.shape
+    if heads != 1 and heads != shape[-3]:
+        raise ValueError(f"layout must have 1 head or q's {shape[-3]}, but got {describe(layout)}, with {heads}")
+    if round_up(shape[-2], block) != rows or round_up(shape[-1], block) != columns:
+        raise ValueError(
+            f"layout must cover the scores' shape {list(shape)} with no block to spare, but got {describe(layout)}"
+        )
+    return layout._handle
 
 
 def _checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:

@@ -10,18 +10,25 @@ from torch import Tensor
 from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.sequences import with_bounds_on_device
-from pullback.runtime.device import interpreting, launching_on, runs_kernels
-from pullback.runtime.operators import define_operator
+from pullback.ops.sparse.structure import held_weakly
+from pullback.runtime.device import launching_on, runs_kernels
+from pullback.runtime.operators import define_operator, refuse_derivative, separate, widened
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
-    "Tensor? key_bounds, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, SymInt[] packed_shape, "
-    "bool top_left, SymInt? left, SymInt? right, float scale, float? softcap, float p, bool deterministic"
+    "Tensor? key_bounds, Tensor? layout, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, "
+    "SymInt[] packed_shape, bool top_left, SymInt? left, SymInt? right, float scale, float? softcap, float p, "
+    "bool deterministic"
 )
-_SINGLES, _LISTS = 8, 4  # a call starts with this many tensors, and then lists of them
+_SINGLES, _LISTS = 9, 4  # a call starts with this many tensors, and then lists of them
 _SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wanted"
 # The results take their strides from the inputs', so a compiler may not re-lay those.
 _TAGS = (torch.Tag.needs_exact_strides,)
+
+
+def for_kernels(call: Call) -> Call:
+    call = with_bounds_on_device(call)
+    return call if call.layout is None else call._replace(layout=held_weakly(call.layout))
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -35,7 +42,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         from pullback.ops.attention.forward import forward
 
         with launching_on(call.q.device):
-            forward(with_bounds_on_device(call), outputs)
+            forward(for_kernels(call), outputs)
     else:
         reference.forward(call, outputs)
     return outputs
@@ -53,7 +60,7 @@ def _backward(
         from pullback.ops.attention.backward import backward
 
         with launching_on(call.q.device):
-            backward(with_bounds_on_device(call), Outputs(out, statistics), Cotangents(dout, dlse), gradients)
+            backward(for_kernels(call), Outputs(out, statistics), Cotangents(dout, dlse), gradients)
     else:
         reference.backward(call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
     return _flatten(gradients)
@@ -75,15 +82,10 @@ def _flatten(gradients: Gradients) -> list[Tensor]:
 
 
 define_operator("attention_forward", f"({_CALL}) -> (Tensor, Tensor)", _forward, _fake_forward, _TAGS)
-define_operator("attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", _backward, _fake_backward, _TAGS)
-
-
-def _refuse_second_derivative(ctx: Any, *cotangents: Any) -> None:
-    raise NotImplementedError("pullback.attention has no second derivative")
-
-
-# Under create_graph=True this ties the gradients to a node that raises; without it they would pass for constants.
-torch.library.register_autograd("pullback::attention_backward", _refuse_second_derivative)
+refuse_derivative(
+    define_operator("attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", _backward, _fake_backward, _TAGS),
+    "pullback.attention has no second derivative",
+)
 
 
 class _Attention(torch.autograd.Function):
@@ -124,12 +126,6 @@ def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     fields: list[Any] = list(call)
     lists, options = fields[_SINGLES : _SINGLES + _LISTS], tuple(fields[_SINGLES + _LISTS :])
     tensors = fields[:_SINGLES] + [tensor for own in lists for tensor in own]
-    # The interpreter's bf16 arithmetic is wrong in silence, so it gets the same values in fp32.
-    widen = interpreting() and call.q.is_cpu
-    if widen:
-        tensors = [x.float() if x is not None and x.dtype == torch.bfloat16 else x for x in tensors]
-    if torch.compiler.is_compiling():
-        # Given one tensor twice, Dynamo drops one of its gradients in silence (torch 2.11) or refuses the call.
-        tensors = [None if x is None else x.view_as(x) for x in tensors]
+    tensors = separate([widened(x) for x in tensors] if call.q.is_cpu else tensors)
     out, lse = _Attention.apply(options, tuple([len(own) for own in lists]), return_lse, *tensors)
-    return out.to(call.q.dtype) if widen else out, lse
+    return out if out.dtype == call.q.dtype else out.to(call.q.dtype), lse

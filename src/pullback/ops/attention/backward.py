@@ -23,13 +23,13 @@ from pullback.ops.attention.backward_queries import PairGradients, Saved, querie
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads
 from pullback.ops.attention.compaction import compacted
 from pullback.ops.attention.fragments import stage, unstage, zero_sums
+from pullback.ops.attention.layouts import add_parts, empty_parts, walk_layout
 from pullback.ops.attention.problem import Problem, Setup, set_up
 from pullback.ops.attention.row_terms import empty_row_terms
 from pullback.ops.attention.tile_lists import list_tiles
 from pullback.ops.attention.tiles import Plan
 from pullback.runtime.matrices import Matrices
 from pullback.runtime.script import Script, scripted
-from pullback.runtime.sizes import ceil_div
 
 
 class BiasGradients(NamedTuple):
@@ -84,24 +84,29 @@ def _by_queries(
     problem: Problem, saved: Saved, row_terms: Matrices, gradients: Gradients, dbiases: BiasGradients, setup: Setup
 ) -> None:
     script, call, axes, tiles = setup.script, setup.call, setup.axes, setup.plan.queries
-    if call.has_band or call.bits or call.is_packed:
+    if call.has_band or call.bits or call.is_packed or setup.traits.block:
         for dbias in dbiases.stored:
             script.call(Tensor.zero_, dbias)  # some tiles are never visited
-    dpairs = PairGradients(
-        tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sums(x, setup) for x in dbiases.atomic)
-    )
-    dsinks = [] if gradients.sinks is None else [gradients.sinks]
-    row_sums = _parts(setup, problem.queries) if dbiases.by_row else None
-    sink_sums = _parts(setup, ceil_div(problem.queries, tiles.queries)) if dsinks else None
-    parts = (None if own is None else axes.matrices(own) for own in (row_sums, sink_sums))
+    summed, added = ([], dbiases.atomic) if setup.traits.block else (dbiases.atomic, [])
+    totals = [script.buffer(dbias.shape, torch.float32, zeroed=True) for dbias in added]
+    stored, sums = tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sums(dbias, setup) for dbias in summed)
+    dpairs = PairGradients(stored, sums, tuple(map(axes.matrices, totals)))
 
-    problem, dq = problem._replace(tile_lists=list_tiles(setup, tiles)), axes.of_queries(axes.rows(gradients.q))
-    programs = tiles.programs(axes.sizes, problem.queries, tiles.queries)
-    interleaved = setup.interleaved(programs, problem.queries, tiles.queries)
-    arguments = (problem, saved, dq, dpairs, *parts, row_terms, interleaved, tiles)
+    problem, walk = walk_layout(problem._replace(tile_lists=list_tiles(setup, tiles)), setup, tiles, problem.queries)
+    dsinks = [] if gradients.sinks is None else [gradients.sinks]
+    row_sums = _terms_of_sum(setup, 1, problem.queries) if dbiases.by_row else None
+    sink_sums = _terms_of_sum(setup, 1, walk.count) if dsinks else None
+    terms = (None if own is None else axes.matrices(own) for own in (row_sums, sink_sums))
+    dq, parts = axes.of_queries(axes.rows(gradients.q)), empty_parts(walk, setup, (walk.tile, call.q.shape[-1]))
+    programs = tiles.programs(axes.sizes, walk.count)
+    arguments = (problem, saved, dq, parts, dpairs, *terms, row_terms, setup.interleaved(programs, walk.count), tiles)
     script.launch(queries_kernel, programs, *arguments, **tiles.options)
-    for sums, dbias in zip(dpairs.summed, dbiases.atomic, strict=True):
-        unstage(sums, dbias, setup)
+    if parts:
+        add_parts(problem, parts, (dq,), walk, setup)
+    for own, dbias in zip(sums, summed, strict=True):
+        unstage(own, dbias, setup)
+    for total, dbias in zip(totals, added, strict=True):
+        script.call(Tensor.copy_, dbias, total)
     for dbias in dbiases.by_row:
         script.call(_reduce_into, dbias, row_sums, call, True)
     for gradient in dsinks:
@@ -115,23 +120,26 @@ def _by_keys(
     if setup.compacts:
         script.call(Tensor.zero_, gradients.k)
         script.call(Tensor.zero_, gradients.v)
-    key_sums = _parts(setup, problem.keys) if dbiases else None
-    dk, dv = (axes.of_keys(axes.rows(gradient)) for gradient in (gradients.k, gradients.v))
-    results = (dk, dv, None if key_sums is None else axes.matrices(key_sums))
-
     problem, kv_sizes = problem._replace(tile_lists=list_tiles(setup, tiles, by_key=True)), (1, *axes.sizes[1:])
-    programs = tiles.programs(kv_sizes, problem.keys, tiles.keys)
-    interleaved = setup.interleaved(programs, problem.keys, tiles.keys)
-    arguments = (problem, kv_sizes, dout, row_terms, *results, interleaved, tiles)
+    problem, walk = walk_layout(problem, setup, tiles, problem.keys, by_key=True)
+    key_sums = _terms_of_sum(setup, walk.most_parts, problem.keys) if dbiases else None
+    dk, dv = (axes.of_keys(axes.rows(gradient)) for gradient in (gradients.k, gradients.v))
+    parts = empty_parts(walk, setup, *((walk.tile, gradient.shape[-1]) for gradient in (gradients.k, gradients.v)))
+    results = (dk, dv, None if key_sums is None else axes.matrices(key_sums), parts)
+
+    programs = tiles.programs(kv_sizes, walk.count)
+    arguments = (problem, kv_sizes, dout, row_terms, *results, setup.interleaved(programs, walk.count), tiles)
     script.launch(keys_kernel, programs, *arguments, **tiles.options)
+    if parts:
+        add_parts(problem, parts, (dk, dv), walk, setup)
     for dbias in dbiases:
         script.call(_reduce_into, dbias, key_sums, setup.call)
 
 
-def _parts(setup: Setup, count: int) -> Tensor:
-    """A row of parts of a gradient for each matrix."""
-    shape = (*setup.call.shape[:-2], 1, count)
-    return setup.script.buffer(shape, torch.float32, zeroed=setup.call.is_packed or setup.compacts)
+def _terms_of_sum(setup: Setup, rows: int, columns: int) -> Tensor:
+    """What each matrix adds to a gradient."""
+    has_gaps = setup.call.is_packed or setup.compacts or setup.traits.block > 0
+    return setup.script.buffer((*setup.call.shape[:-2], rows, columns), torch.float32, zeroed=has_gaps)
 
 
 def _sort(dbiases: list[Tensor | None], setup: Setup) -> BiasGradients:
@@ -154,6 +162,6 @@ def _sort(dbiases: list[Tensor | None], setup: Setup) -> BiasGradients:
     return kinds
 
 
-def _reduce_into(gradient: Tensor, parts: Tensor, call: Call, by_row: bool = False) -> None:
+def _reduce_into(gradient: Tensor, terms: Tensor, call: Call, by_row: bool = False) -> None:
     target = split_heads(gradient, call)
-    target.copy_(split_heads(parts.mT if by_row else parts, call).sum_to_size(target.shape))
+    target.copy_(split_heads(terms.mT if by_row else terms, call).sum_to_size(target.shape))

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from pullback.ops.attention.extents import open_matrices
 from pullback.ops.attention.heads import all_products, load_rows
+from pullback.ops.attention.layouts import stored_blocks
 from pullback.ops.attention.problem import Problem, Setup
 from pullback.ops.attention.row_terms import load_row_terms
 from pullback.ops.attention.scores import dropout_stream, pull_back
-from pullback.ops.attention.visit import Place, band_of_queries, load_keys
+from pullback.ops.attention.visit import Place, Step, band_of_queries, load_keys
 from pullback.runtime.device import current_gpu
-from pullback.runtime.matrices import Matrices, store_tile, unravel
+from pullback.runtime.matrices import Matrices, load_tile, store_tile, unravel
 from pullback.runtime.sizes import ceil_div
 
 PROGRAMS_PER_PROCESSOR = 4
@@ -32,10 +33,12 @@ def bias_kernel(
     dout: Matrices,
     row_terms: Matrices,
     partial_sums: Matrices,
+    blocks: Matrices | None,
     own_sizes: tl.tuple,
     shared_sizes: tl.tuple,
     shared_count: tl.tensor,
     slices: tl.tensor,
+    BLOCK: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     tile_counts = (tl.cdiv(problem.keys, TILES.keys), tl.cdiv(problem.queries, TILES.queries))
@@ -51,18 +54,26 @@ def bias_kernel(
             digits += (own[axis] + shared[axis],)
         indices, extent = open_matrices(problem, (digits,))
         index = indices[0]
-        band = band_of_queries(problem, index, extent, query, TILES)
-        if (query < extent.queries) & (band.start <= key) & (key < band.end):
-            present = query + tl.arange(0, TILES.queries) < extent.queries
+        band = band_of_queries(problem, index, extent, (query,), TILES)
+        is_needed = (query < extent.queries) & (band.start <= key) & (key < band.end)
+        present = query + tl.arange(0, TILES.queries) < extent.queries
+        if blocks is not None:
+            rows, columns = (query + tl.arange(0, TILES.queries)) // BLOCK, (key + tl.arange(0, TILES.keys)) // BLOCK
+            shape = (tl.cdiv(problem.queries, BLOCK), tl.cdiv(problem.keys, BLOCK))
+            stored = present[:, None] & (load_tile(blocks, index, rows, columns, shape, TILES.queries, TILES.keys) != 0)
+            is_needed &= tl.max(stored.to(tl.int32)) > 0
+        if is_needed:
             q = load_rows(problem.q, index, query, present, problem.qk_size)
             k, v = load_keys(problem, index, extent, key, yes, TILES.keys)
             do = load_rows(dout, index, query, present, problem.v_size)
-            terms, stream = load_row_terms(row_terms, index, query, TILES.queries), dropout_stream(problem, index)
+            terms = load_row_terms(row_terms, problem, index, extent, query, TILES.queries)
 
             # Finding out what this tile has to check would cost more than checking everything.
-            place = Place(index, extent, query, key, yes, yes, yes)
+            place = Place(index, extent, query, (key,), Step((key,), (), yes, yes), yes)
             products, dweights = all_products(q, k, problem.tf32), all_products(do, v, problem.tf32)
-            dbias += pull_back(products, dweights, terms, problem, place, stream, TILES, BY_KEY=False)[1]
+            stream = dropout_stream(problem, index)
+            dscores = pull_back(products, dweights, terms, problem, place, stream, TILES, BY_KEY=False)[1]
+            dbias += dscores if blocks is None else tl.where(stored, dscores, 0.0)
 
     store_tile(partial_sums, (own_slice,) + own, query, key, (problem.queries, problem.keys), dbias)
 
@@ -78,10 +89,9 @@ def sum_in_order(problem: Problem, dout: Matrices, row_terms: Matrices, dbias: T
     slices = min(shared_count, affordable, ceil_div(PROGRAMS_PER_PROCESSOR * current_gpu().processors, programs))
 
     partial_sums = setup.script.buffer((slices, *dbias.shape), torch.float32)
-    operands = (problem, dout, row_terms, axes.stacked(partial_sums))
-    setup.script.launch(
-        bias_kernel, programs * slices, *operands, own_sizes, shared_sizes, shared_count, slices, tiles, **tiles.options
-    )
+    operands = (problem, dout, row_terms, axes.stacked(partial_sums), stored_blocks(setup))
+    walk = (own_sizes, shared_sizes, shared_count, slices, setup.traits.block, tiles)
+    setup.script.launch(bias_kernel, programs * slices, *operands, *walk, **tiles.options)
     setup.script.call(_add_slices, dbias, partial_sums)
 
 

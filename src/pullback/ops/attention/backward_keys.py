@@ -11,11 +11,41 @@ import triton.language as tl
 
 from pullback.ops.attention.extents import open_matrices, position_of
 from pullback.ops.attention.heads import add_weighted, all_products, load_rows, scale_rows, store_rows, zero_rows
+from pullback.ops.attention.layouts import is_part, part_of
 from pullback.ops.attention.problem import Problem
 from pullback.ops.attention.row_terms import load_row_terms
 from pullback.ops.attention.scores import dropout_gain, dropout_stream, pull_back, through_cap
-from pullback.ops.attention.visit import Place, kept_keys, load_keys, own_tiles, reach_of_keys, steps_within, take_step
-from pullback.runtime.matrices import Matrices, row_pointers
+from pullback.ops.attention.visit import (
+    Place,
+    kept_keys,
+    load_keys,
+    own_starts,
+    own_tiles,
+    reach_of_keys,
+    steps_within,
+    take_step,
+)
+from pullback.ops.sparse.walks_kernel import tile_of
+from pullback.runtime.matrices import Matrices, row_pointers, rows_from
+
+
+@triton.jit
+def _store(
+    problem: Problem,
+    dk: Matrices,
+    dv: Matrices,
+    index: tl.tuple,
+    key: tl.tensor,
+    inside: tl.tensor,
+    kept: tl.tensor,
+    results: tl.tuple,
+) -> None:
+    store_rows(dk, index, key, kept, results[0], problem.qk_size)
+    store_rows(dv, index, key, kept, results[1], problem.v_size)
+    if len(problem.key_masks) > 0:
+        # A select on the sums would be shorter, but makes ptxas serialise the loop's products.
+        store_rows(dk, index, key, inside & ~kept, zero_rows(kept.shape[0], problem.qk_size), problem.qk_size)
+        store_rows(dv, index, key, inside & ~kept, zero_rows(kept.shape[0], problem.v_size), problem.v_size)
 
 
 @triton.jit(do_not_specialize=["interleaved"])
@@ -27,21 +57,24 @@ def keys_kernel(
     dk: Matrices,
     dv: Matrices,
     dkey_bias: Matrices | None,
+    parts: tl.tuple,
     interleaved: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    kv_indices, key, _split = own_tiles(
+    kv_indices, owner, _split = own_tiles(
         problem, kv_sizes, problem.keys, interleaved, TILES.keys, TILES.matrices, BY_KEY=True
     )
     kv_indices, extent = open_matrices(problem, kv_indices)
-    IS_RAGGED: tl.constexpr = problem.packing is not None or problem.kept_keys is not None
-    if IS_RAGGED and ((key >= extent.keys) | (extent.queries == 0)):  # the results start as zeros
+    IS_RAGGED: tl.constexpr = problem.packing is not None or problem.kept_keys is not None or problem.walks is not None
+    starts = own_starts(problem, kv_indices[0], owner, TILES.keys)
+    if IS_RAGGED and ((starts[0] >= extent.keys) | (extent.queries == 0)):  # any results start as zeros
         return
-    keys, owner, on_edge = key + tl.arange(0, TILES.keys), key // TILES.keys, tl.full([], True, tl.int1)
+    key = tile_of(starts, TILES.keys)
+    keys, on_edge = rows_from(key, TILES.keys), tl.full([], True, tl.int1)
     inside = keys < extent.keys
     kept = [kept_keys(problem, index, extent, key, TILES.keys) for index in kv_indices]
     owned = [load_keys(problem, index, extent, key, on_edge, TILES.keys) for index in kv_indices]
-    reach = reach_of_keys(problem, kv_indices, extent, key, TILES)
+    reach = reach_of_keys(problem, kv_indices, extent, starts, TILES)
     sums = [(zero_rows(TILES.keys, problem.qk_size), zero_rows(TILES.keys, problem.v_size)) for _ in kv_indices]
 
     for head in range(problem.sizes[0]):
@@ -50,16 +83,20 @@ def keys_kernel(
         key_sums = [tl.full([TILES.keys], 0, tl.float32) for _ in indices]
         steps = steps_within(problem, indices[0], owner, reach, TILES.queries)
 
-        for step in range(steps.start, steps.end, TILES.queries):
-            query, on_band, is_partial = take_step(problem, indices[0], owner, reach, steps, step, TILES.queries)
-            present = tl.arange(0, TILES.queries) < extent.queries - query
+        for passed in range(steps.start, steps.end, TILES.queries):
+            step = take_step(problem, indices[0], owner, reach, steps, passed, TILES.queries)
+            query = tile_of(step.starts, TILES.queries)
+            if len(step.starts) == 1:
+                present = tl.arange(0, TILES.queries) < extent.queries - query
+            else:
+                present = query < extent.queries
             advanced, advanced_key_sums = (), ()
             for m in tl.static_range(len(indices)):
                 k, v = owned[m]
-                place = Place(indices[m], extent, query, key, on_band, is_partial, on_edge)
+                place = Place(indices[m], extent, query, starts, step, on_edge)
                 q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
                 do = load_rows(dout, indices[m], query, present, problem.v_size)
-                terms = load_row_terms(row_terms, indices[m], query, TILES.queries)
+                terms = load_row_terms(row_terms, problem, indices[m], extent, query, TILES.queries)
 
                 products, dweights = all_products(k, q, problem.tf32), all_products(v, do, problem.tf32)
                 weights, dscores = pull_back(products, dweights, terms, problem, place, streams[m], TILES, BY_KEY=True)
@@ -71,15 +108,14 @@ def keys_kernel(
 
         if dkey_bias is not None:
             for m in tl.static_range(len(indices)):
-                pointers = row_pointers(dkey_bias, indices[m], 0, position_of(problem, indices[m], extent, keys))
+                part, positions = part_of(problem, indices[m], owner), position_of(problem, indices[m], extent, keys)
+                pointers = row_pointers(dkey_bias, indices[m], part, positions)
                 tl.store(pointers, tl.where(kept[m], key_sums[m], 0.0), inside)
 
     rows = key if problem.kept_keys is None else position_of(problem, kv_indices[0], extent, keys)
     for m in tl.static_range(len(kv_indices)):
-        store_rows(dk, kv_indices[m], rows, kept[m], scale_rows(sums[m][0], problem.scale), problem.qk_size)
-        store_rows(dv, kv_indices[m], rows, kept[m], scale_rows(sums[m][1], dropout_gain(problem)), problem.v_size)
-        if len(problem.key_masks) > 0:
-            # A select on the sums would be shorter, but makes ptxas serialise the loop's products.
-            hidden = inside & ~kept[m]
-            store_rows(dk, kv_indices[m], key, hidden, zero_rows(TILES.keys, problem.qk_size), problem.qk_size)
-            store_rows(dv, kv_indices[m], key, hidden, zero_rows(TILES.keys, problem.v_size), problem.v_size)
+        results = scale_rows(sums[m][0], problem.scale), scale_rows(sums[m][1], dropout_gain(problem))
+        if len(parts) > 0 and is_part(problem, kv_indices[m], owner):
+            _store(problem, parts[0], parts[1], (owner,) + kv_indices[m], 0, inside, kept[m], results)
+        else:
+            _store(problem, dk, dv, kv_indices[m], rows, inside, kept[m], results)

@@ -23,11 +23,10 @@ from pullback.ops.attention.heads import (
     store_rows,
     zero_rows,
 )
+from pullback.ops.attention.layouts import is_first_part, is_part
 from pullback.ops.attention.problem import Problem
 from pullback.ops.attention.row_terms import store_row_terms
 from pullback.ops.attention.scores import (
-    HIDDEN,
-    LOG2_E,
     RowTerms,
     dropout_stream,
     load_for_head,
@@ -39,12 +38,15 @@ from pullback.ops.attention.visit import (
     Place,
     is_repeat,
     load_keys,
+    own_starts,
     own_tiles,
     reach_of_queries,
     steps_within,
     take_step,
 )
-from pullback.runtime.matrices import Matrices, row_pointers, store_tile
+from pullback.ops.sparse.walks_kernel import last_of, tile_of
+from pullback.runtime.exponentials import HIDDEN, LOG2_E
+from pullback.runtime.matrices import Matrices, row_pointers, rows_from, store_tile, tile_inside, tile_pointers
 
 
 class Saved(NamedTuple):
@@ -59,13 +61,14 @@ class Saved(NamedTuple):
 class PairGradients(NamedTuple):
     stored: tuple[Matrices, ...]
     summed: tuple[Sums, ...]
+    added: tuple[Matrices, ...]  # plain fp32 sums, because a layout's tiles have no fragment order
 
 
 @triton.jit
 def _row_terms(
     problem: Problem, saved: Saved, index: tl.tuple, query: tl.tensor, present: tl.tensor, dout: tl.tuple
 ) -> RowTerms:
-    queries = query + tl.arange(0, present.shape[0])
+    queries = rows_from(query, present.shape[0])
     # An absent row's largest score is +inf, which makes all its weights 0.
     largest = tl.load(row_pointers(saved.statistics, index, 0, queries), present, other=float("inf"))
     log_total = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=0)
@@ -102,6 +105,7 @@ def queries_kernel(
     problem: Problem,
     saved: Saved,
     dq: Matrices,
+    parts: tl.tuple,
     dbiases: PairGradients,
     drows: Matrices | None,
     dsinks: Matrices | None,
@@ -109,14 +113,15 @@ def queries_kernel(
     interleaved: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    indices, query, _split = own_tiles(
+    indices, owner, _split = own_tiles(
         problem, problem.sizes, problem.queries, interleaved, TILES.queries, TILES.matrices, BY_KEY=False
     )
     indices, extent = open_matrices(problem, indices)
-    if problem.packing is not None and query >= extent.queries:
+    starts = own_starts(problem, indices[0], owner, TILES.queries)
+    if (problem.packing is not None or problem.walks is not None) and starts[0] >= extent.queries:
         return
-    queries, owner = query + tl.arange(0, TILES.queries), query // TILES.queries
-    shape = (problem.queries, problem.keys)
+    query = tile_of(starts, TILES.queries)
+    queries, shape = rows_from(query, TILES.queries), (problem.queries, problem.keys)
 
     owned = ()
     for m in tl.static_range(len(indices)):
@@ -126,17 +131,18 @@ def queries_kernel(
         owned += ((q, dout, _row_terms(problem, saved, indices[m], query, present, dout)),)
     streams = [dropout_stream(problem, index) for index in indices]
     # To skip the padding, a stored gradient would have to be zeroed first, which costs more.
-    reach = reach_of_queries(problem, indices, extent, query, TILES, SKIP_PADDING=len(dbiases.stored) == 0)
+    reach = reach_of_queries(problem, indices, extent, owner, starts, TILES, SKIP_PADDING=len(dbiases.stored) == 0)
     steps = steps_within(problem, indices[0], owner, reach, TILES.keys)
     dqs = [zero_rows(TILES.queries, problem.qk_size) for _ in indices]
 
-    for step in range(steps.start, steps.end, TILES.keys):
-        key, on_band, is_partial = take_step(problem, indices[0], owner, reach, steps, step, TILES.keys)
-        on_edge, advanced, all_dscores = key + TILES.keys > reach.edge_key, (), ()
+    for passed in range(steps.start, steps.end, TILES.keys):
+        step = take_step(problem, indices[0], owner, reach, steps, passed, TILES.keys)
+        key, on_edge = tile_of(step.starts, TILES.keys), last_of(step.starts, TILES.keys) >= reach.edge_key
+        advanced, all_dscores = (), ()
         for m in tl.static_range(len(indices)):
             q, dout = owned[m][:2]
             terms = RowTerms(*owned[m][2])  # a tuple that grows forgets its members' field names
-            place = Place(indices[m], extent, query, key, on_band, is_partial, on_edge)
+            place = Place(indices[m], extent, query, step.starts, step, on_edge)
             k, v = load_keys(problem, indices[m], extent, key, on_edge, TILES.keys)
 
             products, dweights = all_products(q, k, problem.tf32), all_products(dout, v, problem.tf32)
@@ -153,16 +159,23 @@ def queries_kernel(
             store_tile(dbiases.stored[n], indices[0], query, key, shape, dpair)
         for n in tl.static_range(len(dbiases.summed)):
             add_to_sums(dbiases.summed[n], indices[0], (query, key), dpair, indices[0][1] // TILES.matrices)
+        for n in tl.static_range(len(dbiases.added)):
+            pointers = tile_pointers(dbiases.added[n], indices[0], query, key, TILES.queries, TILES.keys)
+            inside = tile_inside(dbiases.added[n], query, key, shape, TILES.queries, TILES.keys)
+            tl.atomic_add(pointers, dpair, inside, sem="relaxed")
 
     for m in tl.static_range(len(indices)):
         if not is_repeat(indices, m):
             present, terms = queries < extent.queries, RowTerms(*owned[m][2])
-            store_rows(dq, indices[m], query, present, scale_rows(dqs[m], problem.scale), problem.qk_size)
-            store_row_terms(row_terms, indices[m], query, terms)
+            scaled = scale_rows(dqs[m], problem.scale)
+            if len(parts) > 0 and is_part(problem, indices[m], owner):
+                store_rows(parts[0], (owner,) + indices[m], 0, present, scaled, problem.qk_size)
+            else:
+                store_rows(dq, indices[m], query, present, scaled, problem.qk_size)
+            store_row_terms(row_terms, problem, indices[m], extent, queries, terms)
             if drows is not None:
                 gradients = _row_gradients(problem, saved, indices[m], queries, present, terms)
                 tl.store(row_pointers(drows, indices[m], 0, queries), gradients, present)
             if dsinks is not None:
-                tl.store(
-                    row_pointers(dsinks, indices[m], 0, owner), tl.sum(_sink_gradients(problem, indices[m], terms))
-                )
+                dsink = tl.sum(_sink_gradients(problem, indices[m], terms))
+                tl.store(row_pointers(dsinks, indices[m], 0, owner), dsink, is_first_part(problem, indices[m], owner))

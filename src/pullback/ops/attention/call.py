@@ -1,7 +1,7 @@
 """One checked call of attention, and the shapes and strides of all that it returns."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class Call(NamedTuple):
     seed: Tensor | None = None
     query_bounds: Tensor | None = None
     key_bounds: Tensor | None = None
+    layout: Any = None  # a handle; for a launcher, its structure held weakly. See sparse/structure.py
     biases: Sequence[Tensor] = ()
     key_masks: Sequence[Tensor] = ()  # the same for all queries that read a key head
     bits: Sequence[Tensor] = ()  # the other masks; see masks.py

@@ -17,14 +17,12 @@ from pullback.ops.attention.compaction import compacted
 from pullback.ops.attention.extents import open_matrices
 from pullback.ops.attention.fragments import stage
 from pullback.ops.attention.heads import add_weighted, all_products, load_rows, scale_rows, store_rows, zero_rows
+from pullback.ops.attention.layouts import empty_parts, is_first_part, is_part, merge_parts, walk_layout
 from pullback.ops.attention.problem import Problem, set_up
 from pullback.ops.attention.scores import (
-    HIDDEN,
-    LOWEST,
     drop,
     dropout_gain,
     dropout_stream,
-    exp_below,
     load_for_head,
     scores_from,
 )
@@ -34,25 +32,45 @@ from pullback.ops.attention.tiles import Plan, splits_for
 from pullback.ops.attention.visit import (
     Place,
     load_keys,
+    own_starts,
     own_tiles,
     reach_of_queries,
     share_of,
     steps_within,
     take_step,
 )
+from pullback.ops.sparse.walks_kernel import last_of, tile_of
 from pullback.runtime.device import current_gpu
+from pullback.runtime.exponentials import HIDDEN, LOWEST, exp_below
 from pullback.runtime.matrices import BROADCAST, Matrices, row_pointers, rows_from
 from pullback.runtime.script import Script, scripted
 
 
 @triton.jit
-def _first_state(problem: Problem, index: tl.tuple, split: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+def _first_state(problem: Problem, index: tl.tuple, takes_sink: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     largest, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     if problem.sinks is not None:
-        sink = tl.where(split == 0, load_for_head(problem.sinks, index), HIDDEN)
+        sink = tl.where(takes_sink, load_for_head(problem.sinks, index), HIDDEN)
         largest = tl.maximum(largest, sink)
         total = exp_below(sink, largest)
     return largest, total, zero_rows(ROWS, problem.v_size)
+
+
+@triton.jit
+def _store(
+    problem: Problem,
+    out: Matrices,
+    statistics: Matrices,
+    index: tl.tuple,
+    query: tl.tensor,
+    present: tl.tensor,
+    state: tl.tuple,
+) -> None:
+    largest, total, values = state
+    queries, factor = rows_from(query, present.shape[0]), dropout_gain(problem) / tl.where(total == 0, 1.0, total)
+    store_rows(out, index, query, present, scale_rows(values, factor[:, None]), problem.v_size)
+    tl.store(row_pointers(statistics, index, 0, queries), largest, present)
+    tl.store(row_pointers(statistics, index, 1, queries), tl.log(total), present)
 
 
 @triton.jit(do_not_specialize=["interleaved", "splits"])
@@ -61,38 +79,42 @@ def forward_kernel(
     sizes: tl.tuple,
     out: Matrices,
     statistics: Matrices,
+    parts: tl.tuple,
     interleaved: tl.tensor,
     splits: tl.tensor | None,
     WHOLE_GROUP: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     rows = problem.sizes[0] * problem.queries if WHOLE_GROUP else problem.queries
-    indices, first, split = own_tiles(problem, sizes, rows, interleaved, TILES.queries, TILES.matrices, BY_KEY=False)
+    indices, owner, split = own_tiles(problem, sizes, rows, interleaved, TILES.queries, TILES.matrices, BY_KEY=False)
     indices, extent = open_matrices(problem, indices)
-    query = first
+    starts = own_starts(problem, indices[0], owner, TILES.queries)
+    query = tile_of(starts, TILES.queries)
     if WHOLE_GROUP:
-        own_rows = tl.minimum(first + tl.arange(0, TILES.queries), rows - 1)  # the last repeats, harmlessly
+        own_rows = tl.minimum(query + tl.arange(0, TILES.queries), rows - 1)  # the last repeats, harmlessly
         indices = ((own_rows // problem.queries,) + indices[0][1:],)
-        first, query = 0, own_rows % problem.queries
-    if problem.packing is not None and first >= extent.queries:
+        owner, starts, query = 0, (0,), own_rows % problem.queries
+    if (problem.packing is not None or problem.walks is not None) and starts[0] >= extent.queries:
         return
-    queries, owner = rows_from(query, TILES.queries), first // TILES.queries
+    queries = rows_from(query, TILES.queries)
     present = queries < extent.queries
 
     qs = [load_rows(problem.q, index, query, present, problem.qk_size) for index in indices]
     streams = [dropout_stream(problem, index) for index in indices]
-    states = [_first_state(problem, index, split, TILES.queries) for index in indices]
-    reach = reach_of_queries(problem, indices, extent, first, TILES, SKIP_PADDING=True)
+    takes_sink = (split == 0) & is_first_part(problem, indices[0], owner)
+    states = [_first_state(problem, index, takes_sink, TILES.queries) for index in indices]
+    reach = reach_of_queries(problem, indices, extent, owner, starts, TILES, SKIP_PADDING=True)
     steps = steps_within(problem, indices[0], owner, reach, TILES.keys)
     if splits is not None:
         steps = share_of(steps, split, splits, TILES.keys)
 
-    for step in range(steps.start, steps.end, TILES.keys):
-        key, on_band, is_partial = take_step(problem, indices[0], owner, reach, steps, step, TILES.keys)
-        on_edge, advanced = key + TILES.keys > reach.edge_key, ()
+    for passed in range(steps.start, steps.end, TILES.keys):
+        step = take_step(problem, indices[0], owner, reach, steps, passed, TILES.keys)
+        key, on_edge = tile_of(step.starts, TILES.keys), last_of(step.starts, TILES.keys) >= reach.edge_key
+        advanced = ()
         for m in tl.static_range(len(indices)):
             largest, total, values = states[m]
-            place = Place(indices[m], extent, query, key, on_band, is_partial, on_edge)
+            place = Place(indices[m], extent, query, step.starts, step, on_edge)
             k, v = load_keys(problem, indices[m], extent, key, on_edge, TILES.keys)
 
             scores = scores_from(all_products(qs[m], k, problem.tf32), problem, place, TILES, BY_KEY=False)
@@ -106,12 +128,11 @@ def forward_kernel(
         states = advanced
 
     for m in tl.static_range(len(indices)):
-        largest, total, values = states[m]
-        index = indices[m] if splits is None else (split,) + indices[m]
-        factor = dropout_gain(problem) / tl.where(total == 0, 1.0, total)
-        store_rows(out, index, query, present, scale_rows(values, factor[:, None]), problem.v_size)
-        tl.store(row_pointers(statistics, index, 0, queries), largest, present)
-        tl.store(row_pointers(statistics, index, 1, queries), tl.log(total), present)
+        if len(parts) > 0 and is_part(problem, indices[m], owner):
+            _store(problem, parts[0], parts[1], (owner,) + indices[m], 0, present, states[m])
+        else:
+            index = indices[m] if splits is None else (split,) + indices[m]
+            _store(problem, out, statistics, index, query, present, states[m])
 
 
 @scripted
@@ -127,13 +148,17 @@ def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None = No
     if not whole_group or all(bits.batch[0] is BROADCAST for bits in problem.bits):
         problem = problem._replace(tile_lists=list_tiles(setup, tiles))
 
-    programs = tiles.programs(sizes, rows, tiles.queries)
-    splits = splits_for(programs, problem.queries, problem.keys, tiles, current_gpu())
+    problem, walk = walk_layout(problem, setup, tiles, rows)
+    parts = empty_parts(walk, setup, (walk.tile, call.v.shape[-1]), (2, walk.tile))
+    programs = tiles.programs(sizes, walk.count)
+    splits = 1 if setup.traits.block else splits_for(programs, problem.queries, problem.keys, tiles, current_gpu())
     targets = outputs if splits == 1 else empty_partials(outputs, splits, setup)
     out = axes.of_queries(axes.rows(targets.out) if splits == 1 else axes.stacked(targets.out))
     statistics = axes.by_query((axes.matrices if splits == 1 else axes.stacked)(targets.statistics))
-    schedule = setup.interleaved(programs, rows, tiles.queries), splits if splits > 1 else None
-    arguments = (problem, sizes, out, statistics, *schedule, whole_group, tiles)
+    schedule = setup.interleaved(programs, walk.count), splits if splits > 1 else None
+    arguments = (problem, sizes, out, statistics, parts, *schedule, whole_group, tiles)
     script.launch(forward_kernel, programs * splits, *arguments, **tiles.options)
     if splits > 1:
         merge(targets, outputs, setup)
+    if parts:
+        merge_parts(problem, parts, out, statistics, walk, setup)

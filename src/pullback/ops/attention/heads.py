@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from pullback.ops.attention import tiles
-from pullback.runtime.matrices import Matrices, tile_pointers
+from pullback.runtime.matrices import Matrices, dot, tile_pointers
 
 part_widths = triton.constexpr_function(tiles.part_widths)
 
@@ -60,19 +60,11 @@ def scale_rows(rows: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    if b.dtype == tl.float32 and not TF32:
-        return tl.dot(a, b, total, input_precision="ieee")
-    else:
-        return tl.dot(a, b, total)
-
-
-@triton.jit
 def all_products(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
     """a @ b.T"""
     total = tl.full([a[0].shape[0], b[0].shape[0]], 0, tl.float32)
     for part in tl.static_range(len(a)):
-        total = _dot(a[part], tl.trans(b[part]), total, TF32)
+        total = dot(a[part], tl.trans(b[part]), total, TF32)
     return total
 
 
@@ -91,5 +83,5 @@ def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, TF32: tl.c
     weights = weights.to(rows[0].dtype)
     parts = ()
     for part in tl.static_range(len(rows)):
-        parts += (_dot(weights, rows[part], total[part], TF32),)
+        parts += (dot(weights, rows[part], total[part], TF32),)
     return parts

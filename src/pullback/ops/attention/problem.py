@@ -11,11 +11,12 @@ from torch import Tensor
 from pullback.ops.attention.axes import Axes, Strides, axes_of
 from pullback.ops.attention.call import Call, is_pair_term, matrix_shape, varies
 from pullback.ops.attention.tiles import FEW_QUERIES, SHORT, Plan, Traits, long_length, plan_for
+from pullback.ops.sparse.walks_kernel import Walks
 from pullback.runtime.device import allows_tf32, current_gpu
 from pullback.runtime.matrices import BROADCAST, Matrices
 from pullback.runtime.random import threshold_of
 from pullback.runtime.script import Script
-from pullback.runtime.sizes import ceil_div, round_up
+from pullback.runtime.sizes import round_up
 
 SMALL_PADDING = 2**20  # elements
 
@@ -53,6 +54,7 @@ class Problem(NamedTuple):
     biases: tuple[Matrices, ...]  # read in place on every tile
     bits: tuple[Matrices, ...]  # see masks.py
     tile_lists: Matrices | None  # each kernel's own; without them every tile is partial
+    walks: Walks | None  # each kernel's own, under a layout; they replace the tile lists
     key_biases: tuple[Matrices, ...]  # the same for all queries
     key_masks: tuple[Matrices, ...]  # the same for a group's heads too, so a hidden key is hidden from all its readers
     kept_keys: Matrices | None  # their list, which replaces the key masks; see compaction.py
@@ -85,11 +87,11 @@ class Setup(NamedTuple):
     @property
     def compacts(self) -> bool:
         call = self.call
-        return bool(call.key_masks) and self.is_long and not (call.bits or call.is_packed or self.traits.decoded_rows)
+        has_own_walk = call.bits or call.is_packed or self.traits.decoded_rows or self.traits.block
+        return bool(call.key_masks) and self.is_long and not has_own_walk
 
-    def interleaved(self, programs: int, length: int, tile: int) -> int:
+    def interleaved(self, programs: int, tiles: int) -> int:
         """How many bundles of matrices take turns where walks differ: enough to fill the GPU, few enough for L2."""
-        tiles = ceil_div(length, tile)
         return math.gcd(programs // tiles, 8 if tiles < 128 else 4)
 
     def can_pad(self, matrices: int) -> bool:
@@ -103,7 +105,7 @@ class Setup(NamedTuple):
 
         One that differs for every matrix of a batch is as large as the scores, and is never copied.
         """
-        if not is_pair_term(bias) or self.traits.decoded_rows:
+        if not is_pair_term(bias) or self.traits.decoded_rows or self.traits.block:
             return False
         sizes = self.axes.sizes_of(self.axes.matrices(bias))
         by_sample = any(varies(bias, axis) for axis in range(-bias.ndim, -3))
@@ -140,6 +142,7 @@ class Setup(NamedTuple):
             biases=biases,
             bits=tuple(map(axes.term, call.bits)),
             tile_lists=None,
+            walks=None,
             key_biases=key_biases,
             key_masks=tuple(map(axes.term, call.key_masks)),
             kept_keys=None,
@@ -162,13 +165,15 @@ def set_up(script: Script, call: Call, plan: Plan | None) -> Setup:
 
 def traits_of(call: Call, axes: Axes) -> Traits:
     *_, queries, keys = call.shape
-    short = max(queries, keys) <= SHORT
-    decoded_rows = queries * axes.sizes[0] if queries <= FEW_QUERIES and not short else 0
+    block = 0 if call.layout is None else call.layout().block
+    short = max(queries, keys) <= SHORT and not block
+    decoded_rows = queries * axes.sizes[0] if queries <= FEW_QUERIES and not (short or block) else 0
     # With a whole group in a tile, a bias for each head and key fills it too.
     pair_bytes = sum(bias.element_size() for bias in call.biases if is_pair_term(bias) or decoded_rows)
     differ = call.is_packed or decoded_rows or any(axes.term(bits).batch[1] is not BROADCAST for bits in call.bits)
     sizes = call.q.shape[-1], call.v.shape[-1], call.q.element_size()
-    return Traits(*sizes, pair_bytes, axes.shared, axes.shared and not differ, short, decoded_rows)
+    shared = axes.shared and not block
+    return Traits(*sizes, pair_bytes, shared, shared and not differ, short, decoded_rows, block)
 
 
 def _partition(terms: Iterable[Matrices], test: Callable[[Matrices], bool]) -> list[tuple[Matrices, ...]]:

@@ -1,23 +1,33 @@
 """Attention in PyTorch operators: the specification, and the path for CPUs and for float64.
 
 It works through the queries in chunks, and the backward computes each chunk's probabilities again, so memory does
-not grow with Lq * Lk. Every tensor here is viewed as `[..., Hkv, group, rows, columns]`.
+not grow with Lq * Lk. Under a layout a chunk takes only the keys that some head needs. Every tensor here
+ is viewed as `[..., Hkv, group, rows, columns]`.
 """
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, split_heads, varies
+from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads, varies
 from pullback.ops.attention.masks import unpack
 from pullback.ops.attention.sequences import checked_spans
+from pullback.ops.sparse.structure import Structure, structure_of
 from pullback.runtime.random import random_words, threshold_of
 
 SCORES_PER_CHUNK = 2**22
+ROWS_TOGETHER = 64  # under a layout; fewer would spend their time in Python
+
+
+class Chunk(NamedTuple):
+    rows: slice
+    keys: slice | Tensor
+    stored: Tensor | None = None  # which of its scores the layout has
 
 
 class Span(NamedTuple):
@@ -42,35 +52,58 @@ class Span(NamedTuple):
         term = split_heads(term, self.call)
         return term[tuple(slice(at, at + 1) if size > 1 else slice(1) for at, size in zip(self.sample, term.shape))]  # noqa: B905
 
-    def of_term(self, term: Tensor, rows: slice) -> Tensor:
-        term = self.of_sample(term)
-        return term[..., rows if term.shape[-2] > 1 else slice(1), : self.lengths[1]]
+    def within(self, term: Tensor, chunk: Chunk) -> tuple[Any, ...]:
+        """The index of a chunk in a bias or mask."""
+        rows, keys = matrix_shape(term)
+        return ..., chunk.rows if rows > 1 else slice(1), chunk.keys if keys > 1 else slice(self.lengths[1])
 
-    def chunks(self) -> Iterator[slice]:
-        queries, keys = self.lengths
+    def of_term(self, term: Tensor, chunk: Chunk) -> Tensor:
+        return self.of_sample(term)[self.within(term, chunk)]
+
+    def chunks(self) -> Iterator[Chunk]:
+        if self.call.layout is not None:
+            return self._chunks_in(structure_of(self.call.layout))
+        return (Chunk(rows, slice(self.lengths[1])) for rows in self._cut(0, *self.lengths))
+
+    def _cut(self, first: int, end: int, keys: int) -> Iterator[slice]:
         step = max(1, SCORES_PER_CHUNK // max(math.prod(self.call.q.shape[:-2]) * keys, 1))
-        return (slice(start, min(start + step, queries)) for start in range(0, queries, step))
+        return (slice(start, min(start + step, end)) for start in range(first, end, step))
 
-    def positions(self, rows: slice) -> tuple[Tensor, Tensor]:
-        device = self.call.q.device
-        return torch.arange(rows.start, rows.stop, device=device)[:, None], torch.arange(self.lengths[1], device=device)
+    def _chunks_in(self, structure: Structure) -> Iterator[Chunk]:
+        (queries, keys), block, (head, row, column) = self.lengths, structure.block, structure.places
+        each, device = max(ROWS_TOGETHER // block, 1), self.call.q.device
+        by_rows = np.split(row.argsort(), np.bincount(row // each, minlength=structure.rows).cumsum())
+        for first, own in zip(range(0, queries, each * block), by_rows, strict=False):
+            columns, place = np.unique(column[own], return_inverse=True)
+            blocks = np.zeros((structure.heads, each, len(columns), block), dtype=bool)
+            blocks[head[own], row[own] % each, place] = True
+            positions = columns[:, None] * block + np.arange(block)
+            needed, stored = (torch.tensor(x[..., positions < keys], device=device) for x in (positions, blocks))
+            for rows in self._cut(first, min(first + each * block, queries), positions.size):
+                yield Chunk(rows, needed, stored[:, torch.arange(rows.start, rows.stop) // block % each])
+
+    def positions(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        device, keys = self.call.q.device, chunk.keys
+        queries = torch.arange(chunk.rows.start, chunk.rows.stop, device=device)[:, None]
+        return queries, keys if isinstance(keys, Tensor) else torch.arange(self.lengths[1], device=device)
 
 
 def forward(call: Call, outputs: Outputs) -> None:
     lowest = torch.finfo(call.accumulator_dtype).min
     with torch.autocast(call.q.device.type, enabled=False):
         for span in _spans(call):
-            k, v = _keys_and_values(span)
+            all_k, all_v = _keys_and_values(span)
             sinks = _sinks(span)
-            for rows in span.chunks():
-                scores = _scores(span, rows, _capped(span, span.of_queries(call.q, rows).to(k.dtype), k))
+            for chunk in span.chunks():
+                rows, k, v = chunk.rows, all_k[..., chunk.keys, :], all_v[..., chunk.keys, :]
+                scores = _scores(span, chunk, _capped(span, span.of_queries(call.q, rows).to(k.dtype), k))
                 largest = sinks.clamp(min=lowest).expand(*scores.shape[:-1], 1)
-                if span.lengths[1] > 0:
+                if scores.shape[-1] > 0:
                     largest = largest.maximum(scores.amax(-1, keepdim=True))
                 weights = scores.sub_(largest).exp_()
                 total = weights.sum(-1, keepdim=True) + (sinks - largest).exp()
                 if call.seed is not None:
-                    weights *= _dropout_factors(span, call.seed, rows)
+                    weights *= _dropout_factors(span, call.seed, chunk)
                 span.of_queries(outputs.out, rows).copy_(weights @ v / total.masked_fill(total == 0, 1))
                 span.of_queries(outputs.statistics.mT, rows).copy_(torch.cat((largest, total.log()), -1))
 
@@ -83,17 +116,18 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
 
     with torch.autocast(call.q.device.type, enabled=False):
         for span in _spans(call):
-            k, v = _keys_and_values(span)
-            for rows in span.chunks():
+            all_k, all_v = _keys_and_values(span)
+            for chunk in span.chunks():
+                rows, k, v = chunk.rows, all_k[..., chunk.keys, :], all_v[..., chunk.keys, :]
                 q, dout = (span.of_queries(x, rows).to(k.dtype) for x in (call.q, cotangents.out))
                 largest, log_total = span.of_queries(outputs.statistics.mT, rows).split(1, -1)
                 empty = log_total == -math.inf
                 capped = _capped(span, q, k)
                 slope = 1 if call.softcap is None else 1 - (capped / call.softcap).square_()
-                weights = _scores(span, rows, capped).sub_(largest).sub_(log_total.masked_fill(empty, 0)).exp_()
+                weights = _scores(span, chunk, capped).sub_(largest).sub_(log_total.masked_fill(empty, 0)).exp_()
                 dweights, dropped = dout @ v.mT, weights
                 if call.seed is not None:
-                    factors = _dropout_factors(span, call.seed, rows)
+                    factors = _dropout_factors(span, call.seed, chunk)
                     dweights, dropped = dweights * factors, weights * factors
                 delta = (weights * dweights).sum(-1, keepdim=True)
                 if cotangents.lse is not None:
@@ -102,14 +136,14 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
 
                 for dbias in dbiases:
                     if dbias is not None:
-                        _add_reduced(span.of_term(dbias, rows), dscores)
+                        _add_reduced(span.of_sample(dbias), span.within(dbias, chunk), dscores)
                 if dsinks is not None:
                     sunk = (_sinks(span) - largest - log_total.masked_fill(empty, 0)).exp()
-                    _add_reduced(span.of_sample(dsinks), -sunk * delta)
+                    _add_reduced(span.of_sample(dsinks), ..., -sunk * delta)
                 dproducts = dscores.mul_(slope * call.scale)
                 span.of_queries(gradients.q, rows).copy_(dproducts @ k)
-                _add_reduced(span.of_keys(dk), dproducts.mT @ q)
-                _add_reduced(span.of_keys(dv), dropped.mT @ dout)
+                _add_reduced(span.of_keys(dk), np.s_[..., chunk.keys, :], dproducts.mT @ q)
+                _add_reduced(span.of_keys(dv), np.s_[..., chunk.keys, :], dropped.mT @ dout)
 
     for gradient, total in zip(summed, sums, strict=True):
         if gradient is not None and total is not None:
@@ -129,7 +163,7 @@ def _keys_and_values(span: Span) -> tuple[Tensor, Tensor]:
     """Keys that a key-only mask hides are zeroed with their values: a weight of 0 would not silence a NaN."""
     k, v = (span.of_keys(x).to(span.call.accumulator_dtype) for x in (span.call.k, span.call.v))
     for mask in span.call.key_masks:
-        kept = span.of_term(mask, slice(1)).mT
+        kept = span.of_sample(mask)[..., : span.lengths[1]].mT
         k, v = k.where(kept, 0), v.where(kept, 0)
     return k, v
 
@@ -146,18 +180,21 @@ def _capped(span: Span, q: Tensor, k: Tensor) -> Tensor:
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
 
-def _scores(span: Span, rows: slice, scores: Tensor) -> Tensor:
+def _scores(span: Span, chunk: Chunk, scores: Tensor) -> Tensor:
     """Apply the biases and masks, in place."""
-    call, (query, key) = span.call, span.positions(rows)
+    call, (query, key) = span.call, span.positions(chunk)
     diagonal = query + (0 if call.top_left else span.lengths[1] - span.lengths[0])
     for bias in call.biases:
-        scores += span.of_term(bias, rows)
+        scores += span.of_term(bias, chunk)
     if call.slopes is not None:
         scores -= span.of_sample(call.slopes).to(scores.dtype) * (key - diagonal).abs()
     for mask in call.key_masks:
-        scores.masked_fill_(~span.of_term(mask, slice(1)), -math.inf)
+        scores.masked_fill_(~span.of_term(mask, chunk), -math.inf)
     for bits in call.bits:
-        scores.masked_fill_(~unpack(span.of_sample(bits)[..., rows if varies(bits, -1) else slice(1)], key), -math.inf)
+        words = span.of_sample(bits)[..., chunk.rows if varies(bits, -1) else slice(1)]
+        scores.masked_fill_(~unpack(words, key), -math.inf)
+    if chunk.stored is not None:
+        scores.masked_fill_(~split_heads(chunk.stored, call), -math.inf)
     if call.left is not None:
         scores.masked_fill_(key < diagonal - call.left, -math.inf)
     if call.right is not None:
@@ -165,12 +202,13 @@ def _scores(span: Span, rows: slice, scores: Tensor) -> Tensor:
     return scores
 
 
-def _dropout_factors(span: Span, seed: Tensor, rows: slice) -> Tensor:
+def _dropout_factors(span: Span, seed: Tensor, chunk: Chunk) -> Tensor:
     call = span.call
     streams = torch.arange(math.prod(call.shape[:-2]), device=seed.device).view(*call.shape[:-2], 1, 1)
-    words = random_words(seed, span.of_sample(streams), *span.positions(rows))
+    words = random_words(seed, span.of_sample(streams), *span.positions(chunk))
     return (words >> 1 >= threshold_of(call.dropout)).to(call.accumulator_dtype) / (1 - call.dropout)
 
 
-def _add_reduced(total: Tensor, part: Tensor) -> None:
-    total += part.sum_to_size(total.shape)
+def _add_reduced(total: Tensor, index: Any, part: Tensor) -> None:
+    own = total[index]
+    total[index] = own.add_(part.sum_to_size(own.shape))

@@ -1,7 +1,8 @@
 """The buffer in which the first backward kernel leaves each query's terms: `[..., H, 3, Lq]`.
 
 Each sequence is padded to that kernel's whole tiles, with terms that give every weight 0. The later kernels' tiles
-divide those, so they need no check for the end of the queries.
+divide those, so they need no check for the end of the queries. Under a layout the padding is to whole runs, and a
+tile may also hold runs that lie past it.
 """
 
 import math
@@ -10,9 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from pullback.ops.attention.problem import Setup
+from pullback.ops.attention.extents import Extent
+from pullback.ops.attention.problem import Problem, Setup
 from pullback.ops.attention.scores import RowTerms
-from pullback.runtime.matrices import Matrices, row_pointers
+from pullback.ops.sparse.walks_kernel import run_length
+from pullback.runtime.matrices import Matrices, row_pointers, rows_from
 from pullback.runtime.sizes import round_up
 
 
@@ -24,16 +27,31 @@ def empty_row_terms(setup: Setup) -> Matrices:
 
 
 @triton.jit
-def store_row_terms(buffer: Matrices, index: tl.tuple, query: tl.tensor, terms: RowTerms) -> None:
-    for row in tl.static_range(3):
-        tl.store(row_pointers(buffer, index, row, query + tl.arange(0, terms[row].shape[0])), terms[row])
+def _has_terms(problem: Problem, extent: Extent, queries: tl.tensor) -> tl.tensor:
+    if problem.walks is None:
+        return tl.full(queries.shape, True, tl.int1)
+    else:
+        RUN: tl.constexpr = run_length(problem.walks.block, queries.shape[0])
+        return queries < tl.cdiv(extent.queries, RUN) * RUN
 
 
 @triton.jit
-def load_row_terms(buffer: Matrices, index: tl.tuple, query: tl.tensor, QUERIES: tl.constexpr) -> RowTerms:
+def store_row_terms(
+    buffer: Matrices, problem: Problem, index: tl.tuple, extent: Extent, queries: tl.tensor, terms: RowTerms
+) -> None:
+    for row in tl.static_range(3):
+        tl.store(row_pointers(buffer, index, row, queries), terms[row], _has_terms(problem, extent, queries))
+
+
+@triton.jit
+def load_row_terms(
+    buffer: Matrices, problem: Problem, index: tl.tuple, extent: Extent, query: tl.tensor, QUERIES: tl.constexpr
+) -> RowTerms:
     # One tile, not three vectors: Triton has every thread fetch its own copy of a vector shorter than the program.
+    queries = rows_from(query, QUERIES)
     rows = tl.minimum(tl.arange(0, 4), 2).to(tl.int64)[:, None] * (buffer.row // buffer.itemsize)
-    tile = tl.load(row_pointers(buffer, index, 0, query + tl.arange(0, QUERIES))[None, :] + rows)
+    pointers = row_pointers(buffer, index, 0, queries)[None, :] + rows
+    tile = tl.load(pointers, _has_terms(problem, extent, queries)[None, :], other=0)
     even, odd = tile.reshape(2, 2, QUERIES).permute(2, 0, 1).split()
     largest, delta = even.split()
     return RowTerms(largest, odd.split()[0], delta)

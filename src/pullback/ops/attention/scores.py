@@ -13,13 +13,10 @@ from pullback.ops.attention.fragments import load_fragments
 from pullback.ops.attention.masks_kernel import CELL
 from pullback.ops.attention.problem import Problem
 from pullback.ops.attention.visit import Place, kept_keys
+from pullback.ops.sparse.walks_kernel import is_stored, lacks_any, tile_of
+from pullback.runtime.exponentials import HIDDEN, LOG2_E
 from pullback.runtime.matrices import Matrices, load_tile, offset_of, row_pointers, rows_from, start_of_row
 from pullback.runtime.random_kernel import open_stream, random_words
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-HIDDEN = tl.constexpr(float("-inf"))
-# Starting from the lowest float, not -inf, spares a row with no key yet the NaN of -inf - -inf.
-LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 class RowTerms(NamedTuple):
@@ -50,24 +47,29 @@ def load_for_head(values: Matrices, index: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _keys(place: Place, TILES: tl.constexpr) -> tl.tensor:
+    return rows_from(tile_of(place.key_starts, TILES.keys), TILES.keys)
+
+
+@triton.jit
 def _positions(problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
-    keys = position_of(problem, place.matrix, place.extent, place.key + tl.arange(0, TILES.keys))
+    keys = position_of(problem, place.matrix, place.extent, _keys(place, TILES))
     return along_queries(rows_from(place.query, TILES.queries), BY_KEY), along_keys(keys, BY_KEY)
 
 
 @triton.jit
 def _load_term(term: Matrices, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
-    shape = (problem.queries, problem.keys)
-    tile = load_tile(term, place.matrix, place.query, place.key, shape, TILES.queries, TILES.keys)
+    key, shape = tile_of(place.key_starts, TILES.keys), (problem.queries, problem.keys)
+    tile = load_tile(term, place.matrix, place.query, key, shape, TILES.queries, TILES.keys)
     return tl.trans(tile) if BY_KEY else tile
 
 
 @triton.jit
 def _load_staged(bias: Matrices, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
     if BY_KEY:
-        return load_fragments(bias, place.matrix, (place.key, place.query), TILES.keys, TILES.queries)
+        return load_fragments(bias, place.matrix, (place.key_starts[0], place.query), TILES.keys, TILES.queries)
     else:
-        return load_fragments(bias, place.matrix, (place.query, place.key), TILES.queries, TILES.keys)
+        return load_fragments(bias, place.matrix, (place.query, place.key_starts[0]), TILES.queries, TILES.keys)
 
 
 @triton.jit
@@ -83,13 +85,16 @@ def _load_word(problem: Problem, place: Place, key: tl.tensor, TILES: tl.constex
 @triton.jit
 def _kept_by_bits(problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
     KEYS: tl.constexpr = TILES.keys
-    key, columns = tl.cast(place.key, tl.int32), along_keys(tl.arange(0, KEYS), BY_KEY)
-    word = _load_word(problem, place, key, TILES, BY_KEY)
-    if KEYS < CELL:
-        word >>= key % CELL
-    for across in tl.static_range(CELL, KEYS, CELL):
-        word = tl.where(columns >= across, _load_word(problem, place, key + across, TILES, BY_KEY), word)
-    return (word >> (columns % CELL)) & 1 != 0
+    RUN: tl.constexpr = KEYS // len(place.key_starts)
+    WIDTH: tl.constexpr = RUN if RUN < CELL else CELL
+    columns, word = along_keys(tl.arange(0, KEYS), BY_KEY), 0
+    for across in tl.static_range(0, KEYS, WIDTH):
+        key = tl.cast(place.key_starts[across // RUN], tl.int32) + across % RUN
+        own = _load_word(problem, place, key, TILES, BY_KEY)
+        if WIDTH < CELL:
+            own >>= key % CELL
+        word = own if across == 0 else tl.where(columns >= across, own, word)
+    return (word >> (columns % WIDTH)) & 1 != 0
 
 
 @triton.jit
@@ -131,15 +136,19 @@ def scores_from(
     if not BY_KEY and place.on_edge:
         if not problem.key_biases_everywhere:
             scores = _add_key_biases(scores, problem, place, TILES, BY_KEY)
-        kept = kept_keys(problem, place.matrix, place.extent, place.key, TILES.keys)
+        kept = kept_keys(problem, place.matrix, place.extent, _keys(place, TILES), TILES.keys)
         scores = tl.where(kept[None, :], scores, HIDDEN)
-    if (problem.left is not None or problem.right is not None) and place.on_band:
+    if (problem.left is not None or problem.right is not None) and place.step.on_band:
         scores = _apply_band(scores, problem, place, TILES, BY_KEY)
-    if len(problem.bits) > 0 and place.is_partial:
+    if len(problem.bits) > 0 and place.step.is_partial:
         # Fetching the bits ahead of the branch takes a stage from the keys' pipeline, and is slower.
         scores = tl.where(_kept_by_bits(problem, place, TILES, BY_KEY), scores, HIDDEN)
-    if problem.packing is not None and len(problem.staged_biases) + len(problem.biases) > 0:
-        # Past the end of a sequence, a bias may hold anything.
+    if problem.walks is not None and lacks_any(problem.walks, place.step.entries, scores.shape[0]):
+        stored = is_stored(problem.walks, place.step.entries, scores.shape[0], scores.shape[1])
+        scores = tl.where(stored, scores, HIDDEN)
+    HAS_PAIR_BIAS: tl.constexpr = len(problem.staged_biases) + len(problem.biases) > 0
+    if problem.packing is not None and (HAS_PAIR_BIAS or (BY_KEY and problem.walks is not None)):
+        # Past the end of a sequence, a bias may hold anything, and a layout's walks find no row terms.
         present = rows_from(place.query, TILES.queries) < place.extent.queries
         scores = tl.where(along_queries(present, BY_KEY), scores, HIDDEN)
     return scores
@@ -161,7 +170,7 @@ def _load_once(pointers: tl.tensor, inside: tl.tensor, ITEMSIZE: tl.constexpr, W
 def _add_key_biases(
     scores: tl.tensor, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
-    keys = place.key + tl.arange(0, TILES.keys)
+    keys = _keys(place, TILES)
     for n in tl.static_range(len(problem.key_biases)):
         pointers, inside = row_pointers(problem.key_biases[n], place.matrix, 0, keys), keys < problem.keys
         if problem.key_biases_everywhere and not BY_KEY:
@@ -182,12 +191,6 @@ def _apply_band(
     if problem.right is not None:
         scores = tl.where(keys <= queries + (place.extent.diagonal + problem.right), scores, HIDDEN)
     return scores
-
-
-@triton.jit
-def exp_below(scores: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """Subtracting before the change of base keeps a row near -1e9 exact, and one near the lowest float finite."""
-    return tl.exp2((scores - largest) * LOG2_E)
 
 
 @triton.jit

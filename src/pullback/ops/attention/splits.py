@@ -14,8 +14,8 @@ from torch import Tensor
 
 from pullback.ops.attention.call import Outputs
 from pullback.ops.attention.problem import Setup
-from pullback.ops.attention.scores import HIDDEN, LOWEST
 from pullback.ops.attention.tiles import MOST_SPLITS
+from pullback.runtime.exponentials import HIDDEN, LOWEST
 from pullback.runtime.matrices import Matrices, row_pointers, start_of_row, unravel
 from pullback.runtime.sizes import next_power_of_two
 

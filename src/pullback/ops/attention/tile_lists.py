@@ -77,7 +77,7 @@ def list_kernel(
 
 def list_tiles(setup: Setup, tiles: Tiles, by_key: bool = False) -> Matrices | None:
     """For each tile of queries, its tiles of keys; or the other way round."""
-    if not (cells := setup.call.cells):
+    if not (cells := setup.call.cells) or setup.traits.block:
         return None
     summaries, shape, tile = list(map(setup.axes.term, cells)), setup.call.shape[-2:], (tiles.queries, tiles.keys)
     if by_key:

@@ -27,9 +27,9 @@ class Tiles(NamedTuple):
         cap = {"maxnreg": self.registers} if self.registers else {}
         return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
-    def programs(self, sizes: Sequence[int], length: int, tile: int) -> int:
-        """One for each tile along `length`, in each bundle of matrices."""
-        return ceil_div(length, tile) * sizes[0] * ceil_div(sizes[1], self.matrices) * math.prod(sizes[2:])
+    def programs(self, sizes: Sequence[int], walks: int) -> int:
+        """That many for each bundle of matrices."""
+        return walks * sizes[0] * ceil_div(sizes[1], self.matrices) * math.prod(sizes[2:])
 
 
 class Plan(NamedTuple):
@@ -59,6 +59,7 @@ class Traits(NamedTuple):
     alike: bool  # whether they also visit the same tiles, so that a program can take several
     short: bool  # whether a matrix of scores is at most SHORT by SHORT
     decoded_rows: int  # the queries of a whole group, if each head has few and the call is not short; else 0
+    block: int  # of the layout, or 0
 
 
 def part_widths(size: int) -> tuple[int, ...]:
@@ -107,12 +108,19 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
         # The walk is bound by memory, and wants the most bytes in flight.
         rows = 16 if traits.decoded_rows <= 16 else min(plan.forward.queries, 64)
         plan = plan._replace(forward=Tiles(rows, 64 if size * traits.itemsize <= 256 else plan.forward.keys, stages=4))
+    if traits.block:
+        plan = Plan(*(_for_layout(tiles, traits.block) for tiles in plan))
     if gpu.backend == "hip":
         # Triton 3.8 fails to compile this kernel's loop over grouped heads if it is pipelined and reads a mask.
         plan = plan._replace(keys=plan.keys._replace(stages=1))
     forward, queries, keys = (fit(tiles, kernel, traits, gpu) for kernel, tiles in zip(KERNELS, plan, strict=True))
     # The row terms are padded to the queries kernel's tiles; see row_terms.py.
     return Plan(forward, queries, keys._replace(queries=min(keys.queries, queries.queries)))
+
+
+def _for_layout(tiles: Tiles, block: int) -> Tiles:
+    """A tile that owns several blocks visits what any of them needs, so it is no larger than the matrix units ask."""
+    return tiles._replace(queries=64, warps=4) if tiles.queries > max(block, 64) else tiles
 
 
 def splits_for(programs: int, queries: int, keys: int, tiles: Tiles, gpu: Gpu) -> int:

@@ -9,6 +9,9 @@ the empty tiles out of it. A tile then pays only for what reaches it:
 
 Every walk takes at least one step, and says so: given a path around a loop, ptxas serialises the products in it.
 A step that was not needed finds its whole tile hidden.
+
+Under a layout the walks come ready made (see `sparse/walks.py`), and a loop counts the elements that it has passed. A
+tile may then be several runs of rows, each with a start of its own.
 """
 
 from typing import NamedTuple
@@ -20,7 +23,19 @@ from pullback.ops.attention.extents import Extent, keys_before, position_of
 from pullback.ops.attention.heads import load_rows
 from pullback.ops.attention.problem import Problem
 from pullback.ops.attention.tile_lists import listed, rank_of
-from pullback.runtime.matrices import row_pointers, unravel
+from pullback.ops.sparse.walks_kernel import (
+    FIRST_ENTRY,
+    STEPS,
+    entries_of_step,
+    field_of,
+    last_of,
+    own_walk,
+    owned_starts,
+    run_length,
+    start_of,
+    tile_of,
+)
+from pullback.runtime.matrices import row_pointers, rows_from, unravel
 
 
 class Reach(NamedTuple):
@@ -39,6 +54,14 @@ class Steps(NamedTuple):
     start: tl.tensor
     end: tl.tensor
     listed_end: tl.tensor  # in tiles
+    first_entry: tl.tensor  # under a layout
+
+
+class Step(NamedTuple):
+    starts: tl.tuple  # of the walked tile's runs
+    entries: tl.tuple  # under a layout
+    on_band: tl.tensor
+    is_partial: tl.tensor
 
 
 class Place(NamedTuple):
@@ -47,9 +70,8 @@ class Place(NamedTuple):
     matrix: tl.tuple
     extent: Extent
     query: tl.tensor  # the first, or a vector with each row's
-    key: tl.tensor
-    on_band: tl.tensor
-    is_partial: tl.tensor
+    key_starts: tl.tuple
+    step: Step
     on_edge: tl.tensor
 
 
@@ -63,12 +85,16 @@ def own_tiles(
     MATRICES: tl.constexpr,
     BY_KEY: tl.constexpr,
 ) -> tl.tuple:
-    """This program's matrices, neighbours along the inner axis; the start of its tile in each; and its split.
+    """This program's matrices, neighbours along the inner axis; the number of its tile or walk in each; and its split.
 
     Where the inner axis runs out, the last matrix repeats. Its stores repeat harmlessly; sums must leave it out.
     """
     tiles, number = tl.cdiv(length, TILE), tl.program_id(0)
-    if problem.right is not None or (BY_KEY and problem.kept_keys is not None):
+    if problem.walks is not None:
+        walk, matrix = own_walk(problem.walks)
+        tiles = problem.walks.count
+        number = matrix * tiles + walk
+    elif problem.right is not None or (BY_KEY and problem.kept_keys is not None):
         # Walks differ in length. The longest of several matrices start first, so that none is left to run alone.
         turn, section = unravel(number, (interleaved, tiles))
         number = (section * interleaved + turn[0]) * tiles + (turn[1] if BY_KEY else tiles - 1 - turn[1])
@@ -78,7 +104,15 @@ def own_tiles(
     indices = ()
     for m in tl.static_range(MATRICES):
         indices += ((head, tl.minimum(bundle * MATRICES + m, sizes[1] - 1)) + outer,)
-    return indices, tile * TILE, split
+    return indices, tile, split
+
+
+@triton.jit
+def own_starts(problem: Problem, index: tl.tuple, owner: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    if problem.walks is None:
+        return (owner * TILE,)
+    else:
+        return owned_starts(problem.walks, index, owner, TILE)
 
 
 @triton.jit
@@ -87,17 +121,16 @@ def is_repeat(indices: tl.tuple, PLACE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def band_of_queries(problem: Problem, index: tl.tuple, extent: Extent, query: tl.tensor, TILES: tl.constexpr) -> Reach:
+def band_of_queries(problem: Problem, index: tl.tuple, extent: Extent, starts: tl.tuple, TILES: tl.constexpr) -> Reach:
+    first, last = starts[0] + extent.diagonal, last_of(starts, TILES.queries) + extent.diagonal
     start, clear_start, end, clear_end = 0, 0, extent.keys, problem.keys + TILES.keys
     if problem.left is not None:
-        first = query + extent.diagonal - problem.left
-        start = tl.minimum(keys_before(problem, index, extent, first), tl.maximum(extent.keys - 1, 0))
+        start = tl.minimum(keys_before(problem, index, extent, first - problem.left), tl.maximum(extent.keys - 1, 0))
         start = start // TILES.keys * TILES.keys
-        clear_start = keys_before(problem, index, extent, first + TILES.queries - 1)
+        clear_start = keys_before(problem, index, extent, last - problem.left)
     if problem.right is not None:
-        past = query + extent.diagonal + problem.right + 1
-        end = keys_before(problem, index, extent, past + TILES.queries - 1)
-        clear_end = keys_before(problem, index, extent, past)
+        end = keys_before(problem, index, extent, last + problem.right + 1)
+        clear_end = keys_before(problem, index, extent, first + problem.right + 1)
     return Reach(start, end, clear_start, clear_end, extent.keys)
 
 
@@ -106,26 +139,35 @@ def reach_of_queries(
     problem: Problem,
     indices: tl.tuple,
     extent: Extent,
-    query: tl.tensor,
+    owner: tl.tensor,
+    starts: tl.tuple,
     TILES: tl.constexpr,
     SKIP_PADDING: tl.constexpr,
 ) -> Reach:
     """The keys for a tile of queries."""
-    start, end, clear_start, clear_end, edge = band_of_queries(problem, indices[0], extent, query, TILES)
+    start, end, clear_start, clear_end, edge = band_of_queries(problem, indices[0], extent, starts, TILES)
+    if problem.walks is not None:
+        start, end = 0, field_of(problem.walks, indices[0], owner, STEPS) * TILES.keys
     SCAN_STEP: tl.constexpr = 2048 if TILES.queries == 16 else 512  # decoding has little work to hide a scan behind
     SCANNED_BIASES: tl.constexpr = 0 if problem.key_biases_everywhere else len(problem.key_biases)
     if len(problem.key_masks) + SCANNED_BIASES > 0:
         first_touched = tl.full([SCAN_STEP], extent.keys, tl.int32)
         last_kept = tl.full([SCAN_STEP], 0, tl.int32)
-        for key in range(start, tl.maximum(end, start + 1), SCAN_STEP):
-            keys = key + tl.arange(0, SCAN_STEP)
+        for step in range(start, tl.maximum(end, start + 1), SCAN_STEP):
+            passed = step + tl.arange(0, SCAN_STEP)
+            keys = passed
+            if problem.walks is not None:
+                RUN: tl.constexpr = run_length(problem.walks.block, TILES.keys)
+                entries = problem.walks.entries + field_of(problem.walks, indices[0], owner, FIRST_ENTRY)
+                keys = start_of(tl.load(entries + passed // RUN, passed < end, other=0)) + passed % RUN
+                keys = tl.where(passed < end, keys, extent.keys)
             for m in tl.static_range(len(indices)):
-                kept = kept_keys(problem, indices[m], extent, key, SCAN_STEP)
+                kept = kept_keys(problem, indices[m], extent, keys, SCAN_STEP)
                 touched = ~kept
                 for n in tl.static_range(SCANNED_BIASES):
                     touched |= tl.load(row_pointers(problem.key_biases[n], indices[m], 0, keys), kept, other=0) != 0
                 first_touched = tl.minimum(first_touched, tl.where(touched, keys, extent.keys))
-                last_kept = tl.where(kept, keys, last_kept)
+                last_kept = tl.where(kept, passed, last_kept)
         edge = tl.min(first_touched, 0)
         if SKIP_PADDING and len(problem.key_masks) > 0:
             end = tl.minimum(end, tl.max(last_kept, 0) + 1)
@@ -133,34 +175,40 @@ def reach_of_queries(
 
 
 @triton.jit
-def reach_of_keys(problem: Problem, indices: tl.tuple, extent: Extent, key: tl.tensor, TILES: tl.constexpr) -> Reach:
+def reach_of_keys(problem: Problem, indices: tl.tuple, extent: Extent, starts: tl.tuple, TILES: tl.constexpr) -> Reach:
     """The queries for a tile of keys."""
-    first = position_of(problem, indices[0], extent, key) - extent.diagonal
-    last = position_of(problem, indices[0], extent, tl.minimum(key + TILES.keys, extent.keys) - 1) - extent.diagonal
+    key, last_key = tile_of(starts, TILES.keys), tl.minimum(last_of(starts, TILES.keys), extent.keys - 1)
+    first = position_of(problem, indices[0], extent, starts[0]) - extent.diagonal
+    last = position_of(problem, indices[0], extent, last_key) - extent.diagonal
     start, clear_start, end, clear_end = 0, 0, extent.queries, problem.queries + TILES.queries
     if problem.right is not None:
         start, clear_start = tl.maximum(first - problem.right, 0), last - problem.right
     if problem.left is not None:
         end, clear_end = tl.minimum(last + problem.left + 1, end), first + problem.left + 1
-    if len(problem.key_masks) > 0:
+    if problem.walks is not None:
+        start, end = 0, 2**30  # each head's walk has its own end
+    elif len(problem.key_masks) > 0:
         kept = tl.full([TILES.keys], False, tl.int1)
         for m in tl.static_range(len(indices)):
             kept |= kept_keys(problem, indices[m], extent, key, TILES.keys)
         start = tl.where(tl.max(kept.to(tl.int32), 0) > 0, start, extent.queries)
     start = tl.minimum(start, extent.queries - 1) // TILES.queries * TILES.queries
-    return Reach(start, tl.maximum(end, start + 1), clear_start, clear_end, key)
+    return Reach(start, tl.maximum(end, start + 1), clear_start, clear_end, starts[0])
 
 
 @triton.jit
 def steps_within(problem: Problem, index: tl.tuple, owner: tl.tensor, reach: Reach, STEP: tl.constexpr) -> Steps:
     """`owner` is the number of the program's own tile."""
-    start, end, listed_end = reach.start, reach.end, 0
+    start, end, listed_end, first_entry = reach.start, reach.end, 0, 0
+    if problem.walks is not None:
+        start, end = 0, tl.minimum(end, field_of(problem.walks, index, owner, STEPS) * STEP)
+        first_entry = field_of(problem.walks, index, owner, FIRST_ENTRY)
     if problem.tile_lists is not None:
         start = rank_of(problem.tile_lists, index, owner, reach.start // STEP) * STEP
         listed_end = rank_of(problem.tile_lists, index, owner, tl.cdiv(reach.end, STEP))
         end = tl.maximum(listed_end * STEP, start + 1)
     tl.assume(end > start)
-    return Steps(start, end, listed_end)
+    return Steps(start, end, listed_end, first_entry)
 
 
 @triton.jit
@@ -168,25 +216,28 @@ def share_of(steps: Steps, split: tl.tensor, splits: tl.tensor, STEP: tl.constex
     """One of `splits` parts of a walk. It may be empty."""
     each = tl.cdiv(tl.cdiv(steps.end - steps.start, STEP), splits) * STEP
     start = steps.start + split * each
-    return Steps(start, tl.minimum(start + each, steps.end), steps.listed_end)
+    return Steps(start, tl.minimum(start + each, steps.end), steps.listed_end, steps.first_entry)
 
 
 @triton.jit
 def take_step(
     problem: Problem, index: tl.tuple, owner: tl.tensor, reach: Reach, steps: Steps, step: tl.tensor, STEP: tl.constexpr
-) -> tl.tuple:
-    """Where that step's tile starts, whether it is on the band, and whether it is partial."""
-    start, is_partial = step, tl.full([], True, tl.int1)
+) -> Step:
+    starts, entries, is_partial = (step,), (), tl.full([], True, tl.int1)
+    if problem.walks is not None:
+        entries = entries_of_step(problem.walks, steps.first_entry, step, STEP)
+        starts = [start_of(entry) for entry in entries]
     if problem.tile_lists is not None:
         tile, is_partial = listed(problem.tile_lists, index, owner, step // STEP, steps.listed_end, reach.start // STEP)
-        start = tile * STEP
-    return start, (start < reach.clear_start) | (start + STEP > reach.clear_end), is_partial
+        starts = (tile * STEP,)
+    on_band = (starts[0] < reach.clear_start) | (last_of(starts, STEP) >= reach.clear_end)
+    return Step(starts, entries, on_band, is_partial)
 
 
 @triton.jit
 def kept_keys(problem: Problem, index: tl.tuple, extent: Extent, key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """Which keys of a tile exist and pass the key-only masks."""
-    keys = key + tl.arange(0, KEYS)
+    keys = rows_from(key, KEYS)
     inside = keys < extent.keys
     kept = inside
     for n in tl.static_range(len(problem.key_masks)):
@@ -199,7 +250,7 @@ def load_keys(
     problem: Problem, index: tl.tuple, extent: Extent, key: tl.tensor, on_edge: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tuple:
     """A tile of k and of v. Hidden keys are zeros in both, because a weight of 0 would not silence a NaN."""
-    kept = key + tl.arange(0, KEYS) < extent.keys
+    kept = rows_from(key, KEYS) < extent.keys
     if len(problem.key_masks) > 0:
         kept = tl.full([KEYS], True, tl.int1)
         if on_edge:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from pullback.ops.conv.arguments import Padding, PerAxis, Windows, checked_windows, per_axis
@@ -10,7 +9,7 @@ from pullback.ops.conv.autograd import run_pass
 from pullback.ops.conv.call import IMAGE, RESPONSES
 from pullback.ops.conv.layout import is_channels_last
 from pullback.runtime.arguments import as_integer, autocast, check_float_dtype
-from pullback.runtime.device import interpreting
+from pullback.runtime.operators import widened
 
 
 def conv_backward_data(
@@ -127,8 +126,7 @@ def _run(
     groups: int,
 ) -> Tensor:
     dtype = data.dtype
-    if dtype == torch.bfloat16 and data.is_cpu and interpreting():  # its bf16 arithmetic is wrong in silence
-        data, weight, bias = data.float(), weight.float(), None if bias is None else bias.float()
+    data, weight, bias = widened(data), widened(weight), widened(bias)
     first, second = (weight, data) if made == IMAGE else (data, weight)
     settings = windows.stride, windows.dilation, windows.left, groups
     result = run_pass(made, first, second, bias, shape, channels_last, *settings)

@@ -1,0 +1,1 @@
+"""Block layouts, and softmax and matmul over their compressed tensors."""

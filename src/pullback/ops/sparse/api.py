@@ -1,0 +1,135 @@
+"""`pullback.sparse_softmax` and `sparse_matmul`."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from pullback.ops.sparse import autograd
+from pullback.ops.sparse.arguments import check_compressed, check_dense, describe
+from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Softmax
+from pullback.ops.sparse.layout import BlockLayout, check_layout
+from pullback.runtime.arguments import as_flag, autocast, check_float_dtype, check_same_device, check_tensor
+from pullback.runtime.operators import widened
+from pullback.runtime.terms import check_bias, check_bool, checked_scale, named_terms
+
+Terms = Tensor | Sequence[Tensor | None] | None
+
+
+def sparse_softmax(
+    x: Tensor,
+    layout: BlockLayout,
+    *,
+    scale: float = 1.0,
+    bias: Terms = None,
+    mask: Terms = None,
+    causal: bool = False,
+) -> Tensor:
+    """The softmax of `scale * x + bias` over the stored entries of each row that are kept, computed in fp32.
+
+    Args:
+        x: Compressed, `[B, layout.count, block, block]`.
+        layout: Of shape `[H, M, N]`.
+        bias: A float tensor, or up to three that are added. Each broadcasts to `[B, H, M, N]`, or is compressed like
+            `x`, with a batch of B or 1. Each gets its gradient in its own shape and dtype.
+        mask: A bool tensor, or up to three, that broadcasts to `[B, H, M, N]`. An entry is kept where all are True.
+        causal: Hide what lies after the diagonal, which joins the last row to the last column.
+
+    Returns:
+        A compressed tensor like `x`. A row with nothing left gives zeros.
+    """
+    check_layout(layout)
+    check_compressed("x", x, layout)
+    check_float_dtype("x", x.dtype)
+    biases, compressed_biases, masks = [], [], []
+    for name, term in named_terms("bias", bias):
+        check_bias(name, term)
+        check_same_device(name, term.device, "x", x)
+        if term.ndim in (3, 4) and term.shape[-3:] == x.shape[1:] and _broadcasts(term, x.shape):
+            compressed_biases.append(_with_four_axes(term))
+        else:
+            biases.append(_dense_term(name, term, x, layout, f", or be compressed like x, {list(x.shape)}"))
+    for name, term in named_terms("mask", mask):
+        check_bool(name, term)
+        check_same_device(name, term.device, "x", x)
+        masks.append(_dense_term(name, term, x, layout))
+    call = Softmax(x, biases, compressed_biases, masks, checked_scale(scale), as_flag("causal", causal))
+    return autograd.softmax(call, layout._handle)
+
+
+def sparse_matmul(
+    a: Tensor,
+    b: Tensor,
+    layout: BlockLayout,
+    mode: Literal["sdd", "dsd", "dds"],
+    *,
+    trans_a: bool = False,
+    trans_b: bool = False,
+) -> Tensor:
+    """`a @ b`, where one of the three is block-sparse.
+
+    Args:
+        a: Dense, `[B, H, rows, columns]` with any strides; or compressed. A batch of 1 serves every sample.
+        b: The same.
+        layout: Of the sparse tensor as it is stored, before any transposition.
+        mode: Its letters say whether the result, `a` and `b` are sparse or dense.
+        trans_a: Multiply by the transpose of `a`.
+        trans_b: The same for `b`.
+    """
+    check_layout(layout)
+    if not isinstance(mode, str) or mode not in ("sdd", "dsd", "dds"):
+        raise ValueError(f'mode must be "sdd", "dsd" or "dds", but got {mode!r}')
+    trans_a, trans_b = as_flag("trans_a", trans_a), as_flag("trans_b", trans_b)
+    a, b = autocast("a", a), autocast("b", b)
+    check_float_dtype("a", a.dtype)
+    if b.dtype != a.dtype:
+        raise TypeError(f"b must have a's dtype, {a.dtype}, but got {b.dtype}")
+    check_same_device("b", b.device, "a", a)
+
+    heads, rows, columns = layout.shape
+    if mode == "sdd":
+        first = _factor("a", a, layout, rows, "K", trans_a, mode)
+        second = _factor("b", b, layout, columns, first.shape[-1], not trans_b, f"{mode} and a of {list(a.shape)}")
+        made, shape = SPARSE, [layout.count, layout.block_size, layout.block_size]
+    else:
+        # dds is dsd with everything transposed.
+        first, made = (a, RIGHT if trans_a else LEFT) if mode == "dsd" else (b, LEFT if trans_b else RIGHT)
+        check_compressed("a" if mode == "dsd" else "b", first, layout)
+        kept, summed = (rows, columns) if made == LEFT else (columns, rows)
+        name, dense, transposed = ("b", b, trans_b) if mode == "dsd" else ("a", a, not trans_a)
+        second, shape = _factor(name, dense, layout, summed, "K", transposed, mode), [heads, kept]
+    if a.shape[0] != b.shape[0]:
+        if a.shape[0] != 1 and b.shape[0] != 1:
+            raise ValueError(f"b must have a's batch size or 1, but a is {list(a.shape)} and b is {list(b.shape)}")
+        batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
+        first, second = first.expand(batch, -1, -1, -1), second.expand(batch, -1, -1, -1)
+    result = autograd.multiply(widened(first), widened(second), layout._handle, made, shape, mode == "dds").to(a.dtype)
+    return result.mT if mode == "dds" else result
+
+
+def _factor(
+    name: str, dense: Tensor, layout: BlockLayout, length: int, width: int | str, transposed: bool, mode: str
+) -> Tensor:
+    """A dense operand as `[B, H, length, width]`."""
+    check_dense(name, dense, layout, (width, length) if transposed else (length, width), f" in mode {mode}")
+    return dense.mT if transposed else dense
+
+
+def _broadcasts(term: Tensor, shape: Sequence[int]) -> bool:
+    return term.ndim <= 4 and all(
+        term.shape[axis] == 1 or term.shape[axis] == shape[axis] for axis in range(-term.ndim, 0)
+    )
+
+
+def _with_four_axes(term: Tensor) -> Tensor:
+    return term[(None,) * (4 - term.ndim)]
+
+
+def _dense_term(name: str, term: Tensor, x: Tensor, layout: BlockLayout, otherwise: str = "") -> Tensor:
+    check_tensor(name, term)
+    shape = [x.shape[0], *layout.shape]
+    if not _broadcasts(term, shape):
+        raise ValueError(
+            f"{name} must broadcast to {shape} to fit {describe(layout)}{otherwise}, but got {list(term.shape)}"
+        )
+    return _with_four_axes(term)

@@ -1,0 +1,171 @@
+"""The operators, their fakes and their derivatives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pullback.ops.sparse import reference
+from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Product, Softmax, empty_like_compressed, empty_product
+from pullback.ops.sparse.compression import sum_into_dense
+from pullback.ops.sparse.structure import held_weakly, structure_of
+from pullback.runtime.device import launching_on, runs_kernels
+from pullback.runtime.operators import define_operator, differentiable, refuse_derivative, separate, widened
+
+
+def _softmax(layout: Tensor, *arguments: Any) -> Tensor:
+    call = Softmax(*arguments)
+    y = empty_like_compressed(call.x)
+    if y.numel() > 0 and runs_kernels(y.device, y.dtype):
+        from pullback.ops.sparse.softmax import forward
+
+        with launching_on(y.device):
+            forward(call, y, held_weakly(layout))
+    elif y.numel() > 0:
+        reference.softmax(call, y, structure_of(layout))
+    return y
+
+
+def _empty_gradients(
+    layout: Tensor, y: Tensor, dy: Tensor, biases: Sequence[Tensor], compressed_biases: Sequence[Tensor], scale: float
+) -> list[Tensor]:
+    return [empty_like_compressed(own) for own in (y, *biases, *compressed_biases)]
+
+
+def _softmax_backward(
+    layout: Tensor, y: Tensor, dy: Tensor, biases: Sequence[Tensor], compressed_biases: Sequence[Tensor], scale: float
+) -> list[Tensor]:
+    """The biases are those whose gradients are wanted."""
+    dx, *dbiases = gradients = _empty_gradients(layout, y, dy, biases, compressed_biases, scale)
+    if y.numel() == 0:
+        return [gradient.zero_() for gradient in gradients]
+    if runs_kernels(y.device, y.dtype):
+        from pullback.ops.sparse.softmax import backward
+
+        dscores = y.new_empty(y.shape if dbiases else 0, dtype=torch.float32)
+        with launching_on(y.device):
+            backward(y, dy, dx, dscores if dbiases else None, scale, held_weakly(layout))
+    else:
+        dscores = reference.score_gradients(y, dy, structure_of(layout))
+        dx.copy_(dscores * scale)
+    for dbias in dbiases[: len(biases)]:
+        sum_into_dense(dbias, dscores, structure_of(layout))
+    for dbias in dbiases[len(biases) :]:
+        dbias.copy_(dscores.sum_to_size(dbias.shape))
+    return gradients
+
+
+_BIASES = "Tensor[] biases, Tensor[] compressed_biases"
+_softmax_operator = define_operator(
+    "sparse_softmax",
+    f"(Tensor layout, Tensor x, {_BIASES}, Tensor[] masks, float scale, bool causal) -> Tensor",
+    _softmax,
+    lambda layout, x, *_: empty_like_compressed(x),
+)
+_softmax_backward_operator = define_operator(
+    "sparse_softmax_backward",
+    f"(Tensor layout, Tensor y, Tensor dy, {_BIASES}, float scale) -> Tensor[]",
+    _softmax_backward,
+    _empty_gradients,
+)
+refuse_derivative(_softmax_backward_operator, "pullback.sparse_softmax has no second derivative")
+
+
+class _Softmax(torch.autograd.Function):
+    """`terms` is the dense biases, the compressed ones and the masks. `ends` is where the first two stop."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, layout: Tensor, ends: tuple[int, int], scale: float, causal: bool, x: Tensor, *terms: Tensor
+    ) -> Tensor:
+        lists = list(terms[: ends[0]]), list(terms[ends[0] : ends[1]]), list(terms[ends[1] :])
+        y: Tensor = _softmax_operator(layout, x, *lists, scale, causal)
+        ctx.scale, ctx.dense_count, ctx.term_count = scale, ends[0], len(terms)
+        ctx.wanted = [place for place, term in enumerate(terms) if term.requires_grad]
+        ctx.save_for_backward(layout, y, *[terms[place] for place in ctx.wanted])
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        layout, y, *biases = ctx.saved_tensors
+        dense = len([place for place in ctx.wanted if place < ctx.dense_count])
+        dx, *dbiases = _softmax_backward_operator(layout, y, dy, biases[:dense], biases[dense:], ctx.scale)
+        gradients = dict(zip(ctx.wanted, dbiases, strict=True))
+        return None, None, None, None, dx, *[gradients.get(place) for place in range(ctx.term_count)]
+
+
+def softmax(call: Softmax, layout: Tensor) -> Tensor:
+    tensors = separate([widened(own) for own in (call.x, *call.biases, *call.compressed_biases, *call.masks)])
+    ends = len(call.biases), len(call.biases) + len(call.compressed_biases)
+    y: Tensor = _Softmax.apply(layout, ends, call.scale, call.causal, *tensors)
+    return y.to(call.x.dtype)
+
+
+def _empty_product(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: Any) -> Tensor:
+    return empty_product(first, second, *form)
+
+
+def _multiply(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: Any) -> Tensor:
+    """`first` and `second` are the two tensors of a `Product` that are not made, in its order."""
+    tensors, result = [first, second], empty_product(first, second, *form)
+    tensors.insert(made, result)
+    call = Product(tensors[SPARSE], tensors[LEFT], tensors[RIGHT], made)
+    if call.sparse.numel() == 0 or call.left.numel() == 0:
+        result.zero_()
+    elif runs_kernels(result.device, result.dtype):
+        from pullback.ops.sparse import matmul
+
+        with launching_on(result.device):
+            matmul.multiply(call, held_weakly(layout))
+    else:
+        reference.multiply(call, structure_of(layout))
+    return result
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    first, second, layout, ctx.made, *_ = inputs
+    ctx.forms = [_form_of(own, place) for own, place in zip((first, second), _given(ctx.made), strict=True)]
+    # Each factor serves only the other's gradient.
+    ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None, layout)
+
+
+def _given(made: int) -> list[int]:
+    return [place for place in (SPARSE, LEFT, RIGHT) if place != made]
+
+
+def _form_of(tensor: Tensor, place: int) -> tuple[list[int], bool]:
+    """A gradient lies in memory as its tensor does, so that undoing the caller's transpose is free."""
+    if place == SPARSE:
+        return list(tensor.shape[1:]), False
+    return list(tensor.shape[1:3]), bool(tensor.stride(-2) < tensor.stride(-1))
+
+
+def _product_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Of any of the three products, they are the other two."""
+    *factors, layout = ctx.saved_tensors
+    tensors = dict(zip(_given(ctx.made), factors, strict=True)) | {ctx.made: gradient}
+    gradients = [
+        multiply(*[tensors[other] for other in _given(place)], layout, place, *form) if wanted else None
+        for place, form, wanted in zip(_given(ctx.made), ctx.forms, ctx.needs_input_grad, strict=False)
+    ]
+    return *gradients, None, None, None, None
+
+
+def _product_tangent(tensors: Sequence[Tensor], tangents: Sequence[Tensor | None], settings: Sequence[Any]) -> Any:
+    first, second, layout = tensors
+    pairs = [(a, b) for a, b in ((tangents[0], second), (first, tangents[1])) if a is not None and b is not None]
+    return sum(multiply(*pair, layout, *settings) for pair in pairs)
+
+
+multiply = differentiable(
+    define_operator(
+        "sparse_matmul",
+        "(Tensor first, Tensor second, Tensor layout, int made, SymInt[] shape, bool transposed) -> Tensor",
+        _multiply,
+        _empty_product,
+    ),
+    _remember,
+    _product_gradients,
+    _product_tangent,
+)

@@ -1,0 +1,45 @@
+"""Checked calls of the two operators, and the shapes of what they return."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Softmax(NamedTuple):
+    """Every bias and mask has four axes."""
+
+    x: Tensor
+    biases: Sequence[Tensor]  # dense
+    compressed_biases: Sequence[Tensor]
+    masks: Sequence[Tensor]
+    scale: float
+    causal: bool
+
+
+class Product(NamedTuple):
+    """`sparse = left @ right.mT` at the stored blocks, or one of its two gradients: whichever `made` names.
+
+    Every mode is one of these, with its dense tensors transposed as views.
+    """
+
+    sparse: Tensor
+    left: Tensor  # [B, H, M, K]
+    right: Tensor  # [B, H, N, K]
+    made: int
+
+
+SPARSE, LEFT, RIGHT = range(3)
+
+
+def empty_like_compressed(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def empty_product(first: Tensor, second: Tensor, shape: Sequence[int], transposed: bool) -> Tensor:
+    """`shape` is without the batch, and without K unless the result is sparse. `transposed` is its order in memory."""
+    batch, width = second.shape[0], second.shape[-1]
+    if len(shape) == 3:
+        return first.new_empty((batch, *shape))
+    heads, length = shape
+    return first.new_empty((batch, heads, width, length)).mT if transposed else first.new_empty((batch, *shape, width))

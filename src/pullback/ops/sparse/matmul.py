@@ -1,0 +1,212 @@
+"""The three products of a compressed tensor and two dense ones.
+
+    sparse = left @ right.T      left = sparse @ right      right = sparse.T @ left
+
+A program takes one walk (see `walks.py`). For the first product it keeps its rows of `left`, and stores a tile at each
+step. For the others it owns a tile of the result, and adds a product at each step; a long walk's parts are added by a
+second kernel, in order.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Product
+from pullback.ops.sparse.structure import StructureReference
+from pullback.ops.sparse.tiles import MatmulTiles, matmul_tiles, most_steps_for
+from pullback.ops.sparse.walks import Cut, cut_into_walks
+from pullback.ops.sparse.walks_kernel import (
+    FIRST_ENTRY,
+    MERGED_ROWS,
+    PARTS,
+    STEPS,
+    Walks,
+    entries_of_step,
+    field_of,
+    own_merge,
+    own_walk,
+    owned_starts,
+    run_length,
+    spread,
+    start_of,
+    tile_of,
+    total_of_parts,
+    walks_from,
+)
+from pullback.runtime.device import allows_tf32, current_gpu
+from pullback.runtime.matrices import Matrices, dot, load_tile, matrices_of, store_tile, unravel
+from pullback.runtime.script import Script, scripted
+from pullback.runtime.sizes import ceil_div
+
+
+class Dense(NamedTuple):
+    """`[length, width]` matrices. They are held transposed if that makes their columns contiguous."""
+
+    matrices: Matrices
+    length: int
+    width: tl.constexpr
+    transposed: tl.constexpr
+
+
+class Compressed(NamedTuple):
+    """Strides are in elements."""
+
+    pointer: Any
+    blocks: Any  # as in walks.py
+    sample: int
+    block: int
+    owned: int
+    walked: int
+
+
+@triton.jit
+def _load(
+    dense: Dense, index: tl.tuple, rows: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    if dense.transposed:
+        return tl.trans(load_tile(dense.matrices, index, column, rows, (dense.width, dense.length), COLUMNS, ROWS))
+    else:
+        return load_tile(dense.matrices, index, rows, column, (dense.length, dense.width), ROWS, COLUMNS)
+
+
+@triton.jit
+def _store(dense: Dense, index: tl.tuple, rows: tl.tensor, column: tl.tensor, tile: tl.tensor) -> None:
+    if dense.transposed:
+        store_tile(dense.matrices, index, column, rows, (dense.width, dense.length), tl.trans(tile))
+    else:
+        store_tile(dense.matrices, index, rows, column, (dense.length, dense.width), tile)
+
+
+@triton.jit
+def _within_block(walks: Walks, tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    if walks.block <= SIZE:
+        return (tl.arange(0, SIZE) % walks.block).to(tl.int64)
+    else:
+        return (tile % walks.block + tl.arange(0, SIZE)).to(tl.int64)
+
+
+@triton.jit
+def _take_step(
+    walks: Walks,
+    sparse: Compressed,
+    sample: tl.tensor,
+    owned: tl.tensor,
+    first_entry: tl.tensor,
+    offset: tl.tensor,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tuple:
+    """The tile that is walked; pointers to the sparse tensor's `[TILE, STEP]`; and which of those are stored."""
+    OWNED: tl.constexpr = TILE // run_length(walks.block, TILE)
+    WALKED: tl.constexpr = STEP // run_length(walks.block, STEP)
+    walked = tile_of([start_of(entry) for entry in entries_of_step(walks, first_entry, offset, STEP)], STEP)
+    at = sparse.blocks + (first_entry + offset // (STEP // WALKED)).to(tl.int64) * OWNED
+    blocks, run = tl.zeros([TILE, STEP], tl.int32), tl.arange(0, TILE)[:, None] // (TILE // OWNED)
+    for down in tl.static_range(OWNED):
+        row = ()
+        for across in tl.static_range(WALKED):
+            row += (tl.load(at + across * OWNED + down),)
+        blocks = tl.where(run == down, spread(row, STEP)[None, :], blocks)
+    steps = _within_block(walks, owned, TILE)[:, None] * sparse.owned
+    steps += _within_block(walks, walked, STEP)[None, :] * sparse.walked
+    corner = sparse.pointer + sample.to(tl.int64) * sparse.sample
+    return walked, corner + (tl.maximum(blocks, 0).to(tl.int64) * sparse.block + steps), blocks >= 0
+
+
+@triton.jit
+def to_sparse_kernel(
+    walks: Walks, left: Dense, right: Dense, out: Compressed, sizes: tl.tuple, TF32: tl.constexpr, TILES: tl.constexpr
+) -> None:
+    WIDTH: tl.constexpr = TILES.width
+    walk, matrix = own_walk(walks)
+    index = unravel(matrix, sizes)[0]
+    owned = tile_of(owned_starts(walks, index, walk, TILES.tile), TILES.tile)
+    first_entry, end = field_of(walks, index, walk, FIRST_ENTRY), field_of(walks, index, walk, STEPS) * TILES.step
+    tl.assume(end > 0)
+    first_columns = _load(left, index, owned, 0, TILES.tile, WIDTH)
+    for offset in range(0, end, TILES.step):
+        walked, pointers, stored = _take_step(walks, out, index[0], owned, first_entry, offset, TILES.tile, TILES.step)
+        total = tl.full([TILES.tile, TILES.step], 0, tl.float32)
+        total = dot(first_columns, tl.trans(_load(right, index, walked, 0, TILES.step, WIDTH)), total, TF32)
+        if left.width > WIDTH:
+            for column in range(WIDTH, left.width, WIDTH):
+                own = _load(left, index, owned, column, TILES.tile, WIDTH)
+                total = dot(own, tl.trans(_load(right, index, walked, column, TILES.step, WIDTH)), total, TF32)
+        tl.store(pointers, total, stored)
+
+
+@triton.jit
+def to_dense_kernel(
+    walks: Walks,
+    sparse: Compressed,
+    dense: Dense,
+    out: Dense,
+    parts: Matrices | None,
+    sizes: tl.tuple,
+    TF32: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    walk, matrix = own_walk(walks)
+    index = unravel(matrix, sizes)[0]
+    owned, column = tile_of(owned_starts(walks, index, walk, TILES.tile), TILES.tile), index[2] * TILES.width
+    first_entry, end = field_of(walks, index, walk, FIRST_ENTRY), field_of(walks, index, walk, STEPS) * TILES.step
+    tl.assume(end > 0)
+    total = tl.full([TILES.tile, TILES.width], 0, tl.float32)
+    for offset in range(0, end, TILES.step):
+        walked, pointers, stored = _take_step(
+            walks, sparse, index[0], owned, first_entry, offset, TILES.tile, TILES.step
+        )
+        rows = _load(dense, index, walked, column, TILES.step, TILES.width)
+        total = dot(tl.load(pointers, stored, other=0), rows, total, TF32)
+    if parts is not None and field_of(walks, index, walk, PARTS) > 1:
+        store_tile(parts, (walk,) + index, 0, column, (total.shape[0], out.width), total)
+    else:
+        _store(out, index, owned, column, total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_parts_kernel(
+    walks: Walks, parts: Matrices, out: Dense, sizes: tl.tuple, count: tl.tensor, TILES: tl.constexpr
+) -> None:
+    index, merge = own_merge(walks, sizes, count, TILES.tile)
+    if merge.count > 0:
+        column = index[2] * TILES.width
+        _store(out, index, merge.position, column, total_of_parts(parts, index, merge, column, out.width, TILES.width))
+
+
+def _dense(tensor: Tensor) -> Dense:
+    length, width = tensor.shape[-2:]
+    transposed = tensor.stride(-2) == 1 and tensor.stride(-1) != 1
+    matrices = matrices_of(tensor.mT if transposed else tensor)._replace(pointer=tensor)
+    return Dense(matrices, length, tl.constexpr(width), tl.constexpr(transposed))
+
+
+@scripted
+def multiply(script: Script, call: Product, layout: StructureReference, tiles: MatmulTiles | None = None) -> None:
+    structure, gpu, (batch, heads, rows, width) = layout(), current_gpu(), call.left.shape
+    tiles = tiles or matmul_tiles(call.made == SPARSE, width, call.left.element_size(), gpu)
+    sizes = (batch, heads) if call.made == SPARSE else (batch, heads, ceil_div(width, tiles.width))
+    most_steps = tiles.most_steps or most_steps_for(structure, math.prod(sizes), tiles.tile, tiles.step, gpu)
+    cut = Cut(call.made == RIGHT, tiles.tile, tiles.step, most_steps, (rows, call.right.shape[2]), with_blocks=True)
+    tables = structure.tables_in(script, cut_into_walks, cut)
+    walks = walks_from(tables, matrices_of(tables.records[None])._replace(pointer=tables.records), structure.block)
+
+    sample, block, row, column = call.sparse.stride()
+    sparse = Compressed(call.sparse, tables.blocks, sample, block, *((column, row) if cut.by_column else (row, column)))
+    left, right, programs = _dense(call.left), _dense(call.right), walks.count * math.prod(sizes)
+    constants = call.left.dtype == torch.float32 and allows_tf32(), tiles._replace(most_steps=0)
+    if call.made == SPARSE:
+        script.launch(to_sparse_kernel, programs, walks, left, right, sparse, sizes, *constants, **tiles.options)
+        return
+    out, given = (left, right) if call.made == LEFT else (right, left)
+    parts = None
+    if tables.parts:
+        parts = matrices_of(script.buffer((tables.parts, batch, heads, tiles.tile, width), torch.float32))
+    script.launch(to_dense_kernel, programs, walks, sparse, given, out, parts, sizes, *constants, **tiles.options)
+    if parts is not None:
+        programs = tiles.tile // MERGED_ROWS.value * tables.parts * math.prod(sizes)
+        script.launch(add_parts_kernel, programs, walks, parts, out, sizes, tables.parts, constants[1])

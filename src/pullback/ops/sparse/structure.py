@@ -1,0 +1,98 @@
+"""A layout as operators see it, and the look-up tables that are built from it.
+
+Operators take a layout as a *handle*, one CPU tensor that says everything about it:
+
+    [heads, block rows, block columns, block size, the flat place of each stored block...]
+
+So a compiler can pass it along and a backward can save it. Tables last as long as some handle with those contents.
+"""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pullback.runtime.script import Script
+from pullback.runtime.uploads import Uploads
+
+HEADER = 4
+CPU = torch.device("cpu")
+
+Array = NDArray[Any]
+StructureReference = Callable[[], Any]
+Tables = TypeVar("Tables", bound=tuple[Any, ...])
+
+
+class Places(NamedTuple):
+    """Of each stored block."""
+
+    head: Any
+    row: Any
+    column: Any
+
+
+class Structure:
+    def __init__(self, numbers: Array) -> None:
+        self.heads: int
+        self.rows: int
+        self.columns: int
+        self.block: int
+        self.heads, self.rows, self.columns, self.block = numbers[:HEADER].tolist()
+        self.count = len(numbers) - HEADER
+        self.places = Places(*np.unravel_index(numbers[HEADER:], (self.heads, self.rows, self.columns)))
+        self._uploads = Uploads()
+
+    def tables(self, device: torch.device, build: Callable[..., Tables], *settings: Hashable) -> Tables:
+        """`build(self, *settings)`, a named tuple, with its arrays as tensors on `device`."""
+
+        def make() -> Tables:
+            source = build(self, *settings) if device == CPU else self.tables(CPU, build, *settings)
+            with torch.inference_mode(False):  # what validation built must serve training too
+                return type(source)(*(_moved(field, device) for field in source))
+
+        return self._uploads.get((build, settings), device, make)
+
+    def tables_in(self, script: Script, build: Callable[..., Tables], *settings: Hashable) -> Tables:
+        """The same for a launcher. Its script is kept longer than a layout may be, and so holds this weakly."""
+        structure: Any = weakref.proxy(self)
+        return script.tables(self.tables(CPU, build, *settings), lambda on: structure.tables(on, build, *settings))
+
+
+def _moved(field: object, device: torch.device) -> object:
+    if isinstance(field, np.ndarray):
+        return torch.from_numpy(np.ascontiguousarray(field))
+    if not isinstance(field, Tensor):
+        return field
+    return (field.pin_memory() if device.type == "cuda" else field).to(device, non_blocking=True)
+
+
+def places_of(structure: Structure) -> Places:
+    return structure.places
+
+
+def make_handle(blocks: Array, block: int) -> Tensor:
+    numbers = np.concatenate(([*blocks.shape, block], np.flatnonzero(blocks)))
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=torch.int64, device=CPU)
+
+
+_by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Structure] = weakref.WeakKeyDictionary()
+_by_contents: weakref.WeakValueDictionary[bytes, Structure] = weakref.WeakValueDictionary()
+
+
+def structure_of(handle: Tensor) -> Structure:
+    storage = handle.untyped_storage()
+    if (structure := _by_storage.get(storage)) is None:
+        numbers = handle.cpu().numpy()
+        digest = hashlib.blake2b(numbers.data).digest()
+        structure = _by_storage[storage] = _by_contents[digest] = _by_contents.get(digest) or Structure(numbers)
+    return structure
+
+
+def held_weakly(handle: Tensor) -> StructureReference:
+    return weakref.ref(structure_of(handle))

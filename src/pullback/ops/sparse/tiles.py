@@ -1,0 +1,51 @@
+"""(layout, GPU) -> how each kernel is launched."""
+
+from typing import Any, NamedTuple
+
+from pullback.ops.sparse.structure import Structure
+from pullback.runtime.device import Gpu
+from pullback.runtime.sizes import next_power_of_two
+
+PROGRAMS_PER_PROCESSOR = 4
+LEAST_CUT = 1024  # elements; a shorter part would cost more to add than to walk
+
+
+class SoftmaxTiles(NamedTuple):
+    elements: int  # that a program holds at once
+    warps: int
+
+
+class MatmulTiles(NamedTuple):
+    tile: int
+    step: int
+    width: int  # along the axis that the layout does not describe
+    warps: int = 4
+    stages: int = 3
+    most_steps: int = 0  # if not 0, in place of `most_steps_for`
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+def softmax_tiles(gpu: Gpu) -> SoftmaxTiles:
+    return SoftmaxTiles(1024, 1) if gpu.backend == "interpreter" else SoftmaxTiles(4096, 4)
+
+
+def matmul_tiles(makes_sparse: bool, width: int, itemsize: int, gpu: Gpu) -> MatmulTiles:
+    width = max(next_power_of_two(width), 16)
+    if gpu.backend == "interpreter":
+        return MatmulTiles(32, 32, min(width, 32))
+    if itemsize > 2:  # exact products use no matrix unit
+        return MatmulTiles(32, 32, min(width, 32 if makes_sparse else 64), stages=2)
+    # Cutting a walk that only stores costs nothing.
+    stages = 3 if gpu.is_hopper else 2
+    return MatmulTiles(64, 64, min(width, 128), stages=stages, most_steps=8 if makes_sparse else 0)
+
+
+def most_steps_for(structure: Structure, matrices: int, tile: int, step: int, gpu: Gpu) -> int:
+    """A walk may take as long as the rest keep the GPU busy. A power of two, so that few batch sizes need tables."""
+    if gpu.backend == "interpreter":
+        return 3
+    steps = matrices * structure.count * structure.block**2 // (structure.heads * tile * step)
+    return next_power_of_two(max(steps // (PROGRAMS_PER_PROCESSOR * gpu.processors), LEAST_CUT // step))

@@ -1,0 +1,139 @@
+"""A layout cut into *walks*, the work of one program each. Attention and the matmuls take the same ones.
+
+A program owns a tile along one axis and steps along the other. Both tiles are made of *runs*: a block, or as much of
+one as fits. So a tile of 64 owns four block rows of 16, and each step gathers four block columns that any of them has.
+
+    entries   the runs that walks visit, ascending: `position << 4`, with bit j set if the tile's j-th run stores it
+    records   for each head and walk, the fields below
+
+A tile or a step that runs out is filled with runs that lie past the end. A long walk is cut into *parts*, whose
+results are added afterwards. Parts come first among the records, so a part's number is also where its result goes.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.ops.sparse.structure import Array, Structure
+from pullback.runtime.sizes import ceil_div
+
+FIRST_ENTRY, STEPS, PART, PARTS, STARTS = range(5)  # STARTS is where each owned run starts, ascending
+MOST_RUNS = 8
+MOST_PARTS = 32
+
+
+class Cut(NamedTuple):
+    by_column: bool  # whether programs own columns and walk rows
+    tile: int
+    step: int
+    most_steps: int  # in a part, unless that takes more than MOST_PARTS
+    lengths: tuple[int, int]  # rows and columns; the last block may reach past them
+    band: tuple[int | None, int | None] = (None, None)  # the least and the most of column - row that is needed
+    group: int = 1  # neighbouring heads that one program walks in turn, so that they must own the same
+    with_blocks: bool = False
+
+
+class Tables(NamedTuple):
+    records: Any
+    entries: Any
+    blocks: Any  # for each entry and owned run, its block's place in a compressed tensor, or -1
+    parts: int  # no walk from this one on is a part,
+    leading: int  # or from this one on, long
+    most_parts: int
+
+
+class _Runs(NamedTuple):
+    """The stored blocks, cut to the size of runs."""
+
+    head: Array
+    owned: Array  # in runs
+    walked: Array  # in elements
+    block: Array
+
+
+def cut_into_walks(structure: Structure, cut: Cut) -> Tables:
+    axis, block = int(cut.by_column), structure.block
+    owned_run, walked_run = min(block, cut.tile), min(block, cut.step)
+    per_tile, per_step = cut.tile // owned_run, cut.step // walked_run
+    ends = structure.rows * block, structure.columns * block
+    runs, span = _runs(structure, cut, owned_run, walked_run), ends[1 - axis]
+    owned_count = ceil_div(cut.lengths[axis], owned_run)
+    tiles = ceil_div(owned_count, per_tile)
+
+    def visits(order: Array) -> tuple[Array, Array, Array]:
+        tile, lane = np.divmod(order.argsort(-1)[runs.head // cut.group, runs.owned], per_tile)
+        return *np.unique((runs.head * tiles + tile) * span + runs.walked, return_inverse=True), lane
+
+    orders = _orders(runs, structure.heads // cut.group, cut.group, tiles, per_tile)
+    order, (visited, entry_of_run, lane) = min(((own, visits(own)) for own in orders), key=lambda x: len(x[1][0]))
+
+    # Each tile's entries fill whole steps. The first step of all is empty, and serves walks that have nothing to visit.
+    owner, position = np.divmod(visited, span)
+    counts = np.bincount(owner, minlength=structure.heads * tiles)
+    steps = -(-counts // per_step)
+    first_step = 1 + steps.cumsum() - steps
+    place = np.arange(len(visited)) + (first_step * per_step - (counts.cumsum() - counts))[owner]
+    entries = np.full((1 + steps.sum()) * per_step, span << 4, dtype=np.int32)
+    entries[place] = position << 4 | np.bincount(entry_of_run, 1 << lane, len(visited)).astype(np.int64)
+    blocks = None
+    if cut.with_blocks:
+        blocks = np.full((len(entries), per_tile), -1, dtype=np.int32)
+        blocks[place[entry_of_run], lane] = runs.block
+
+    starts = np.where(order < owned_count, order * owned_run, ends[axis]).reshape(-1, tiles, per_tile)
+    by_family = (own.reshape(-1, cut.group, tiles) for own in (first_step, steps))
+    families = [_records(*own, per_step, cut.most_steps) for own in zip(starts, *by_family, strict=True)]
+    records = np.zeros((len(families), cut.group, max(own.shape[1] for own, _ in families), STARTS + MOST_RUNS), "i4")
+    records[..., STEPS], records[..., STARTS:] = 1, ends[axis]  # a head with fewer walks owns nothing in the rest
+    for target, (own, _) in zip(records, families, strict=True):
+        target[:, : own.shape[1], : own.shape[2]] = own
+    records = records.reshape(structure.heads, *records.shape[2:])
+    parts, leading = int((records[..., PARTS] > 1).sum(-1).max()), max(leading for _, leading in families)
+    return Tables(records, entries, blocks, parts, leading, int(records[..., PARTS].max()))
+
+
+def _runs(structure: Structure, cut: Cut, owned_run: int, walked_run: int) -> _Runs:
+    block, (head, row, column) = structure.block, structure.places
+    height, width = (walked_run, owned_run) if cut.by_column else (owned_run, walked_run)
+    row = row[:, None, None] * block + np.arange(0, block, height)[:, None]
+    column = column[:, None, None] * block + np.arange(0, block, width)
+    needed, (least, most) = (row < cut.lengths[0]) & (column < cut.lengths[1]), cut.band
+    if least is not None:
+        needed &= column + width - 1 - row >= least
+    if most is not None:
+        needed &= column - (row + height - 1) <= most
+    number, down, across = needed.nonzero()
+    row, column = row[number, down, 0], column[number, 0, across]
+    owned, walked = (column, row) if cut.by_column else (row, column)
+    return _Runs(head[number], owned // owned_run, walked, number)
+
+
+def _orders(runs: _Runs, families: int, group: int, tiles: int, per_tile: int) -> list[Array]:
+    """Ways to deal the runs into tiles: as they lie, or with the global ones apart from those that would wait."""
+    size = tiles * per_tile
+    natural = np.broadcast_to(np.arange(size), (families, size))
+    if per_tile == 1:
+        return [natural]
+    counts = np.bincount(runs.head // group * size + runs.owned, minlength=families * size).reshape(families, size)
+    apart = np.argsort(~_stands_out(counts), axis=-1, kind="stable")
+    return [natural, np.sort(apart.reshape(families, tiles, per_tile)).reshape(families, size)]
+
+
+def _stands_out(counts: Array) -> Array:
+    stands_out: Array = counts > 2 * np.median(counts, axis=-1, keepdims=True)
+    return stands_out
+
+
+def _records(starts: Array, first_step: Array, steps: Array, per_step: int, most_steps: int) -> tuple[Array, int]:
+    """Those of one group's heads, longest first, and how many are long."""
+    totals = steps.sum(0)
+    parts = np.clip(-(-totals // most_steps), 1, MOST_PARTS)
+    is_long = _stands_out(totals) | (parts > 1)
+    # Walks of a like length keep their order, so that neighbours find their blocks in L2.
+    tile = np.lexsort((-np.ceil(2 * np.log2(totals + 1)), ~is_long, parts == 1))
+    part = np.arange(parts.sum()) - np.repeat(parts[tile].cumsum() - parts[tile], parts[tile])
+    tile = np.repeat(tile, parts[tile])
+    start, end = (steps[:, tile] * (part + past) // parts[tile] for past in (0, 1))
+    first_entry = np.where(end > start, first_step[:, tile] + start, 0) * per_step
+    fields = np.broadcast_arrays(first_entry, np.maximum(end - start, 1), part, parts[tile], *starts[tile].T)
+    return np.stack(fields, -1), int(is_long[tile].sum())

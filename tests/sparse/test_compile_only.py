@@ -1,0 +1,25 @@
+"""The kernels compile for GPUs that are not here, within their shared memory."""
+
+import meta_launches
+import pytest
+import torch
+from compile_only import compile_for
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("block", [16, 64])
+def test_hopper_plans_keep_their_pace(block):
+    kernels = compile_for("sm_90", meta_launches.sparse, block=block)
+    for kernel in kernels + compile_for("sm_90", meta_launches.attention, size=64, length=4096, block=block):
+        assert not kernel.is_serialised, kernel
+        assert kernel.spilled_bytes <= 128, kernel
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("sm_89", torch.float32), ("sm_100", torch.float16), ("gfx942", torch.float16)], ids=str
+)
+def test_other_gpus(target, dtype):
+    assert compile_for(target, meta_launches.sparse, block=16, width=256, length=1024, dtype=dtype, with_terms=True)
+    assert compile_for(target, meta_launches.attention, size=64, length=4096, block=16, dtype=dtype, causal=True)
