@@ -4,6 +4,7 @@ import criteo
 import pytest
 import torch
 import train_dlrm
+import train_sparse_gpt
 import triangle_attention
 
 DEVICE = pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"
@@ -37,6 +38,14 @@ def test_t5_matches_eager_and_learns(where, pretrained):
 @pytest.mark.parametrize("where", [DEVICE])
 def test_dlrm_learns(where):
     assert train_dlrm.main(["--steps", "90", "--batch-size", "256", "--rows", "500", "--device", where]) > 0.68
+
+
+@pytest.mark.parametrize("where", [DEVICE])
+def test_sparse_gpt_tracks_a_dense_mask(where):
+    history = train_sparse_gpt.main(["--length", "300", "--width", "64", "--steps", "6", "--device", where])
+    ours, plain = zip(*history, strict=True)
+    assert ours == pytest.approx(plain, rel=1e-5 if where == "cpu" else 5e-3)
+    assert ours[-1] < 0.9 * ours[0]
 
 
 def test_auc_counts_ties_as_half():
