@@ -80,10 +80,11 @@ def read_batches(paths, batch_size, rows):
         yield as_batch(numbers[:, 0], numbers[:, 1:], torch.tensor(categories))
 
 
-def synthetic_batches(batch_size, rows):
+def synthetic_batches(batch_size, rows, seed=0):
     """Categories follow a power law, and each has a hidden effect on the chance of a click."""
     generator = torch.Generator().manual_seed(1)
     effects = 0.5 * torch.randn(rows, CATEGORIES, generator=generator)
+    generator.manual_seed(2 + seed)  # the same effects, other samples
     while True:
         categories = (rows ** torch.rand(batch_size, CATEGORIES, generator=generator) ** 2).long().clamp(1, rows) - 1
         missing = torch.rand(batch_size, CATEGORIES, generator=generator) < 0.05

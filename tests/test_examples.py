@@ -1,4 +1,6 @@
 import gzip
+import subprocess
+import sys
 
 import criteo
 import pytest
@@ -46,6 +48,21 @@ def test_sparse_gpt_tracks_a_dense_mask(where):
     ours, plain = zip(*history, strict=True)
     assert ours == pytest.approx(plain, rel=1e-5 if where == "cpu" else 5e-3)
     assert ours[-1] < 0.9 * ours[0]
+
+
+@pytest.mark.parametrize("where", [DEVICE])
+def test_dlrm_under_torchrun(where):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [
+        *launcher,
+        f"--nproc-per-node={2 if where == 'cpu' else 1}",
+        train_dlrm.__file__,
+        "--steps=5",
+        "--rows=500",
+    ]
+    printed = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=200)
+    assert printed.returncode == 0, printed.stderr
+    assert printed.stdout.count("After 5 steps") == 1 and "Whole tables" in printed.stdout
 
 
 def test_auc_counts_ties_as_half():

@@ -1,5 +1,8 @@
 """GPU training kernels for PyTorch, written in Triton."""
 
+import importlib
+from types import ModuleType
+
 from pullback import compat, coords, functional, nn, optim
 from pullback.ops.attention.api import attention, attention_varlen, prepare_mask
 from pullback.ops.conv.api import conv_backward_data
@@ -21,3 +24,9 @@ __all__ = [
     "sparse_matmul",
     "sparse_softmax",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "distributed":  # what it needs of torch takes seconds to import
+        return importlib.import_module("pullback.distributed")
+    raise AttributeError(f"module 'pullback' has no attribute {name!r}")

@@ -76,9 +76,9 @@ class Embedding:
         used = sum(len(part.ids.unique()) * part.dout.shape[1] for part in self._by_table(x)) * self.dtype.itemsize
         return Case(contenders, traffic=2 * sum(t.nbytes for t in x if t is not None) + 3 * used, recorded=recorded)
 
-    def ours(self, x: Inputs) -> Model:
+    def ours(self, x: Inputs, kind: Callable[..., EmbeddingTables] = EmbeddingTables) -> Model:
         specs = {f"table_{n}": Table(*shape) for n, shape in enumerate(zip(self.rows, self.widths, strict=True))}
-        tables = EmbeddingTables(specs, dtype=self.dtype, output_dtype=torch.float32, device=x.ids.device)
+        tables = kind(specs, dtype=self.dtype, output_dtype=torch.float32, device=x.ids.device)
         optimizer = RowWiseAdagrad(tables, LR, eps=EPS, weight_decay=self.weight_decay)
         weights = list(tables.parameters())
         return Model(lambda: tables(x.ids, x.offsets, x.weights), weights, [optimizer.state[w]["sum"] for w in weights])

@@ -22,8 +22,8 @@ from pullback.bench.case import check_close, first_line
 from pullback.bench.timing import device_ms
 from pullback.bench.workloads import FULL
 from pullback.ops.attention.arguments import Options, with_options
-from pullback.ops.attention.axes import axes_of
 from pullback.ops.attention.autograd import for_kernels
+from pullback.ops.attention.axes import axes_of
 from pullback.ops.attention.backward import backward
 from pullback.ops.attention.call import Call, Cotangents, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.forward import forward

@@ -10,6 +10,7 @@ from pullback.bench.case import Workload
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.convnext import ConvNextStep
 from pullback.bench.embedding import Embedding
+from pullback.bench.sharded import Sharded
 from pullback.bench.sparse import Operation, Pattern, Sparse
 from pullback.bench.t5 import T5Step
 
@@ -19,6 +20,7 @@ DCN_ROWS += [14, 10**7, 10**7, 10**7, 590152, 12973, 108, 36]
 DCN_BAGS = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
 KAGGLE_ROWS = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194, 27, 14992, 5461306]
 KAGGLE_ROWS += [10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
+DCN = Embedding("dlrm-dcn", DCN_ROWS, [128] * 26, DCN_BAGS, 8192, 1.05, recorded=(0.194, 0.956))
 DOCUMENT_CUTS = [(700, 1900, 2300, 4500, 5100, 7000), (1500, 1800, 3900, 4200, 6100, 7700)]
 
 SPARSE = [
@@ -116,7 +118,10 @@ FULL = _by_name(
         torch.float16,
         recorded=(0.291, 1.90),
     ),
-    Embedding("dlrm-dcn", DCN_ROWS, [128] * 26, DCN_BAGS, 8192, 1.05, recorded=(0.194, 0.956)),
+    DCN,
+    Sharded("dlrm-dcn-sharded", DCN),
+    Sharded("dlrm-dcn-sharded-sorting", DCN, sorts=True),
+    Sharded("dlrm-dcn-sharded-python", DCN, counts_host_time=True),
     Embedding("criteo-kaggle", KAGGLE_ROWS, [16] * 26, [1] * 26, 16384, 1.05, recorded=(0.145, 0.365)),
     *_in_both_layouts(*CONVNEXT_STEPS, *DEPTHWISE, *DENSE, *OTHER_PASSES),
     *(Columns(f"fold-{name}", *windows, folds=True) for name, windows in WINDOWS.items()),

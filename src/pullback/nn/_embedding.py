@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
 from pullback.ops.embedding.autograd import look_up
 from pullback.ops.embedding.bank import Bank
-from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Schema
+from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
+from pullback.ops.embedding.updater import Updater
 from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor
 
@@ -43,14 +44,15 @@ class Table:
 class TableWeight(nn.Module):
     """Holds one table's `weight`, so that it has the name that a `ModuleDict` of `EmbeddingBag` would give it."""
 
-    def __init__(self, table: Table, dtype: torch.dtype, device: torch.types.Device) -> None:
+    def __init__(self, rows: int, table: Table, dtype: torch.dtype, device: torch.types.Device) -> None:
         super().__init__()
-        values = torch.empty((table.rows, table.dim), dtype=table.dtype or dtype, device=device)
+        values = torch.empty((rows, table.dim), dtype=table.dtype or dtype, device=device)
         self.weight = nn.Parameter(values, requires_grad=not table.frozen)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight)
+        if not self.weight.is_meta:
+            nn.init.normal_(self.weight)
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)} x {self.weight.shape[1]}, {self.weight.dtype}"
@@ -100,13 +102,13 @@ class EmbeddingTables(nn.Module):
         if output_dtype is not None:
             check_float_dtype("output_dtype", output_dtype)
         self.output_dtype = output_dtype
-        self._schema = _checked_schema(tables, features, self._BAD_IDS[bad_ids])
+        self._schema = checked_schema(tables, features, self._BAD_IDS[bad_ids])
         self._open_bank()
         for name in tables:
             if hasattr(self, name):
                 raise ValueError(f"a table cannot be named {name!r}, for the module has an attribute of that name")
         for name, table in tables.items():
-            self.add_module(name, TableWeight(table, dtype, device))
+            self.add_module(name, TableWeight(table.rows, table, dtype, device))
 
     def forward(
         self,
@@ -132,19 +134,17 @@ class EmbeddingTables(nn.Module):
         """
         tables = self._bank.tables()
         batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
-        dtype = self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
-        return look_up(
-            tables,
-            self._bank.optimizer is not None,
-            self._handle,
-            self._anchor,
-            batch,
-            output_shape(self._schema, batch),
-            dtype,
-        )
+        return self._look_up(tables, batch, self._result_dtype(tables))
+
+    def _result_dtype(self, tables: list[Tensor]) -> torch.dtype:
+        return self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
+
+    def _look_up(self, tables: list[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
+        is_fused, shape = self._bank.optimizer is not None, output_shape(self._schema, batch)
+        return look_up(tables, is_fused, self._handle, self._anchor, batch, shape, dtype)
 
     def __getitem__(self, name: str) -> TableWeight:
-        table = self._modules.get(name)
+        table = self._holders.get(name)
         if not isinstance(table, TableWeight):
             raise KeyError(f"there is no table {name!r}; the tables are {list(self._schema.names)}")
         return table
@@ -157,8 +157,26 @@ class EmbeddingTables(nn.Module):
         """How many bad ids each table has left out under `bad_ids="skip"`. It waits for the GPU."""
         return dict(zip(self._schema.names, self._bank.faults.counts(), strict=True))
 
+    # Sharded tables differ in these four.
+
+    @property
+    def _holders(self) -> Mapping[str, Any]:
+        return self._modules
+
+    def _new_updater(self, *arguments: Any) -> Updater:
+        return Updater(*arguments)
+
+    def _as_saved(self, name: str, own: Tensor) -> Tensor:
+        """A table's weight or state, as a state dict holds it."""
+        return own
+
+    def _own_part(self, key: str, name: str, saved: Any, shape: Sequence[int]) -> Tensor:
+        """The inverse, checked."""
+        check_saved_tensor(key, saved, shape)
+        return cast(Tensor, saved)
+
     def _open_bank(self) -> None:
-        self._bank = Bank(self._schema, _Weights(self._modules, self._schema.names))
+        self._bank = Bank(self._schema, _Weights(self._holders, self._schema.names))
         with torch.inference_mode(False):
             self._handle = self._bank.new_handle()
             self._anchor = torch.empty(0, device="cpu", requires_grad=True)
@@ -187,7 +205,7 @@ class EmbeddingTables(nn.Module):
         check_format_version(state_dict.get(f"{prefix}format_version", FORMAT_VERSION), FORMAT_VERSION)
         for name, table in zip(self._schema.names, self._bank.tables(), strict=True):
             if (key := f"{prefix}{name}.weight") in state_dict:
-                check_saved_tensor(key, state_dict[key], table.shape)
+                self._own_part(key, name, state_dict[key], table.shape)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if strict and isinstance(state_dict, Mapping):
@@ -196,7 +214,7 @@ class EmbeddingTables(nn.Module):
         return super().load_state_dict(state_dict, strict, assign)
 
 
-def _checked_schema(tables: Mapping[str, Table], features: Sequence[str] | None, bad_ids: BadIds) -> Schema:
+def checked_schema(tables: Mapping[str, Table], features: Sequence[str] | None, bad_ids: BadIds) -> Schema:
     if not isinstance(tables, Mapping):
         raise TypeError(f"tables must be a dict from names to Table, but got {type(tables).__name__}")
     if not tables:

@@ -7,7 +7,7 @@ import torch
 
 from pullback.nn import EmbeddingTables
 from pullback.ops.embedding.rules import RULES, Extent, Rule, Twin
-from pullback.ops.embedding.updater import LIMITS, Settings, Updater
+from pullback.ops.embedding.updater import LIMITS, Settings
 from pullback.runtime.arguments import as_flag
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor, misfit
 
@@ -78,7 +78,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         defaults = {**settings, "max_gradient": max_gradient, "max_norm": max_norm}
         group = Settings(RULES[rule].settings, defaults, weights[0].device)
 
-        self._tables, self._updater = tables, Updater(RULES[rule], weights, group, *flags)
+        self._tables, self._updater = tables, tables._new_updater(RULES[rule], weights, group, *flags)
         super().__init__([*weights, self._updater.probe], dict(group))
         group["params"] = self.param_groups[0]["params"]
         self.param_groups = [group]
@@ -117,10 +117,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Each table's state under its name, the settings, the step count and the rounding seed."""
         updater, names = self._updater, self._tables._schema.names
+        state = {
+            name: {key: self._tables._as_saved(name, own) for key, own in states.items()}
+            for name, states in zip(names, updater.states, strict=True)
+        }
         return {
             "format_version": FORMAT_VERSION,
             "rule": updater.rule.name,
-            "state": {name: dict(states) for name, states in zip(names, updater.states, strict=True)},
+            "state": state,
             "param_groups": [{**updater.settings, "params": list(names)}],
             "step": updater.clock[0].clone(),
             "seed": updater.seed.clone(),
@@ -128,12 +132,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy a state dict in, in place. One that does not fit is refused before anything changes."""
-        group = self._checked_group(state_dict)
-        updater, tables = self._updater, self._tables._bank.tables()
-        saved = [state_dict["state"][name] for name in self._tables._schema.names]
-        for number, table in enumerate(tables):
-            if saved[number] and not updater.states[number]:
-                updater.allocate(number, table)
+        updater, group, saved = (
+            self._updater,
+            self._checked_group(state_dict),
+            self._checked_states(state_dict["state"]),
+        )
+        self._allocate_states(list(map(bool, saved)))
         with torch.no_grad():
             for states, values in zip(updater.states, saved, strict=True):
                 for name, state in states.items():
@@ -143,9 +147,26 @@ class FusedOptimizer(torch.optim.Optimizer):
         updater.settings.update(group)
         updater.discard_kept()
 
+    def _allocate_states(self, wanted: Sequence[bool]) -> None:
+        for number, table in enumerate(self._tables._bank.tables()):
+            if wanted[number] and not self._updater.states[number]:
+                self._updater.allocate(number, table)
+
+    def _checked_states(self, saved: Mapping[str, Any]) -> list[dict[str, torch.Tensor]]:
+        updater, tables, states = self._updater, self._tables, []
+        check_keys("its state", saved, tables._schema.names)
+        for name, table in zip(tables._schema.names, tables._bank.tables(), strict=True):
+            shapes = {} if saved[name] == {} else updater.state_shapes(table)
+            check_keys(f"the state of table {name!r}", saved[name], list(shapes))
+            labelled = [(key, f"state {key!r} of table {name!r}") for key in shapes]
+            states.append(
+                {key: tables._own_part(label, name, saved[name][key], shapes[key]) for key, label in labelled}
+            )
+        return states
+
     def _checked_group(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """Check all of a state dict, and return its settings."""
-        updater, names = self._updater, self._tables._schema.names
+        """Check all of a state dict but the tables' states, and return its settings."""
+        updater = self._updater
         if not isinstance(saved, Mapping) or "format_version" not in saved:
             raise misfit("it has no format_version, so it is not from an optimizer of pullback")
         check_format_version(saved["format_version"], FORMAT_VERSION)
@@ -154,13 +175,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise misfit(f"it is for the rule {saved['rule']!r}, but this optimizer's is {updater.rule.name!r}")
         check_saved_tensor("step", saved["step"], (), is_float=False)
         check_saved_tensor("seed", saved["seed"], updater.seed.shape, is_float=False)
-        check_keys("its state", saved["state"], names)
-        for name, table in zip(names, self._tables._bank.tables(), strict=True):
-            if saved["state"][name] != {}:
-                check_keys(f"the state of table {name!r}", saved["state"][name], list(updater.rule.states))
-                for key, shape in updater.state_shapes(table).items():
-                    check_saved_tensor(f"state {key!r} of table {name!r}", saved["state"][name][key], shape)
-
         groups, needed = saved["param_groups"], [*updater.rule.settings, *LIMITS]
         if not (
             isinstance(groups, list)

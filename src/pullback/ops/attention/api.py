@@ -21,6 +21,7 @@ from pullback.ops.attention.arguments import (
 from pullback.ops.attention.autograd import attend
 from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.masks import PreparedMask
+from pullback.ops.attention.sharded import attend_in_parts, has_dtensor
 from pullback.ops.sparse.layout import BlockLayout
 from pullback.runtime.arguments import as_flag
 from pullback.runtime.terms import check_bool
@@ -183,4 +184,6 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
 def run(call: Call, options: Options, return_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """`call` has only its checked q, k, v and sequences so far."""
     return_lse = as_flag("return_lse", return_lse)
+    if has_dtensor(call, options):
+        return attend_in_parts(call, options, return_lse)
     return attend(with_options(call, options), return_lse)

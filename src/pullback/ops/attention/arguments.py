@@ -96,7 +96,7 @@ def with_options(call: Call, options: Options) -> Call:
         raise ValueError(f"softcap must be positive and finite in float32, or None, but got {softcap}")
     dropout = checked_rate("dropout", options.dropout)
     left, right = _band(options.causal, options.window)
-    sinks = None if options.sinks is None else _checked_sinks(options.sinks, call.q)
+    sinks = None if options.sinks is None else checked_sinks(options.sinks, call.q)
 
     key_masks, packed = [], []
     for tensors in given_masks:
@@ -108,7 +108,7 @@ def with_options(call: Call, options: Options) -> Call:
         sinks=sinks,
         slopes=options.slopes,
         seed=draw_seed(call.q.device) if dropout > 0 else None,
-        layout=None if options.layout is None else _checked_layout(options.layout, call),
+        layout=None if options.layout is None else checked_layout(options.layout, call),
         biases=biases,
         key_masks=key_masks,
         bits=[own[0] for own in packed],
@@ -199,7 +199,7 @@ def _is_key_only(mask: Tensor, call: Call) -> bool:
     return not varies(mask, -2) and (not varies(mask, -3) or mask.shape[-3] == call.k.shape[-3])
 
 
-def _checked_layout(layout: BlockLayout, call: Call) -> Tensor:
+def checked_layout(layout: BlockLayout, call: Call) -> Tensor:
     check_layout(layout)
     (heads, rows, columns), block, shape = layout.shape, layout.block_size, call.shape
     if heads != 1 and heads != shape[-3]:
@@ -211,7 +211,7 @@ def _checked_layout(layout: BlockLayout, call: Call) -> Tensor:
     return layout._handle
 
 
-def _checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:
+def checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:
     check_tensor("sinks", sinks)
     check_float_dtype("sinks", sinks.dtype)
     _check_device("sinks", sinks.device, q)

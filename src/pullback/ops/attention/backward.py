@@ -95,11 +95,11 @@ def _by_queries(
     problem, walk = walk_layout(problem._replace(tile_lists=list_tiles(setup, tiles)), setup, tiles, problem.queries)
     dsinks = [] if gradients.sinks is None else [gradients.sinks]
     row_sums = _terms_of_sum(setup, 1, problem.queries) if dbiases.by_row else None
-    sink_sums = _terms_of_sum(setup, 1, walk.count) if dsinks else None
+    sink_sums = _terms_of_sum(setup, 1, walk.each) if dsinks else None
     terms = (None if own is None else axes.matrices(own) for own in (row_sums, sink_sums))
     dq, parts = axes.of_queries(axes.rows(gradients.q)), empty_parts(walk, setup, (walk.tile, call.q.shape[-1]))
-    programs = tiles.programs(axes.sizes, walk.count)
-    arguments = (problem, saved, dq, parts, dpairs, *terms, row_terms, setup.interleaved(programs, walk.count), tiles)
+    programs = tiles.programs(axes.sizes, walk.each)
+    arguments = (problem, saved, dq, parts, dpairs, *terms, row_terms, setup.interleaved(programs, walk.each), tiles)
     script.launch(queries_kernel, programs, *arguments, **tiles.options)
     if parts:
         add_parts(problem, parts, (dq,), walk, setup)
@@ -127,8 +127,8 @@ def _by_keys(
     parts = empty_parts(walk, setup, *((walk.tile, gradient.shape[-1]) for gradient in (gradients.k, gradients.v)))
     results = (dk, dv, None if key_sums is None else axes.matrices(key_sums), parts)
 
-    programs = tiles.programs(kv_sizes, walk.count)
-    arguments = (problem, kv_sizes, dout, row_terms, *results, setup.interleaved(programs, walk.count), tiles)
+    programs = tiles.programs(kv_sizes, walk.each)
+    arguments = (problem, kv_sizes, dout, row_terms, *results, setup.interleaved(programs, walk.each), tiles)
     script.launch(keys_kernel, programs, *arguments, **tiles.options)
     if parts:
         add_parts(problem, parts, (dk, dv), walk, setup)

@@ -150,12 +150,12 @@ def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None = No
 
     problem, walk = walk_layout(problem, setup, tiles, rows)
     parts = empty_parts(walk, setup, (walk.tile, call.v.shape[-1]), (2, walk.tile))
-    programs = tiles.programs(sizes, walk.count)
+    programs = tiles.programs(sizes, walk.each)
     splits = 1 if setup.traits.block else splits_for(programs, problem.queries, problem.keys, tiles, current_gpu())
     targets = outputs if splits == 1 else empty_partials(outputs, splits, setup)
     out = axes.of_queries(axes.rows(targets.out) if splits == 1 else axes.stacked(targets.out))
     statistics = axes.by_query((axes.matrices if splits == 1 else axes.stacked)(targets.statistics))
-    schedule = setup.interleaved(programs, walk.count), splits if splits > 1 else None
+    schedule = setup.interleaved(programs, walk.each), splits if splits > 1 else None
     arguments = (problem, sizes, out, statistics, parts, *schedule, whole_group, tiles)
     script.launch(forward_kernel, programs * splits, *arguments, **tiles.options)
     if splits > 1:

@@ -39,7 +39,7 @@ class Walk(NamedTuple):
 
     by_key: bool
     tile: int
-    count: int  # for each matrix
+    each: int  # how many a matrix has
     parts: int = 0  # how many of them may be parts
     most_parts: int = 1  # of one tile
 
@@ -61,7 +61,7 @@ def walk_layout(
     cut = Cut(by_key, tile, step, most_steps, (problem.queries, problem.keys), band, group)
     tables = structure.tables_in(setup.script, cut_into_walks, cut)
     walks = walks_from(tables, setup.axes.matrices(tables.records), structure.block)
-    return problem._replace(walks=walks), Walk(by_key, tile, walks.count, tables.parts, tables.most_parts)
+    return problem._replace(walks=walks), Walk(by_key, tile, walks.each, tables.parts, tables.most_parts)
 
 
 class _Blocks(NamedTuple):
@@ -108,7 +108,7 @@ def add_parts_kernel(
 ) -> None:
     index, merge = own_merge(problem.walks, sizes, count, TILE)
     indices, extent = open_matrices(problem, (index,))
-    if (merge.count > 0) & (extent.queries > 0):
+    if (merge.parts > 0) & (extent.queries > 0):
         for n in tl.static_range(len(parts)):
             shape = (extent.keys if BY_KEY else extent.queries, problem.v_size if n else problem.qk_size)
             total = total_of_parts(parts[n], index, merge, 0, shape[1], COLUMNS)
@@ -127,11 +127,11 @@ def merge_parts_kernel(
 ) -> None:
     index, merge = own_merge(problem.walks, problem.sizes, count, TILE)
     indices, extent = open_matrices(problem, (index,))
-    if merge.count > 0:
+    if merge.parts > 0:
         rows, queries = merge.row + tl.arange(0, MERGED_ROWS), merge.position + tl.arange(0, MERGED_ROWS)
         largest, total = tl.full([MERGED_ROWS], LOWEST, tl.float32), tl.zeros([MERGED_ROWS], tl.float32)
         values = tl.zeros([MERGED_ROWS, COLUMNS], tl.float32)
-        for part in tl.range(merge.count, loop_unroll_factor=4):
+        for part in tl.range(merge.parts, loop_unroll_factor=4):
             own_largest = tl.load(row_pointers(parts[1], (merge.first + part,) + index, 0, rows))
             own_log = tl.load(row_pointers(parts[1], (merge.first + part,) + index, 1, rows))
             own_values = load_part(parts[0], index, merge, part, 0, problem.v_size, COLUMNS)

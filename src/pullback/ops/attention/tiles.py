@@ -109,7 +109,7 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
         rows = 16 if traits.decoded_rows <= 16 else min(plan.forward.queries, 64)
         plan = plan._replace(forward=Tiles(rows, 64 if size * traits.itemsize <= 256 else plan.forward.keys, stages=4))
     if traits.block:
-        plan = Plan(*(_for_layout(tiles, traits.block) for tiles in plan))
+        plan = _for_layout(plan, traits.block)
     if gpu.backend == "hip":
         # Triton 3.8 fails to compile this kernel's loop over grouped heads if it is pipelined and reads a mask.
         plan = plan._replace(keys=plan.keys._replace(stages=1))
@@ -118,9 +118,11 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
     return Plan(forward, queries, keys._replace(queries=min(keys.queries, queries.queries)))
 
 
-def _for_layout(tiles: Tiles, block: int) -> Tiles:
+def _for_layout(plan: Plan, block: int) -> Plan:
     """A tile that owns several blocks visits what any of them needs, so it is no larger than the matrix units ask."""
-    return tiles._replace(queries=64, warps=4) if tiles.queries > max(block, 64) else tiles
+    forward, queries = (own._replace(queries=64, warps=4) if own.queries > max(block, 64) else own for own in plan[:2])
+    # Short steps fit one more program on a processor, to hide the starts of short walks.
+    return Plan(forward, queries._replace(keys=min(queries.keys, 32)) if queries.queries <= 64 else queries, plan.keys)
 
 
 def splits_for(programs: int, queries: int, keys: int, tiles: Tiles, gpu: Gpu) -> int:

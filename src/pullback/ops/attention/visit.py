@@ -92,7 +92,7 @@ def own_tiles(
     tiles, number = tl.cdiv(length, TILE), tl.program_id(0)
     if problem.walks is not None:
         walk, matrix = own_walk(problem.walks)
-        tiles = problem.walks.count
+        tiles = problem.walks.each
         number = matrix * tiles + walk
     elif problem.right is not None or (BY_KEY and problem.kept_keys is not None):
         # Walks differ in length. The longest of several matrices start first, so that none is left to run alone.

@@ -9,6 +9,7 @@ from pullback.ops.conv.autograd import run_pass
 from pullback.ops.conv.call import IMAGE, RESPONSES
 from pullback.ops.conv.layout import is_channels_last
 from pullback.runtime.arguments import as_integer, autocast, check_float_dtype
+from pullback.runtime.dtensors import is_dtensor, over_batch
 from pullback.runtime.operators import widened
 
 
@@ -125,6 +126,12 @@ def _run(
     windows: Windows,
     groups: int,
 ) -> Tensor:
+    if is_dtensor(data) or is_dtensor(weight) or is_dtensor(bias):
+
+        def on_part(data: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return _run(made, data, weight, bias, [data.shape[0], *shape[1:]], channels_last, windows, groups)
+
+        return over_batch(on_part, data, weight=weight, bias=bias)
     dtype = data.dtype
     data, weight, bias = widened(data), widened(weight), widened(bias)
     first, second = (weight, data) if made == IMAGE else (data, weight)

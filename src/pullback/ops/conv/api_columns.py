@@ -8,6 +8,7 @@ from pullback.coords._autograd import on_real_numbers
 from pullback.ops.conv.arguments import Padding, PerAxis, Windows, checked_windows, per_axis
 from pullback.ops.conv.autograd import run_fold, run_unfold
 from pullback.runtime.arguments import check_tensor
+from pullback.runtime.dtensors import is_dtensor, over_batch
 
 
 def unfold(
@@ -71,7 +72,10 @@ def _apply(
     operator: object, input: Tensor, axes: int, pixels: list[int], positions: list[int], windows: Windows
 ) -> Tensor:
     batched = input if input.ndim == axes else input.unsqueeze(0)
-    result = on_real_numbers(
-        "input", operator, batched, pixels, positions, windows.taps, windows.stride, windows.dilation, windows.left
-    )
+
+    def run(own: Tensor) -> Tensor:
+        geometry = pixels, positions, windows.taps, windows.stride, windows.dilation, windows.left
+        return on_real_numbers("input", operator, own, *geometry)
+
+    result = over_batch(run, batched) if is_dtensor(batched) else run(batched)
     return result if input.ndim == axes else result.squeeze(0)

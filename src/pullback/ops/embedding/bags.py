@@ -138,7 +138,8 @@ def _bisect(
 
 
 @triton.jit
-def locate(bags: Bags, records: Records, positions: tl.tensor, LAYOUT: tl.constexpr) -> Entries:
+def find_bags(bags: Bags, positions: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    """Each position's feature and bag, the bag's length, and whether it lies in one. Unpooled, a feature is one bag."""
     feature, features = tl.zeros_like(positions), tl.full([], LAYOUT.features, tl.int32)
     if LAYOUT.features > 1:  # Triton 3.6 crashes on a while loop that is known never to run
         feature = _bisect(bags, positions, feature, feature + features, features, BY_FEATURE=True)
@@ -147,12 +148,17 @@ def locate(bags: Bags, records: Records, positions: tl.tensor, LAYOUT: tl.conste
     if LAYOUT.is_pooled:
         first = _bisect(bags, positions, first, end, bags.batch_size, BY_FEATURE=False)
         end = first + 1
-        place = place_of(bags, records, feature, first, has_bags, LAYOUT)
+    start, length, _ = span(bags, first, end, has_bags)
+    return feature, first, length, (positions >= start) & (positions - start < length)
+
+
+@triton.jit
+def locate(bags: Bags, records: Records, positions: tl.tensor, LAYOUT: tl.constexpr) -> Entries:
+    feature, bag, length, present = find_bags(bags, positions, LAYOUT)
+    if LAYOUT.is_pooled:
+        place = place_of(bags, records, feature, bag, present, LAYOUT)
     else:
         place = positions.to(tl.int64) * bags.row_stride
-    start, length, _ = span(bags, first, end, has_bags)
-    present = (positions >= start) & (positions - start < length)
-
     table = of_feature(records, field.TABLE, feature, LAYOUT)
     given = tl.load(bags.ids + positions, present, 0)
     row, exists, _ = vet(given, of_table(records, field.ROWS, table, LAYOUT), present, LAYOUT)

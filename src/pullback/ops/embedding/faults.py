@@ -54,6 +54,10 @@ class Faults:
                 announce_id(self._schema, int(feature), ids[feature], is_late=True)
 
 
+def bad_bags(offsets: Tensor, id_count: int) -> Tensor:
+    return (offsets[:-1] < 0) | (offsets[:-1] > offsets[1:]) | (offsets[1:] > id_count)
+
+
 def bad_offsets(bag: int, remark: str = "") -> ValueError:
     return ValueError(
         f"offsets must not fall, and must lie between 0 and len(ids), but offsets[{bag}] and offsets[{bag + 1}] "
@@ -61,12 +65,16 @@ def bad_offsets(bag: int, remark: str = "") -> ValueError:
     )
 
 
-def announce_id(schema: Schema, feature: int, bad_id: int, is_late: bool = False) -> None:
+def describe_bad_id(schema: Schema, feature: int, bad_id: int) -> str:
     table = schema.features[feature]
-    message = (
+    return (
         f"ids for table {schema.names[table]!r} must be 0 to {schema.rows[table] - 1}, "
         f"but feature {feature} has id {bad_id}."
     )
+
+
+def announce_id(schema: Schema, feature: int, bad_id: int, is_late: bool = False) -> None:
+    message = describe_bad_id(schema, feature, bad_id)
     if schema.bad_ids.reads_first_row:
         warnings.warn(f"{message} Row 0 was used for it.", RuntimeWarning, stacklevel=2)
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Batch, Pullback, Schema, Update, first_bags, segments
-from pullback.ops.embedding.faults import announce_id, bad_offsets
+from pullback.ops.embedding.faults import announce_id, bad_bags, bad_offsets
 from pullback.ops.embedding.rounding import round_stochastically
 from pullback.ops.embedding.rules import norm
 
@@ -55,8 +55,7 @@ def _weighted_sums(vectors: Tensor, picks: Tensor, scales: Tensor, starts: Tenso
 def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> Iterator[Feature]:
     offsets, bounds = batch.offsets.long(), first_bags(schema, batch)
     lengths = offsets.diff()
-    is_bad = (offsets[:-1] < 0) | (offsets[:-1] > offsets[1:]) | (offsets[1:] > len(batch.ids))
-    if is_bad.any():
+    if (is_bad := bad_bags(offsets, len(batch.ids))).any():
         raise bad_offsets(int(is_bad.nonzero()[0]))
     starts = offsets[bounds].clamp(0, len(batch.ids)).tolist()  # the lone offset of an empty batch bounds no bag
     if not schema.is_pooled:

@@ -49,7 +49,7 @@ def to_bsr(x: Tensor, blocks: Tensor, stack_heads: bool) -> Tensor:
     indices = (own.to(x.device).expand(*batch, -1).contiguous() for own in (starts, columns))
     shape = (*batch, blocks.shape[-2] * block, blocks.shape[-1] * block)
     values = x.reshape(*batch, each, block, block).contiguous()
-    return torch.sparse_bsr_tensor(*indices, values, shape, check_invariants=False)  # type: ignore[misc, arg-type]
+    return torch.sparse_bsr_tensor(*indices, values, shape, check_invariants=False)  # type: ignore[call-arg, arg-type]
 
 
 def from_bsr(bsr: Tensor) -> tuple[Tensor, Tensor]:

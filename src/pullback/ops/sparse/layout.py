@@ -149,7 +149,8 @@ class BlockLayout:
 
     def to_block_mask(self, device: torch.device | str = "cpu") -> "BlockMask":
         """For FlexAttention."""
-        return exchange.to_block_mask(self.blocks.to(device), self._block)
+        block_mask: BlockMask = exchange.to_block_mask(self.blocks.to(device), self._block)
+        return block_mask
 
     @classmethod
     def from_block_mask(cls, block_mask: "BlockMask") -> "BlockLayout":

@@ -215,7 +215,9 @@ def forward(
     diagonal = (structure.columns - structure.rows) * block if call.causal else None
     terms = Terms(next(read), next(read), next(read), shares.columns, call.scale, diagonal, tl.constexpr(block))
     arguments = (matrices_of(call.x), matrices_of(y), terms, shares.records, len(y), shares.shapes)
-    script.launch(softmax_kernel, len(y) * len(shares.records), *arguments, num_warps=tiles.warps)
+    script.launch(
+        softmax_kernel, len(y) * len(shares.records), *arguments, num_warps=tiles.warps, maxnreg=tiles.registers or None
+    )
 
 
 @scripted
@@ -234,4 +236,10 @@ def backward(
     wide = None if dscores is None else matrices_of(dscores)
     tensors = Gradients(matrices_of(y), matrices_of(dy), matrices_of(dx), wide, scale, tl.constexpr(structure.block))
     arguments = (tensors, shares.records, len(y), shares.shapes)
-    script.launch(softmax_backward_kernel, len(y) * len(shares.records), *arguments, num_warps=tiles.warps)
+    script.launch(
+        softmax_backward_kernel,
+        len(y) * len(shares.records),
+        *arguments,
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers or None,
+    )

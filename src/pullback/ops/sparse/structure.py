@@ -63,7 +63,7 @@ class Structure:
         return script.tables(self.tables(CPU, build, *settings), lambda on: structure.tables(on, build, *settings))
 
 
-def _moved(field: object, device: torch.device) -> object:
+def _moved(field: object, device: torch.device) -> Any:
     if isinstance(field, np.ndarray):
         return torch.from_numpy(np.ascontiguousarray(field))
     if not isinstance(field, Tensor):

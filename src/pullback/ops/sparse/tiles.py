@@ -13,6 +13,8 @@ LEAST_CUT = 1024  # elements; a shorter part would cost more to add than to walk
 class SoftmaxTiles(NamedTuple):
     elements: int  # that a program holds at once
     warps: int
+    registers: int = 0
+    variant: int = 0
 
 
 class MatmulTiles(NamedTuple):
@@ -22,6 +24,7 @@ class MatmulTiles(NamedTuple):
     warps: int = 4
     stages: int = 3
     most_steps: int = 0  # if not 0, in place of `most_steps_for`
+    variant: int = 0
 
     @property
     def options(self) -> dict[str, Any]:

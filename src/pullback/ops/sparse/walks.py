@@ -81,8 +81,8 @@ def cut_into_walks(structure: Structure, cut: Cut) -> Tables:
         blocks[place[entry_of_run], lane] = runs.block
 
     starts = np.where(order < owned_count, order * owned_run, ends[axis]).reshape(-1, tiles, per_tile)
-    by_family = (own.reshape(-1, cut.group, tiles) for own in (first_step, steps))
-    families = [_records(*own, per_step, cut.most_steps) for own in zip(starts, *by_family, strict=True)]
+    by_family = zip(starts, first_step.reshape(-1, cut.group, tiles), steps.reshape(-1, cut.group, tiles), strict=True)
+    families = [_records(*own, per_step, cut.most_steps) for own in by_family]
     records = np.zeros((len(families), cut.group, max(own.shape[1] for own, _ in families), STARTS + MOST_RUNS), "i4")
     records[..., STEPS], records[..., STARTS:] = 1, ends[axis]  # a head with fewer walks owns nothing in the rest
     for target, (own, _) in zip(records, families, strict=True):

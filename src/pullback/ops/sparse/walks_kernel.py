@@ -18,7 +18,7 @@ MERGED_ROWS = tl.constexpr(16)  # the shortest run
 class Walks(NamedTuple):
     records: Matrices
     entries: Any
-    count: int  # for each matrix
+    each: int  # how many a matrix has
     leading: int
     block: tl.constexpr
 
@@ -35,10 +35,10 @@ def run_length(block: int, tile: int) -> int:
 @triton.jit
 def own_walk(walks: Walks) -> tl.tuple:
     """This program's walk, and the number of its matrix. The long walks of all matrices start before any other."""
-    number, ahead = tl.program_id(0), tl.num_programs(0) // walks.count * walks.leading
+    number, ahead = tl.program_id(0), tl.num_programs(0) // walks.each * walks.leading
     is_leading = number < ahead
-    each = tl.where(is_leading, walks.leading, walks.count - walks.leading)
-    digits, matrix = unravel(tl.where(is_leading, number, number - ahead), (each,))
+    span = tl.where(is_leading, walks.leading, walks.each - walks.leading)
+    digits, matrix = unravel(tl.where(is_leading, number, number - ahead), (span,))
     return digits[0] + tl.where(is_leading, 0, walks.leading), matrix
 
 
@@ -113,7 +113,7 @@ class Merge(NamedTuple):
     """A few rows of a tile whose walk was cut."""
 
     first: tl.tensor  # the number of its first part
-    count: tl.tensor  # 0 if this program has nothing to do
+    parts: tl.tensor  # 0 if this program has nothing to do
     row: tl.tensor  # within the tile
     position: tl.tensor
 
@@ -148,6 +148,6 @@ def total_of_parts(
     parts: Matrices, index: tl.tuple, merge: Merge, column: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros([MERGED_ROWS, COLUMNS], tl.float32)
-    for part in tl.range(merge.count, loop_unroll_factor=4):
+    for part in tl.range(merge.parts, loop_unroll_factor=4):
         total += load_part(parts, index, merge, part, column, width, COLUMNS)
     return total

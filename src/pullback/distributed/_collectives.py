@@ -1,0 +1,69 @@
+"""All-to-all over runs of rows, with its gradient; and the reordering of those runs on either side of it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Splits(NamedTuple):
+    """How many rows go to each rank, and come from each."""
+
+    sent: list[int]
+    received: list[int]
+    group: dist.ProcessGroup
+
+    @property
+    def reverse(self) -> "Splits":
+        return Splits(self.received, self.sent, self.group)
+
+    @property
+    def stays_home(self) -> bool:
+        return len(self.sent) == 1
+
+
+class Transfer:
+    """An all-to-all that is under way."""
+
+    def __init__(self, tensor: Tensor, splits: Splits) -> None:
+        self._result, self._work = tensor, None
+        if not splits.stays_home:
+            self._result = tensor.new_empty((sum(splits.received), *tensor.shape[1:]))
+            sizes = splits.received, splits.sent
+            self._work = dist.all_to_all_single(self._result, tensor.contiguous(), *sizes, splits.group, async_op=True)
+
+    def result(self) -> Tensor:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+        return self._result
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, splits: Splits, gradient_factor: float) -> Tensor:
+        ctx.splits, ctx.factor = splits, gradient_factor
+        return Transfer(tensor, splits).result()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return Transfer(gradient * ctx.factor, ctx.splits.reverse).result(), None, None
+
+
+def all_to_all(tensor: Tensor, splits: Splits, gradient_factor: float) -> Tensor:
+    return tensor if splits.stays_home else _AllToAll.apply(tensor, splits, gradient_factor)
+
+
+def reordered(tensor: Tensor, sizes: Sequence[int], order: Sequence[int]) -> Tensor:
+    """Cut the rows into runs of `sizes`, and join them in `order`."""
+    if list(order) == sorted(order):
+        return tensor
+    runs = tensor.split(list(sizes))
+    return torch.cat([runs[place] for place in order])
+
+
+def unordered(tensor: Tensor, sizes: Sequence[int], order: Sequence[int]) -> Tensor:
+    """Undo `reordered`."""
+    return reordered(tensor, [sizes[place] for place in order], sorted(range(len(order)), key=order.__getitem__))
