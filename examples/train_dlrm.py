@@ -41,7 +41,7 @@ class DLRM(nn.Module):
         else:
             self.tables = pullback.distributed.ShardedEmbeddingTables(tables, mesh)
         for table in self.tables.parameters():
-            nn.init.uniform_(table, -0.01, 0.01)
+            table.detach().mul_(0.006)  # from N(0, 1)
         self.register_buffer("pairs", torch.triu_indices(CATEGORIES + 1, CATEGORIES + 1, 1), persistent=False)
         self.bottom = perceptron(COUNTS, 128, dim)
         self.top = perceptron(dim + self.pairs.shape[1], 256, 64, 1)

@@ -18,7 +18,7 @@ from pullback.ops.attention import autograd
 from pullback.ops.conv import autograd as conv_autograd
 from pullback.ops.embedding import autograd as embedding_autograd
 from pullback.ops.sparse import autograd as sparse_autograd
-from pullback.runtime.device import has_triton
+from pullback.runtime.device import current_gpu, has_hopper_gluon, has_triton
 
 HAS_GPU = torch.cuda.is_available()
 KERNEL_PATH = pytest.param("gpu", marks=pytest.mark.gpu) if HAS_GPU else "interpreter"
@@ -72,6 +72,16 @@ if not HAS_GPU and has_triton():
 os.environ.pop("TRITON_INTERPRET", None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--hopper", action="store_true", help="send even small attention calls to the Hopper kernel")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("hopper") and item.get_closest_marker("gpu") and "on_hopper" not in item.fixturenames:
+            item.fixturenames.append("on_hopper")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
@@ -93,6 +103,22 @@ def device(request, monkeypatch):
 @pytest.fixture(params=[KERNEL_PATH])
 def kernel_device(request, monkeypatch):
     return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    """Every call that the Hopper kernel has the features for goes there, however small. Returns its launches."""
+    from pullback.ops.attention import backward, forward
+    from pullback.ops.attention.hopper import passes, tiles
+
+    if not (current_gpu().is_hopper and has_hopper_gluon()):
+        pytest.skip("needs a Hopper GPU and Triton 3.6")
+    launches, launch = [], passes.launch
+    monkeypatch.setattr(tiles, "pays", lambda *_: True)
+    monkeypatch.setattr(passes, "launch", lambda kernel, *rest: (launches.append(kernel), launch(kernel, *rest)))
+    forward.forward.forget(), backward._backward.forget()
+    yield launches
+    forward.forward.forget(), backward._backward.forget()
 
 
 @pytest.fixture

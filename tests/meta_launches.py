@@ -35,12 +35,14 @@ def attention(
     packed=False,
     per_head=(),
     block=None,
+    hopper=0,
     **options,
 ):
-    """`biases` and `masks` are names of shapes, and `per_head` may name sinks and slopes."""
+    """`biases` and `masks` name shapes, `per_head` may name sinks and slopes, and `hopper` is for `only_choice`."""
     from pullback.ops.attention import masks_kernel
-    from pullback.ops.attention.backward import backward
+    from pullback.ops.attention.backward import _backward, backward
     from pullback.ops.attention.forward import forward
+    from pullback.ops.attention.hopper import tiles
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -64,8 +66,23 @@ def attention(
     for mask, bits, cells in zip(pair_masks, call.bits, call.cells, strict=True):
         masks_kernel.pack(mask, bits, cells)
     outputs = empty_outputs(call)
-    forward(call, outputs)
-    backward(call, outputs, Cotangents(outputs.out, None), empty_gradients(call, [True] * (1 + len(biases))))
+    forward.forget(), _backward.forget()
+    with (
+        mock.patch.object(tiles, "pays", return_value=bool(hopper)),
+        mock.patch.dict(tiles._TUNED, only_choice(hopper)),
+    ):
+        forward(call, outputs)
+        backward(call, outputs, Cotangents(outputs.out, None), empty_gradients(call, [True] * (1 + len(biases))))
+
+
+def only_choice(number):
+    """The Hopper kernel's table with only the first of each choice of tiles, or the second."""
+    from pullback.ops.attention.hopper.tiles import _TUNED
+
+    return {
+        kind: {kernel: {list(own)[: number or 1][-1]: 1} for kernel, own in kernels.items()}
+        for kind, kernels in _TUNED.items()
+    }
 
 
 def sparse(block, width=64, length=8192, dtype=torch.bfloat16, with_terms=False):

@@ -5,6 +5,8 @@ import pytest
 import torch
 from compile_only import TARGETS, compile_for
 
+from pullback.runtime.device import has_hopper_gluon
+
 pytest.importorskip("triton")
 
 USUAL = {
@@ -51,6 +53,19 @@ def test_heaviest_calls_fit(target, size, dtype):
         kernel.name for kernel in compile_for(target, meta_launches.attention, size=size, dtype=dtype, **EVERYTHING)
     }
     assert names == {f"{name}_kernel" for name in ("pack", "list", "stage", "forward", "queries", "bias", "keys")}
+
+
+@pytest.mark.skipif(not has_hopper_gluon(), reason="needs Triton 3.6")
+@pytest.mark.parametrize("choice", [1, pytest.param(2, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    ("size", "biases"), [(32, ["shared"]), (64, ["shared"]), (64, ["key"]), (128, ["key"])], ids=str
+)
+def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
+    options = {"size": size, "biases": biases, "masks": ["key"], "causal": biases == ["key"], "hopper": choice}
+    kernels = [own for own in compile_for("sm_90", meta_launches.attention, **options) if own.name == "hopper_kernel"]
+    assert len(kernels) == 3 and not any(kernel.is_serialised or kernel.spilled_bytes > 128 for kernel in kernels), (
+        kernels
+    )
 
 
 LONG = {

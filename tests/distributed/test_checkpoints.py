@@ -10,6 +10,7 @@ from embedding_oracle import attach, draw_batch, same_bits, snapshot
 from ranks import CPU_RANKS, GPU_RANKS, on_ranks, run_on_ranks
 from sharded_oracle import FEATURES, TABLES, Twins, close, draw_batches, places
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from pullback.distributed import ShardedEmbeddingTables, load_checkpoint, save_checkpoint
@@ -109,6 +110,39 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
         assert same_bits(snapshot(target, optimizer), before)
 
 
+class Cursor(dict):
+    def state_dict(self):
+        return dict(self)
+
+    load_state_dict = dict.update
+
+
+def save_as_ranks_may(mesh, folder):
+    rank, model, loaded = mesh.get_local_rank(), nn.Linear(1, 1), {"own": Cursor(), "shared": Cursor()}
+    save_checkpoint(folder, 1, model, {"own": Cursor(at=rank), "shared": Cursor(seen=[torch.ones(2)])})
+    with pytest.raises(ValueError, match="step must be the same on all ranks, but they have 10, 11"):
+        save_checkpoint(folder, 10 + rank, model, keep=1)
+    for call in (lambda own: save_checkpoint(own, 1, model), lambda own: load_checkpoint(own, model)):
+        with pytest.raises(RuntimeError, match="directory must be shared"):
+            call(folder / f"private-{rank}")
+    assert load_checkpoint(folder, model, loaded) == 1
+    return loaded["own"]["at"]
+
+
+def test_state_that_differs_by_rank(tmp_path):
+    assert run_on_ranks(save_as_ranks_may, CPU_RANKS[0], folder=tmp_path) == [0, 1]
+    load_checkpoint(tmp_path, nn.Linear(1, 1), {"shared": (shared := Cursor())})
+    assert shared["seen"][0].tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="'own' differs among 2 ranks"):
+        load_checkpoint(tmp_path, nn.Linear(1, 1), {"own": Cursor()})
+    with pytest.raises(RuntimeError, match="on the meta device"):
+        load_checkpoint(tmp_path, nn.Linear(1, 1, device="meta"))
+    for path in tmp_path.glob("step-*/*.distcp"):
+        path.write_bytes(b"")
+    with pytest.raises(RuntimeError, match="step-00000001 failed"):
+        load_checkpoint(tmp_path, nn.Linear(1, 1))
+
+
 def test_later_format_is_refused(tmp_path):
     saved, target = EmbeddingTables(TABLES), EmbeddingTables(TABLES)
     with mock.patch("pullback.nn._embedding.FORMAT_VERSION", 99):
@@ -134,7 +168,9 @@ def test_state_dicts(mesh):
     twins, other = Twins(mesh, "mixed"), Twins(mesh, "mixed")
     twins.step(draw_batches(twins.whole, [3, 3]))
     assert list(twins.sharded.state_dict()) == list(twins.whole.state_dict())
-    close(twins.sharded.state_dict()["a.weight"].full_tensor(), twins.whole["a"].weight)
+    close(twins.sharded.state_dict()["b.weight"].full_tensor(), twins.whole["b"].weight)
+    gathered = get_model_state_dict(twins.sharded, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    close(gathered, twins.whole.state_dict() if twins.rank == 0 else {})
     for source in (0, 1):  # whole tensors, then DTensors
         other.sharded.load_state_dict((twins.whole, twins.sharded)[source].state_dict())
         other.optimizers[1].load_state_dict(twins.optimizers[source].state_dict())

@@ -32,6 +32,10 @@ def test_lookups_are_balanced_around_given_places():
     assert repr(plan).splitlines()[-1].split() == ["1", "7.03", "KiB", "46.9%", "a,", "d"]
 
 
+def test_small_tables_stay_whole_on_many_ranks():
+    assert sorted(Plan({f"t{n}": Table(1000, 16) for n in range(26)}, 64).values()) == list(range(26))
+
+
 def test_memory_splits_tables_and_then_refuses():
     tables = {name: Table(1000, 15) for name in "abc"}  # 64,000 bytes each
     assert "rows" not in Plan(tables, 2).values()
@@ -49,7 +53,7 @@ def test_memory_splits_tables_and_then_refuses():
     [
         ({"places": {"t0": 2}}, "the place of table 't0' must be a rank, 0 to 1, or \"rows\", but got 2"),
         ({"places": {"x": 0}}, "places must name tables among"),
-        ({"lookups": {"t0": -1}}, "lookups['t0'] must be finite and at least 0"),
+        ({"lookups": {"t0": -1}}, "lookups['t0'] must be at least 0"),
     ],
 )
 def test_errors(options, message):

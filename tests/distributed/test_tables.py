@@ -65,7 +65,7 @@ def test_mean_over_two_ranks_and_one_step_count(mesh):
 def test_each_rank_builds_its_own_rows(mesh):
     specs = {"big": Table(3001, 8), "small": Table(5, 2, dtype=torch.float16)}
     with torch.device("meta"):
-        model = nn.Sequential(ShardedEmbeddingTables(specs, mesh, plan=Plan(specs, 3)))
+        model = nn.Sequential(ShardedEmbeddingTables(specs, mesh, plan=Plan(specs, 3, places={"big": "rows"})))
     model.to_empty(device="cpu")[0].reset_parameters()
     shards, drawn = [own.detach() for own in model[0].parameters()], [None] * 3
     dist.all_gather_object(drawn, (list(map(len, shards)), shards[0][0, 0].item(), torch.rand(()).item()))
@@ -97,6 +97,10 @@ def test_faults_raise_on_every_rank_and_change_nothing(mesh):
         twins.step(draw_batches(twins.whole, [2, 2]))
     with pytest.raises(ValueError, match="every rank must pass the same"):
         ShardedEmbeddingTables(TABLES, mesh, plan={"a": twins.rank})
+    with pytest.raises(ValueError, match="every rank must make the same optimizer"):
+        attach(twins.sharded, "adam", lr=1 + twins.rank)
+    with pytest.raises(ValueError, match="on rank 1: batch_sizes must be None"):
+        twins.sharded(ids, offsets, batch_sizes=[None, [1] * 5][twins.rank])
 
 
 @on_ranks(TWO, GPU_RANKS[1])

@@ -19,6 +19,7 @@ CASES = {
     "each of global_blocks must be -4 to 3": lambda: BlockLayout.sliding_window(64, 16, global_blocks=[4]),
     "at most window, 8, but got 2 * 8": lambda: BlockLayout.fixed(64, 16, num_global=2, num_patterns=8),
     "dense must be [B, 4, 32, 48]": lambda: LAYOUT.compress(Q),
+    "fill must fit x's torch.float16": lambda: LAYOUT.to_dense(X.half(), -1e9),
     "bsr must be a torch.sparse_bsr tensor": lambda: BlockLayout.from_bsr(Q),
     "layout must be a pullback.BlockLayout, but got Tensor": lambda: attention(Q, K, K, layout=LAYOUT.blocks),
     "1 head or q's 2, but got the layout of shape [4, 32, 48]": lambda: attention(

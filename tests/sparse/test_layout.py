@@ -38,6 +38,12 @@ def test_properties_and_copies():
     assert layout != BlockLayout(layout.blocks, 16)
 
 
+def test_torch_load_with_weights_only(tmp_path):
+    torch.save(layout := random_layout(2, 3, 3, 16), tmp_path / "layout.pt")
+    with torch.serialization.safe_globals([BlockLayout]):
+        assert torch.load(tmp_path / "layout.pt", map_location="meta") == layout
+
+
 def test_patterns():
     assert rows_of(BlockLayout.sliding_window(70, 16, global_blocks=[-1])) == "11001 11101 01111 00111 11111"
     assert rows_of(BlockLayout.sliding_window(64, 16, causal=True)) == "1000 1100 0110 0011"
@@ -68,7 +74,8 @@ def test_bsr():
     layout = BlockLayout([[[1, 0, 1], [0, 0, 0]], [[0, 1, 0], [1, 0, 0]]], 16)
     x = compressed(layout, "cpu", dtype=torch.float32)
     assert torch.equal(layout.to_bsr(x).to_dense(), dense_of(x, layout))
-    again, values = BlockLayout.from_bsr(layout.to_bsr(x))
+    with torch.device("meta"):
+        again, values = BlockLayout.from_bsr(layout.to_bsr(x))
     assert again == layout and torch.equal(values, x)
     assert rows_of(BlockLayout.from_bsr(torch.eye(32).to_sparse_bsr(16))[0]) == "10 01"
 

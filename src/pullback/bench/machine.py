@@ -6,7 +6,7 @@ import platform
 import torch
 
 import pullback
-from pullback.runtime.device import has_triton, interpreting
+from pullback.runtime.device import current_gpu, has_hopper_gluon, has_triton, interpreting
 
 
 def default_device() -> torch.device:
@@ -21,6 +21,7 @@ def describe_machine() -> dict[str, str]:
         "triton": _triton_version(),
         "gpu": _gpu(),
         "path": _path(),
+        "hopper": _hopper_path(),
     }
 
 
@@ -38,6 +39,14 @@ def _gpu() -> str:
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return f"{gpu.name} ({architecture}, {gpu.total_memory / 2**30:.0f} GiB)"
+
+
+def _hopper_path() -> str:
+    if has_triton() and not has_hopper_gluon():
+        return "off, as its kernel needs the Gluon of Triton 3.6; the portable attention kernels run"
+    if not (has_triton() and torch.cuda.is_available() and current_gpu().is_hopper):
+        return "off, as there is no Hopper GPU"
+    return "on, for large attention calls"
 
 
 def _path() -> str:

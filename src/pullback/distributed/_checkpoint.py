@@ -3,6 +3,7 @@
 torch writes a folder's `.metadata` last, and by renaming. So a folder that has one is whole, and none is overwritten.
 """
 
+import io
 import os
 import re
 import shutil
@@ -20,7 +21,9 @@ from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
+from pullback.distributed._collectives import gathered
 from pullback.nn import _embedding
 from pullback.optim import _fused
 from pullback.optim._fused import FusedOptimizer
@@ -42,14 +45,18 @@ def save_checkpoint(
         keep: Once this one is whole, delete all but this many of the latest.
     """
     model, others, whole = _unwrapped(model), _checked_others(others), _whole_checkpoints(directory)
+    if len(set(steps := gathered(repr(step)))) > 1:
+        raise ValueError(f"step must be the same on all ranks, but they have {', '.join(steps)}")
     if (step := as_integer("step", step)) <= (latest := max(whole, default=-1)):
         reason = f", for {whole[latest]} exists" if whole else ""
         raise ValueError(f"step must be at least {latest + 1}{reason}, but got {step}")
     if keep is not None and as_integer("keep", keep) < 1:
         raise ValueError(f"keep must be at least 1, or None, but got {keep}")
     path = Path(directory) / f"step-{step:08}"
-    with _alone_or_not():
+    with _through_torch(path):
         dcp.save(_state_of(model, others), checkpoint_id=path)  # type: ignore[attr-defined]
+    if not all(gathered((path / METADATA).exists())):
+        raise RuntimeError(f"directory must be shared by all ranks, but some do not see {path}")
     if keep is not None and (not dist.is_initialized() or dist.get_rank() == 0):
         for old in sorted(whole, reverse=True)[keep - 1 :]:
             (whole[old] / METADATA).unlink()
@@ -69,7 +76,7 @@ def load_checkpoint(directory: str | os.PathLike[str], model: nn.Module, others:
         return None
     path = whole[max(whole)]
     saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
-    with _alone_or_not():
+    with _through_torch(path):
         _check_kinds(path, saved, model, others)
         state = _state_of(model, others, saved)
         _check_fit(saved, state)
@@ -79,7 +86,7 @@ def load_checkpoint(directory: str | os.PathLike[str], model: nn.Module, others:
         if _is_torch_optimizer(other):
             states.set_optimizer_state_dict(model, other, state[name])
         else:
-            other.load_state_dict(state[name])
+            other.load_state_dict(_own_of(state[name]) if _is_opaque(other) else state[name])
     return max(whole)
 
 
@@ -89,7 +96,10 @@ def _whole_checkpoints(directory: str | os.PathLike[str]) -> dict[int, Path]:
     if Path(directory).is_file():
         raise ValueError(f"directory must be a folder, but {directory} is a file")
     folders = [path.parent for path in Path(directory).glob(f"step-*/{METADATA}")]
-    return {int(found[1]): path for path in folders if (found := re.fullmatch(r"step-([0-9]+)", path.name))}
+    whole = {int(found[1]): path for path in folders if (found := re.fullmatch(r"step-([0-9]+)", path.name))}
+    if len(set(latest := gathered(max(whole, default=None)))) > 1:
+        raise RuntimeError(f"directory must be shared by all ranks, but the latest steps that they see are {latest}")
+    return whole
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -114,11 +124,30 @@ def _is_torch_optimizer(other: object) -> bool:
     return isinstance(other, torch.optim.Optimizer) and not isinstance(other, FusedOptimizer)
 
 
+def _is_opaque(other: object) -> bool:
+    """torch would need its keys before loading them, and would keep one rank's values for all."""
+    return not isinstance(other, (torch.optim.Optimizer, nn.Module))
+
+
+def _of_each_rank(state: object) -> tuple[bytes, ...]:
+    """One serves all, if they are equal."""
+    torch.save(tree_map_only(torch.Tensor, lambda own: own.to("cpu", copy=True), state), buffer := io.BytesIO())
+    everyone = gathered(buffer.getvalue())
+    return tuple(everyone if len(set(everyone)) > 1 else everyone[:1])
+
+
+def _own_of(everyone: tuple[bytes, ...]) -> Any:
+    return torch.load(io.BytesIO(everyone[dist.get_rank() if len(everyone) > 1 else 0]), weights_only=False)
+
+
 @contextmanager
-def _alone_or_not() -> Iterator[None]:
+def _through_torch(path: Path) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
-        yield
+        try:
+            yield
+        except dcp.CheckpointException as error:  # type: ignore[attr-defined]  # which is no Exception
+            raise RuntimeError(f"the checkpoint at {path} failed: {error}") from None
 
 
 def _state_of(model: nn.Module, others: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -140,6 +169,8 @@ def _state_of(model: nn.Module, others: Mapping[str, Any], saved: Mapping[str, A
             other._allocate_states(has_state)
             state[name] = other.state_dict()
             state[name]["state"] |= {table: {} for table, has in zip(tables, has_state, strict=True) if not has}
+        elif _is_opaque(other):
+            state[name] = _of_each_rank(other.state_dict()) if saved is None else None
         else:
             state[name] = other.state_dict()
     return state
@@ -154,13 +185,16 @@ def _check_kinds(path: Path, saved: Mapping[str, Any], model: nn.Module, others:
     rules = {f"{name}.rule": other._updater.rule.name for name, other in fused.items()}
     found: dict[str, Any] = {
         key: torch.tensor(0, device="cpu") if isinstance(saved[key], TensorStorageMetadata) else None
-        for key in versions | rules
+        for key in [*versions, *rules, *(name for name, other in others.items() if _is_opaque(other))]
         if key in saved
     }
     dcp.load(found, checkpoint_id=path)  # type: ignore[attr-defined]
     for key, value in found.items():
         if key in versions:
             check_format_version(value, versions[key])
+        elif key not in rules:
+            if len(value) not in (1, dist.get_world_size() if dist.is_initialized() else 1):
+                raise misfit(f"its {key!r} differs among {len(value)} ranks, so it loads on that many. Leave it out")
         elif value != rules[key]:
             raise misfit(f"its {key} is {value!r}, but this optimizer's is {rules[key]!r}")
 
@@ -170,5 +204,7 @@ def _check_fit(saved: Mapping[str, Any], state: dict[str, Any]) -> None:
     wanted = flatten_state_dict(state)[0]
     check_keys("it", {key: None for key in saved if key.partition(".")[0] in state}, list(wanted))
     for key, value in wanted.items():
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            raise misfit(f"{key} is on the meta device. Call to_empty first")
         if isinstance(value, torch.Tensor) and (shape := getattr(saved[key], "size", None)) != value.shape:
             raise misfit(f"{key} must have shape {list(value.shape)}, but has {shape and list(shape)}")

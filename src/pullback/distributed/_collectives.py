@@ -56,6 +56,15 @@ def all_to_all(tensor: Tensor, splits: Splits, gradient_factor: float) -> Tensor
     return tensor if splits.stays_home else _AllToAll.apply(tensor, splits, gradient_factor)
 
 
+def gathered(value: object, group: dist.ProcessGroup | None = None) -> list[Any]:
+    """Every rank's. With no process group there is one rank."""
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
 def reordered(tensor: Tensor, sizes: Sequence[int], order: Sequence[int]) -> Tensor:
     """Cut the rows into runs of `sizes`, and join them in `order`."""
     if list(order) == sorted(order):

@@ -14,6 +14,7 @@ from pullback.runtime.sizes import ceil_div
 Place = int | Literal["rows"]
 BY_ROWS: Place = "rows"
 STATE_BYTES = 4
+SMALL_TABLE = 2**28  # bytes; cutting one multiplies its results, and saves too little to pay for that
 
 
 class _Cost(NamedTuple):
@@ -78,6 +79,8 @@ class Plan(Mapping[str, Place]):
 
     def rows_on(self, name: str, rank: int) -> range:
         """The rows of a table that a rank holds."""
+        if not 0 <= as_integer("rank", rank) < self.world_size:
+            raise ValueError(f"rank must be 0 to {self.world_size - 1}, but got {rank}")
         return _rows_on(self._costs[name].rows, self[name], rank, self.world_size)
 
     def __repr__(self) -> str:
@@ -122,7 +125,10 @@ class Plan(Mapping[str, Place]):
         def share(name: str) -> float:
             # Splitting spreads the reads, but every shard returns a result.
             cost = self._costs[name]
-            return max(cost.memory / all_memory, (cost.read - (self.world_size - 1) * cost.returned) / all_work)
+            return max(
+                cost.memory * (cost.memory > SMALL_TABLE) / all_memory,
+                (cost.read - (self.world_size - 1) * cost.returned) / all_work,
+            )
 
         split = [name for name in free if self.world_size > 1 and share(name) > 1 / self.world_size]
         whole = [name for name in free if name not in split]
@@ -166,7 +172,7 @@ def _rows_on(rows: int, place: Place, rank: int, world_size: int) -> range:
 
 def _at_least(name: str, value: float, least: int) -> float:
     if not least <= as_number(name, value) < math.inf:
-        raise ValueError(f"{name} must be finite and at least {least}, but got {value}")
+        raise ValueError(f"{name} must be at least {least}, and finite, but got {value}")
     return float(value)
 
 

@@ -6,17 +6,18 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from pullback.distributed._collectives import gathered
 from pullback.distributed._exchange import RoutedBatch, Slots
 from pullback.distributed._plan import Place, Plan
+from pullback.distributed._saved import as_dtensor, is_placed
 from pullback.distributed._updater import ShardUpdater
 from pullback.nn._embedding import EmbeddingTables, Table, TableWeight
-from pullback.ops.embedding.api import checked_batch
+from pullback.ops.embedding.api import BatchSizes, checked_batch
 from pullback.ops.embedding.call import BadIds, Batch
 from pullback.ops.embedding.routes import Routes
 from pullback.ops.embedding.updater import Updater
@@ -93,12 +94,15 @@ class ShardedEmbeddingTables(EmbeddingTables):
         weights: Tensor | None = None,
         *,
         lengths: Tensor | None = None,
+        batch_sizes: BatchSizes = None,
     ) -> RoutedBatch:
         """Prepare a later lookup, without waiting for the GPU. Call the module with the result, and nothing else."""
         first, schema = self._bank.tables()[0], self._slots.routes.schema
         self._check_setting(first.device)
         batch: Batch | Exception
         try:
+            if batch_sizes is not None:
+                raise ValueError("batch_sizes must be None for sharded tables")
             batch = checked_batch(schema, first.device, ids, offsets, weights, lengths, None)
         except (TypeError, ValueError) as error:  # the other ranks must hear of it
             batch = error
@@ -113,11 +117,12 @@ class ShardedEmbeddingTables(EmbeddingTables):
         weights: Tensor | None = None,
         *,
         lengths: Tensor | None = None,
+        batch_sizes: BatchSizes = None,
     ) -> Tensor:
         """As `EmbeddingTables`, for this rank's samples. Ranks may differ in their number, which may be 0."""
         if not isinstance(ids, RoutedBatch):
-            routed = self.route(ids, offsets, weights, lengths=lengths)
-        elif ids._slots is not self._slots or any(own is not None for own in (offsets, weights, lengths)):
+            routed = self.route(ids, offsets, weights, lengths=lengths, batch_sizes=batch_sizes)
+        elif ids._slots is not self._slots or any(own is not None for own in (offsets, weights, lengths, batch_sizes)):
             raise ValueError("a RoutedBatch must come alone, and from this module's route")
         else:
             routed = ids
@@ -190,12 +195,8 @@ class ShardedEmbeddingTables(EmbeddingTables):
         return ShardUpdater(self._mesh, *arguments)
 
     def _as_saved(self, name: str, own: Tensor) -> Tensor:
-        whole, place, mesh = self._slots.routes.schema, self._plan[name], self._mesh
-        shape = torch.Size((whole.rows[whole.names.index(name)], *own.shape[1:]))
-        if place != "rows":  # the mesh of that rank alone, which needs no process group
-            mesh = DeviceMesh(mesh.device_type, mesh.mesh[place : place + 1], _init_backend=False)
-        placement, stride = Shard(0) if place == "rows" else Replicate(), (*shape[1:], 1)
-        return DTensor.from_local(own.detach(), mesh, [placement], shape=shape, stride=stride)
+        whole = self._slots.routes.schema
+        return as_dtensor(own, whole.rows[whole.names.index(name)], self._plan[name], self._mesh)
 
     def _own_part(self, key: str, name: str, saved: object, shape: Sequence[int]) -> Tensor:
         """A whole tensor serves too."""
@@ -204,9 +205,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
         assert isinstance(saved, Tensor)
         if not isinstance(saved, DTensor):
             return saved[rows.start : rows.stop]
-        ranks = self._mesh.mesh.tolist()
-        expected = (ranks, (Shard(0),)) if place == "rows" else ([ranks[place]], (Replicate(),))
-        if (saved.device_mesh.mesh.tolist(), tuple(saved.placements)) != expected:
+        if not is_placed(saved, place, self._mesh):
             raise misfit(f"{key} is sharded in another way than {place!r}. A checkpoint loads under any plan")
         return saved.to_local().reshape(shape)
 
@@ -246,13 +245,14 @@ def _agreed_plan(
 ) -> Plan:
     memory = MEMORY_SHARE * torch.cuda.get_device_properties().total_memory if mesh.device_type == "cuda" else None
     own = (settings, list(tables.values()), dict(given) if isinstance(given, Mapping) else None), memory
-    everyone: list[Any] = [None] * mesh.size()
-    dist.all_gather_object(everyone, own, mesh.get_group())
+    everyone = gathered(own, mesh.get_group())
     for rank, (theirs, _) in enumerate(everyone):
         if theirs != everyone[0][0]:
             raise ValueError(
                 f"every rank must pass the same tables, features, dtypes and plan, but 0 and {rank} differ"
             )
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"plan must be a Plan, or a dict of places by table name, but got {given!r}")
     if not isinstance(given, Plan):
         least = None if memory is None else min(theirs for _, theirs in everyone)
         return Plan(tables, mesh.size(), features=features, dtype=dtype, places=given, memory=least)

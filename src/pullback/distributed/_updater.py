@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from pullback.distributed._collectives import gathered
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Pullback
 from pullback.ops.embedding.updater import Updater
@@ -17,6 +18,9 @@ class ShardUpdater(Updater):
         super().__init__(*arguments)
         self._mesh = mesh
         self._reaches_any = self._reaches_own = False
+        kinds = gathered((self.rule.name, dict(self.settings), f"in_backward={self.in_backward}"), mesh.get_group())
+        if other := next((own for own in kinds if own != kinds[0]), None):
+            raise ValueError(f"every rank must make the same optimizer, but got {kinds[0]} and {other}")
         dist.broadcast(self.seed, group=mesh.get_group(), group_src=0)  # a checkpoint holds one
 
     def expect(self, reaches_any: bool, reaches_own: bool) -> None:

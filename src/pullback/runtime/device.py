@@ -33,6 +33,14 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+@functools.cache
+def has_hopper_gluon() -> bool:
+    """Gluon's interface moves between Triton's releases, and the Hopper kernel is written against that of 3.6."""
+    import triton
+
+    return str(triton.__version__).startswith("3.6.")
+
+
 def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether Triton kernels serve such a tensor. If not, PyTorch operators do."""
     if dtype == torch.float64 or (device.type == "cpu" and not interpreting()):

@@ -48,7 +48,7 @@ def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def offset_of(index: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    offset = tl.full([], 0, tl.int64)
+    offset = tl.cast(0, tl.int64)  # Gluon calls this too, and has no tl.full
     for axis in tl.static_range(len(strides)):
         if strides[axis] is not BROADCAST:
             offset += tl.cast(index[axis], tl.int64) * strides[axis]

@@ -8,7 +8,7 @@ buffers to allocate and the steps to take. Running the script puts the real tens
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ _PLAIN = {int, float, bool, type(None)}
 Arguments = ParamSpec("Arguments")
 Tables = TypeVar("Tables", bound=tuple[Any, ...])
 Fill = Callable[[Sequence[Tensor]], Any]
+
+
+class Deferred(NamedTuple):
+    """An argument that each run makes from a real tensor."""
+
+    make: Callable[[Tensor], object]
+    tensor: Tensor
 
 
 class Script:
@@ -67,6 +74,9 @@ class Script:
         """A function from the real tensors to `value` with them in place of their stand-ins."""
         if isinstance(value, Tensor):
             return operator.itemgetter([id(tensor) for tensor in self._stand_ins].index(id(value)))
+        if isinstance(value, Deferred):
+            tensor = self._filler(value.tensor)
+            return lambda tensors: value.make(tensor(tensors))
         kind, template = type(value), list(value)
         holes = [(place, self._filler(item)) for place, item in enumerate(value) if _holds_tensor(item)]
 
@@ -85,8 +95,11 @@ class Script:
         kind, *items = layout
         if kind is not Tensor:
             return tuple.__new__(kind, map(self._stand_in, items))
-        shape, strides, dtype, _ = items
-        self._stand_ins.append(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+        shape, strides, dtype, is_aligned = items
+        stand_in = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if not is_aligned:  # its offset says so
+            stand_in = stand_in.new_empty(stand_in.untyped_storage().nbytes() + 1).as_strided(shape, strides, 1)
+        self._stand_ins.append(stand_in)
         return self._stand_ins[-1]
 
     def _run(self, tensors: list[Tensor], device: torch.device) -> None:
@@ -113,6 +126,7 @@ def scripted(launcher: Callable[Concatenate[Script, Arguments], None]) -> Callab
         settings = (device, current_gpu(), allows_tf32(), torch.are_deterministic_algorithms_enabled())
         write(layout, settings)._run(tensors, device)
 
+    run.forget = write.cache_clear  # type: ignore[attr-defined]
     return cast("Callable[Arguments, None]", run)
 
 

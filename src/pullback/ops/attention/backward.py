@@ -23,6 +23,7 @@ from pullback.ops.attention.backward_queries import PairGradients, Saved, querie
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads
 from pullback.ops.attention.compaction import compacted
 from pullback.ops.attention.fragments import stage, unstage, zero_sums
+from pullback.ops.attention.hopper import tiles as hopper_tiles
 from pullback.ops.attention.layouts import add_parts, empty_parts, walk_layout
 from pullback.ops.attention.problem import Problem, Setup, set_up
 from pullback.ops.attention.row_terms import empty_row_terms
@@ -62,22 +63,40 @@ def _backward(
     plan: Plan | None,
 ) -> None:
     setup = set_up(script, call, plan)
-    axes, plan = setup.axes, setup.plan
-    dbiases = _sort(gradients.biases, setup)
-    staged = [stage(bias, setup, plan.queries.queries, plan.keys.keys) for bias in call.biases if setup.stages(bias)]
-    problem = compacted(setup.problem([upright for upright, _ in staged]), setup)
+    axes, dbiases = setup.axes, _sort(gradients.biases, setup)
     saved = Saved(
         axes.of_queries(axes.rows(outputs.out)),
         axes.by_query(axes.matrices(outputs.statistics)),
         axes.of_queries(axes.rows(dout)),
         None if dlse is None else axes.by_query(axes.matrices(dlse)),
     )
+    if plan is None and _on_hopper(saved, gradients, dbiases, setup):
+        return
+    heights = setup.plan.queries.queries, setup.plan.keys.keys
+    staged = [stage(bias, setup, *heights) for bias in call.biases if setup.stages(bias)]
+    problem = compacted(setup.problem([upright for upright, _ in staged]), setup)
     row_terms = empty_row_terms(setup)
     _by_queries(problem, saved, row_terms, gradients, dbiases, setup)
     for dbias in dbiases.ordered:
         sum_in_order(problem, saved.dout, row_terms, dbias, setup)
     problem = problem._replace(staged_biases=tuple(transposed for _, transposed in staged))
     _by_keys(problem, saved.dout, row_terms, gradients, dbiases.by_key, setup)
+
+
+def _on_hopper(saved: Saved, gradients: Gradients, dbiases: BiasGradients, setup: Setup) -> bool:
+    """Launch the Hopper kernel for both, if it serves both."""
+    by_queries = hopper_tiles.tiles_for(setup, "queries", saved.dout.pointer, gradients.q)
+    by_keys = hopper_tiles.tiles_for(setup, "keys", gradients.k, gradients.v)
+    if by_queries is None or by_keys is None or dbiases.stored or dbiases.ordered or dbiases.by_row:
+        return False
+    from pullback.ops.attention.hopper import passes
+
+    shape = (*setup.call.shape[:-2], 1, setup.call.shape[-1])
+    key_sums = setup.script.buffer(shape, torch.float32, zeroed=True) if dbiases.by_key else None
+    passes.backward(setup, saved, gradients, next(iter(dbiases.atomic), None), key_sums, (by_queries, by_keys))
+    for dbias in dbiases.by_key:
+        setup.script.call(_reduce_into, dbias, key_sums, setup.call)
+    return True
 
 
 def _by_queries(

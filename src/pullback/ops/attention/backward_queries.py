@@ -65,7 +65,7 @@ class PairGradients(NamedTuple):
 
 
 @triton.jit
-def _row_terms(
+def terms_of_rows(
     problem: Problem, saved: Saved, index: tl.tuple, query: tl.tensor, present: tl.tensor, dout: tl.tuple
 ) -> RowTerms:
     queries = rows_from(query, present.shape[0])
@@ -128,7 +128,7 @@ def queries_kernel(
         present = queries < tl.where(is_repeat(indices, m), 0, extent.queries)
         q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
         dout = load_rows(saved.dout, indices[m], query, present, problem.v_size)
-        owned += ((q, dout, _row_terms(problem, saved, indices[m], query, present, dout)),)
+        owned += ((q, dout, terms_of_rows(problem, saved, indices[m], query, present, dout)),)
     streams = [dropout_stream(problem, index) for index in indices]
     # To skip the padding, a stored gradient would have to be zeroed first, which costs more.
     reach = reach_of_queries(problem, indices, extent, owner, starts, TILES, SKIP_PADDING=len(dbiases.stored) == 0)

@@ -17,6 +17,7 @@ from pullback.ops.attention.compaction import compacted
 from pullback.ops.attention.extents import open_matrices
 from pullback.ops.attention.fragments import stage
 from pullback.ops.attention.heads import add_weighted, all_products, load_rows, scale_rows, store_rows, zero_rows
+from pullback.ops.attention.hopper import tiles as hopper_tiles
 from pullback.ops.attention.layouts import empty_parts, is_first_part, is_part, merge_parts, walk_layout
 from pullback.ops.attention.problem import Problem, set_up
 from pullback.ops.attention.scores import (
@@ -138,6 +139,11 @@ def forward_kernel(
 @scripted
 def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
     setup = set_up(script, call, plan)
+    if plan is None and (on_hopper := hopper_tiles.tiles_for(setup, "forward", outputs.out)):
+        from pullback.ops.attention.hopper import passes
+
+        passes.forward(setup, outputs, on_hopper)
+        return
     axes, tiles = setup.axes, setup.plan.forward
     problem = setup.problem([stage(bias, setup, tiles.queries)[0] for bias in call.biases if setup.stages(bias)])
     problem, sizes, rows = compacted(problem, setup), axes.sizes, problem.queries

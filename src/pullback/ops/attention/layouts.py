@@ -51,10 +51,8 @@ def walk_layout(
     tile, step = (tiles.keys, tiles.queries) if by_key else (tiles.queries, tiles.keys)
     if call.layout is None:
         return problem, Walk(by_key, tile, ceil_div(length, tile))
-    structure, diagonal = call.layout(), 0 if call.top_left else problem.keys - problem.queries
-    band = None if call.left is None else diagonal - call.left, None if call.right is None else diagonal + call.right
-    if call.is_packed and not call.top_left:  # each sequence has a diagonal of its own
-        band = None, None
+    # Packed sequences each have a diagonal of their own.
+    structure, band = call.layout(), (None, None) if call.is_packed and not call.top_left else setup.band
     most_steps = most_steps_for(structure, math.prod(setup.axes.sizes), tile, step, current_gpu())
     if structure.heads == 1:
         most_steps, group = ceil_div(most_steps, group), 1

@@ -90,6 +90,16 @@ class Setup(NamedTuple):
         has_own_walk = call.bits or call.is_packed or self.traits.decoded_rows or self.traits.block
         return bool(call.key_masks) and self.is_long and not has_own_walk
 
+    @property
+    def band(self) -> tuple[int | None, int | None]:
+        """The least and the most of key - query that are kept."""
+        call = self.call
+        diagonal = 0 if call.top_left else call.shape[-1] - call.shape[-2]
+        return (
+            None if call.left is None else diagonal - call.left,
+            None if call.right is None else diagonal + call.right,
+        )
+
     def interleaved(self, programs: int, tiles: int) -> int:
         """How many bundles of matrices take turns where walks differ: enough to fill the GPU, few enough for L2."""
         return math.gcd(programs // tiles, 8 if tiles < 128 else 4)

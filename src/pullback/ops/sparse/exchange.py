@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pullback.ops.sparse.arguments import BLOCK_SIZES, checked_block_size
+
 
 def to_block_mask(blocks: Tensor, block: int) -> Any:
     from torch.nn.attention.flex_attention import BlockMask
@@ -29,7 +31,7 @@ def from_block_mask(block_mask: Any) -> tuple[Tensor, int]:
         raise TypeError(f"block_mask must be FlexAttention's BlockMask, but got {type(block_mask).__name__}")
     height, width = block_mask.BLOCK_SIZE
     block, blocks = min(height, width, 128), block_mask.to_dense().bool().cpu()
-    if height % block or width % block:
+    if height % block or width % block or block not in BLOCK_SIZES:
         raise ValueError(f"block_mask's BLOCK_SIZE must be 16, 32, 64 or multiples of 128, but got {(height, width)}")
     blocks = blocks.repeat_interleave(height // block, -2).repeat_interleave(width // block, -1)
     rows, columns = (-(-length // block) for length in block_mask.seq_lengths)
@@ -46,10 +48,11 @@ def to_bsr(x: Tensor, blocks: Tensor, stack_heads: bool) -> Tensor:
     blocks = blocks.flatten(0, 1) if stack_heads else blocks
     batch, block, each = (len(x), *blocks.shape[:-2]), x.shape[-1], sum(counts) if stack_heads else counts[0]
     starts, columns = F.pad(blocks.sum(-1).cumsum(-1), (1, 0)), blocks.nonzero()[:, -1].view(*batch[1:], each)
-    indices = (own.to(x.device).expand(*batch, -1).contiguous() for own in (starts, columns))
+    starts, columns = (own.to(x.device).expand(*batch, -1).contiguous() for own in (starts, columns))
     shape = (*batch, blocks.shape[-2] * block, blocks.shape[-1] * block)
     values = x.reshape(*batch, each, block, block).contiguous()
-    return torch.sparse_bsr_tensor(*indices, values, shape, check_invariants=False)  # type: ignore[call-arg, arg-type]
+    with torch.sparse.check_sparse_tensor_invariants(enable=False):  # as an argument, it still warns
+        return torch.sparse_bsr_tensor(starts, columns, values, shape, device=x.device)
 
 
 def from_bsr(bsr: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,6 +66,7 @@ def from_bsr(bsr: Tensor) -> tuple[Tensor, Tensor]:
             f"of shape {list(values.shape)}"
         )
     (batch, heads, rows, columns), (each, _, block) = (1, 1, *bsr.shape)[-4:], values.shape[-3:]
+    checked_block_size(block, "bsr's block size")
     counts, column = bsr.crow_indices().cpu().diff().flatten(), bsr.col_indices().cpu().flatten()
     row = torch.repeat_interleave(counts)
     if not bool(((row.diff() > 0) | (column.diff() > 0)).all()):
@@ -74,6 +78,8 @@ def from_bsr(bsr: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _same_for_all(name: str, blocks: Tensor) -> Tensor:
-    if len(blocks) == 0 or not bool((blocks == blocks[0]).all()):
+    if len(blocks) == 0:
+        raise ValueError(f"{name} must have a sample to take the pattern from, but its batch is empty")
+    if not bool((blocks == blocks[0]).all()):
         raise ValueError(f"{name} must have one pattern for all the samples of its batch")
     return blocks[0]

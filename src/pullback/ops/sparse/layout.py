@@ -11,7 +11,7 @@ from pullback.ops.sparse import exchange, patterns
 from pullback.ops.sparse.arguments import check_compressed, check_dense, checked_block_size, checked_blocks, counted
 from pullback.ops.sparse.compression import compress, to_dense
 from pullback.ops.sparse.structure import HEADER, Array, make_handle
-from pullback.runtime.arguments import as_flag, as_integer
+from pullback.runtime.arguments import as_flag, as_integer, as_number
 from pullback.runtime.sizes import ceil_div
 
 if TYPE_CHECKING:
@@ -145,6 +145,8 @@ class BlockLayout:
     def to_dense(self, x: Tensor, fill: float = 0) -> Tensor:
         """`[B, H, M, N]` from a compressed tensor, with `fill` outside its blocks. It is differentiable."""
         check_compressed("x", x, self)
+        if x.is_floating_point() and math.inf > abs(as_number("fill", fill)) > torch.finfo(x.dtype).max:
+            raise ValueError(f"fill must fit x's {x.dtype}, or be infinite, but got {fill}")
         return to_dense(x, self._handle, self._shape, fill)
 
     def to_block_mask(self, device: torch.device | str = "cpu") -> "BlockMask":
@@ -188,11 +190,11 @@ class BlockLayout:
 
     # torch.load's map_location would move a tensor off the CPU.
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_handle": self._handle.numpy()}
+        return {**self.__dict__, "_handle": self._handle.numpy().astype("<i8").tobytes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with torch.inference_mode(False):
-            self.__dict__.update(state, _handle=torch.tensor(state["_handle"], device="cpu"))
+            self.__dict__.update(state, _handle=torch.tensor(np.frombuffer(state["_handle"], "<i8"), device="cpu"))
 
 
 def check_layout(layout: object) -> None:

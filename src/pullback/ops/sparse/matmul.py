@@ -195,12 +195,10 @@ def multiply(script: Script, call: Product, layout: StructureReference, tiles: M
     tables = structure.tables_in(script, cut_into_walks, cut)
     walks = walks_from(tables, matrices_of(tables.records[None])._replace(pointer=tables.records), structure.block)
 
-    if tiles.variant >= 2:
-        walks = walks._replace(leading=0)
     sample, block, row, column = call.sparse.stride()
     sparse = Compressed(call.sparse, tables.blocks, sample, block, *((column, row) if cut.by_column else (row, column)))
     left, right, programs = _dense(call.left), _dense(call.right), walks.each * math.prod(sizes)
-    constants = call.left.dtype == torch.float32 and allows_tf32(), tiles._replace(most_steps=0, variant=0)
+    constants = call.left.dtype == torch.float32 and allows_tf32(), tiles._replace(most_steps=0)
     if call.made == SPARSE:
         script.launch(to_sparse_kernel, programs, walks, left, right, sparse, sizes, *constants, **tiles.options)
         return

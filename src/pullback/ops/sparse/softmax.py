@@ -215,9 +215,7 @@ def forward(
     diagonal = (structure.columns - structure.rows) * block if call.causal else None
     terms = Terms(next(read), next(read), next(read), shares.columns, call.scale, diagonal, tl.constexpr(block))
     arguments = (matrices_of(call.x), matrices_of(y), terms, shares.records, len(y), shares.shapes)
-    script.launch(
-        softmax_kernel, len(y) * len(shares.records), *arguments, num_warps=tiles.warps, maxnreg=tiles.registers or None
-    )
+    script.launch(softmax_kernel, len(y) * len(shares.records), *arguments, num_warps=tiles.warps)
 
 
 @scripted
@@ -241,5 +239,4 @@ def backward(
         len(y) * len(shares.records),
         *arguments,
         num_warps=tiles.warps,
-        maxnreg=tiles.registers or None,
     )

@@ -13,8 +13,6 @@ LEAST_CUT = 1024  # elements; a shorter part would cost more to add than to walk
 class SoftmaxTiles(NamedTuple):
     elements: int  # that a program holds at once
     warps: int
-    registers: int = 0
-    variant: int = 0
 
 
 class MatmulTiles(NamedTuple):
@@ -24,7 +22,6 @@ class MatmulTiles(NamedTuple):
     warps: int = 4
     stages: int = 3
     most_steps: int = 0  # if not 0, in place of `most_steps_for`
-    variant: int = 0
 
     @property
     def options(self) -> dict[str, Any]:
@@ -41,9 +38,10 @@ def matmul_tiles(makes_sparse: bool, width: int, itemsize: int, gpu: Gpu) -> Mat
         return MatmulTiles(32, 32, min(width, 32))
     if itemsize > 2:  # exact products use no matrix unit
         return MatmulTiles(32, 32, min(width, 32 if makes_sparse else 64), stages=2)
-    # Cutting a walk that only stores costs nothing.
-    stages = 3 if gpu.is_hopper else 2
-    return MatmulTiles(64, 64, min(width, 128), stages=stages, most_steps=8 if makes_sparse else 0)
+    if makes_sparse:  # cutting a walk that only stores costs nothing
+        return MatmulTiles(64, 64, min(width, 128), stages=2, most_steps=8)
+    # Half the stages go to fetching where the tiles lie.
+    return MatmulTiles(64, 64, min(width, 128), stages=5 if gpu.is_hopper else 2)
 
 
 def most_steps_for(structure: Structure, matrices: int, tile: int, step: int, gpu: Gpu) -> int:

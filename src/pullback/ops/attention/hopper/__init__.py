@@ -1,0 +1,1 @@
+"""Attention's kernels for Hopper, in Gluon. `tiles.py` says which calls they serve."""

@@ -1,0 +1,106 @@
+"""Two small passes, in plain Triton, that leave the Hopper kernel only whole tiles to copy.
+
+*Key terms* are each key's bias, or -inf if it is hidden or past the end. For each bundle of matrices, the *edges* are
+its first such key, and the one after its last kept key. A bulk copy has no mask, so from the first edge on the kernel
+reads *cleaned* copies of k and v, in which hidden keys are zeros: a weight of 0 would not silence a NaN.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.attention.backward_queries import Saved, terms_of_rows
+from pullback.ops.attention.extents import Extent
+from pullback.ops.attention.heads import load_rows, store_rows
+from pullback.ops.attention.problem import Problem, Setup
+from pullback.ops.attention.row_terms import store_row_terms
+from pullback.ops.attention.visit import kept_keys
+from pullback.runtime.exponentials import HIDDEN
+from pullback.runtime.matrices import Matrices, row_pointers, unravel
+from pullback.runtime.sizes import ceil_div, round_up
+
+KEYS, SCAN, ROWS = tl.constexpr(512), tl.constexpr(1024), tl.constexpr(64)
+
+
+class Keys(NamedTuple):
+    terms: Tensor | None = None
+    edges: Tensor | None = None
+    cleaned: tuple[Tensor, ...] = ()
+
+
+@triton.jit
+def key_terms_kernel(
+    problem: Problem,
+    sizes: tl.tuple,
+    terms: Matrices,
+    edges: Matrices,
+    cleaned: tl.tuple,
+    MATRICES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A program owns some keys of one matrix, and scans its whole bundle's masks."""
+    chunk, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.keys, KEYS),))
+    index, first = unravel(matrix, sizes)[0], chunk[0] * KEYS
+    extent = Extent(problem.queries, problem.keys, 0)
+    keys, kept = first + tl.arange(0, KEYS), kept_keys(problem, index, extent, first, KEYS)
+    bias = tl.zeros([KEYS], tl.float32)
+    for n in tl.static_range(len(problem.key_biases)):
+        bias += tl.load(row_pointers(problem.key_biases[n], index, 0, keys), kept, other=0).to(tl.float32)
+    tl.store(row_pointers(terms, index, 0, keys), tl.where(kept, bias, HIDDEN), keys < tl.cdiv(problem.keys, 128) * 128)
+
+    edge, past_kept = problem.keys, problem.keys
+    if len(problem.key_masks) > 0:
+        hidden, last_kept = tl.full([SCAN], problem.keys, tl.int32), tl.full([SCAN], -1, tl.int32)
+        for start in range(0, problem.keys, SCAN):
+            for m in tl.static_range(MATRICES):
+                own = (index[0], tl.minimum(index[1] // MATRICES * MATRICES + m, sizes[1] - 1)) + index[2:]
+                scanned, is_kept = start + tl.arange(0, SCAN), kept_keys(problem, own, extent, start, SCAN)
+                hidden = tl.where(is_kept, hidden, tl.minimum(hidden, scanned))
+                last_kept = tl.where(is_kept, scanned, last_kept)
+        edge, past_kept = tl.min(hidden, 0), tl.max(last_kept, 0) + 1
+    tl.store(row_pointers(edges, index, 0, 0), edge)
+    tl.store(row_pointers(edges, index, 0, 1), past_kept)
+    if len(cleaned) > 0:
+        end = tl.minimum(first + KEYS, tl.cdiv(past_kept, STEP) * STEP)
+        for key in range(tl.maximum(first, edge // STEP * STEP), end, STEP):
+            is_kept, inside = kept_keys(problem, index, extent, key, STEP), key + tl.arange(0, STEP) < problem.keys
+            k, v = (
+                load_rows(problem.k, index, key, is_kept, problem.qk_size),
+                load_rows(problem.v, index, key, is_kept, problem.v_size),
+            )
+            store_rows(cleaned[0], index, key, inside, k, problem.qk_size)
+            store_rows(cleaned[1], index, key, inside, v, problem.v_size)
+
+
+def prepare_keys(problem: Problem, setup: Setup, matrices: int, step: int) -> Keys:
+    script, axes, k = setup.script, setup.axes, setup.call.k
+    if not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS.value)):
+        return Keys()
+    terms = script.buffer((*k.shape[:-2], 1, round_up(problem.keys, 128)), torch.float32)
+    edges, sizes = script.buffer((*k.shape[:-2], 1, 4), torch.int32), (1, *axes.sizes[1:])
+    cleaned = tuple(script.buffer(own.shape, own.dtype) for own in (k, setup.call.v) if problem.key_masks)
+    results = axes.matrices(terms), axes.matrices(edges), tuple(map(axes.rows, cleaned))
+    programs = math.prod(sizes) * ceil_div(problem.keys, KEYS.value)
+    script.launch(key_terms_kernel, programs, problem, sizes, *results, matrices, step)
+    return Keys(terms, edges, cleaned)
+
+
+@triton.jit
+def row_terms_kernel(problem: Problem, saved: Saved, row_terms: Matrices) -> None:
+    tile, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.queries, ROWS),))
+    index, query = unravel(matrix, problem.sizes)[0], tile[0] * ROWS
+    queries = query + tl.arange(0, ROWS)
+    present = queries < problem.queries
+    terms = terms_of_rows(
+        problem, saved, index, query, present, load_rows(saved.dout, index, query, present, problem.v_size)
+    )
+    store_row_terms(row_terms, problem, index, Extent(problem.queries, problem.keys, 0), queries, terms)
+
+
+def prepare_rows(problem: Problem, saved: Saved, row_terms: Matrices, setup: Setup) -> None:
+    programs = math.prod(problem.sizes) * ceil_div(problem.queries, ROWS.value)
+    setup.script.launch(row_terms_kernel, programs, problem, saved, row_terms)

@@ -1,0 +1,109 @@
+"""The Hopper kernel: every choice of its tiles, its edges, and its rings going round."""
+
+import math
+
+import meta_launches
+import pytest
+import torch
+from oracle import check_attention, make_qkv, padding_mask
+
+import pullback
+
+pytestmark = pytest.mark.gpu
+ALL = ["forward", "queries", "keys"]
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+@pytest.fixture(params=[1, 2])
+def each_choice(request, on_hopper, monkeypatch):
+    monkeypatch.setattr("pullback.ops.attention.hopper.tiles._TUNED", meta_launches.only_choice(request.param))
+    yield
+    assert set(on_hopper) == set(ALL)
+
+
+def step(q, k, v, *biases, **options):
+    leaves = [x.detach().requires_grad_() for x in (q, k, v, *biases)]
+    out = pullback.attention(*leaves[:3], bias=leaves[3:], **options)
+    return out.detach(), *torch.autograd.grad(out, leaves, torch.ones_like(out).cumsum(-1).sin())
+
+
+@pytest.mark.parametrize(("size", "length"), [(32, 384), (24, 201), (48, 383), (64, 512)])
+def test_shared_bias(each_choice, size, length):
+    """There are more jobs than processors, and the last bundle of matrices is not whole."""
+    mask = padding_mask("cuda", [length - n * length // 36 for n in range(37)], length)
+    qkv = make_qkv("cuda", (37, 5), length, size=size, dtype=torch.bfloat16)
+    check_attention(*qkv, bias=randn(5, length, length), mask=mask, with_lse=True)
+
+
+@pytest.mark.parametrize("size", [32, 64])
+def test_shared_bias_with_every_option(each_choice, size):
+    q, k, v = (
+        x.transpose(1, 2).contiguous().transpose(1, 2) for x in make_qkv("cuda", (7, 4), 300, 450, size, kv_heads=2)
+    )
+    biases = randn(300, 450, 2, dtype=torch.float16).permute(2, 0, 1), randn(7, 1, 1, 450, dtype=torch.float32)
+    check_attention(
+        q, k, v, bias=biases, mask=torch.rand(7, 2, 1, 450, device="cuda") < 0.8, window=(170, 40), scale=-0.1
+    )
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(64, torch.float16), (128, torch.bfloat16)], ids=str)
+def test_causal(each_choice, size, dtype):
+    check_attention(*make_qkv("cuda", (5, 8), 1024, size=size, dtype=dtype), causal=True)
+
+
+@pytest.mark.parametrize(("size", "queries", "keys"), [(56, 700, 330), (96, 130, 1000), (128, 700, 330)])
+def test_grouped_heads_with_key_terms(each_choice, size, queries, keys):
+    qkv = make_qkv("cuda", (3, 6), queries, keys, size=size, kv_heads=2, dtype=torch.bfloat16)
+    mask = padding_mask("cuda", [keys, 0, 100], keys)
+    check_attention(*qkv, bias=randn(3, 2, 1, keys), mask=mask, causal=True, with_lse=True)
+
+
+def test_two_leading_axes_and_shared_keys(on_hopper):
+    q, k, v = make_qkv("cuda", (2, 9, 3), 64, size=32, dtype=torch.bfloat16)
+    check_attention(q, k[:, :1].expand_as(k), v, bias=randn(2, 1, 3, 64, 64))
+    assert on_hopper == ALL
+
+
+def test_nan_behind_a_key_mask_and_rows_far_down(on_hopper):
+    tensors, mask = [*make_qkv("cuda", (5, 2), 200, size=32, dtype=torch.bfloat16), randn(2, 200, 200)], randn(200) < 1
+    tensors[3][:, 0], tensors[3][:, 1], tensors[3][:, 2] = -math.inf, torch.finfo(torch.bfloat16).min, -1e9
+    expected = step(*tensors, mask=mask)
+    assert expected[0][:, :, 0].eq(0).all()
+    torch.testing.assert_close(expected[0][:, :, 1], tensors[2][:, :, mask].float().mean(2).bfloat16())
+    tensors[1][:, :, ~mask], tensors[2][:, :, ~mask], tensors[3][..., ~mask] = math.nan, math.inf, math.nan
+    torch.testing.assert_close(step(*tensors, mask=mask), expected)
+    assert on_hopper[:3] == ALL
+
+
+def test_equal_bits_and_graph_replay(on_hopper):
+    tensors = [*make_qkv("cuda", (9, 8), 1000, size=128, kv_heads=2, dtype=torch.bfloat16), randn(9, 2, 1, 1000)]
+    step(*tensors, causal=True)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(*tensors, causal=True)
+    expected = step(*(x.normal_() for x in tensors), causal=True)
+    for _ in range(20):
+        graph.replay()
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    assert on_hopper[:3] == ALL
+
+
+def test_what_it_cannot_serve_stays_portable(on_hopper, deterministic):
+    q, k, v = make_qkv("cuda", (4, 2), 128, size=64, dtype=torch.bfloat16)
+    check_attention(q, k, v, bias=randn(2, 128, 128))  # its gradient would not repeat
+    check_attention(torch.cat([q.new_zeros(1), q.flatten()])[1:].view_as(q), k, v)
+    assert on_hopper == ["forward"]
+
+
+def test_rule(on_hopper, monkeypatch):
+    from pullback.ops.attention.hopper import passes
+
+    spy = passes.launch
+    monkeypatch.undo()
+    monkeypatch.setattr(passes, "launch", spy)
+    for batch, launches in ((1, []), (16, ALL)):
+        step(*make_qkv("cuda", (batch, 8), 1024, size=128, dtype=torch.bfloat16), causal=True)
+        assert on_hopper == launches
