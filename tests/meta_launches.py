@@ -56,7 +56,9 @@ def attention(
         call = checked_sequences(*(x.transpose(1, 2).flatten(0, 1) for x in qkv), bounds, bounds, queries, length)
     else:
         call = checked_qkv(*qkv)
-    options["bias"] = [empty(*shapes[name], dtype=torch.float32 if len(biases) > 1 else dtype) for name in biases]
+    options["bias"] = [
+        empty(*shapes[name], dtype=torch.float32 if len(biases) > 1 and not hopper else dtype) for name in biases
+    ]
     options["mask"] = [empty(*shapes[name], dtype=torch.bool) for name in masks]
     options |= {name: empty(4) if name == "sinks" else empty(4, 1, 1) for name in per_head}
     layout = block and _layout(length, block)

@@ -57,15 +57,21 @@ def test_heaviest_calls_fit(target, size, dtype):
 
 @pytest.mark.skipif(not has_hopper_gluon(), reason="needs Triton 3.6")
 @pytest.mark.parametrize("choice", [1, pytest.param(2, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize(
-    ("size", "biases"), [(32, ["shared"]), (64, ["shared"]), (64, ["key"]), (128, ["key"])], ids=str
-)
+@pytest.mark.parametrize(("size", "biases"), [(32, ["shared"]), (64, ["shared"]), (128, []), (128, ["key"])], ids=str)
 def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
-    options = {"size": size, "biases": biases, "masks": ["key"], "causal": biases == ["key"], "hopper": choice}
+    options = {"size": size, "biases": biases, "masks": ["key"], "causal": size == 128, "hopper": choice}
     kernels = [own for own in compile_for("sm_90", meta_launches.attention, **options) if own.name == "hopper_kernel"]
     assert len(kernels) == 3 and not any(kernel.is_serialised or kernel.spilled_bytes > 128 for kernel in kernels), (
         kernels
     )
+
+
+@pytest.mark.skipif(not has_hopper_gluon(), reason="needs Triton 3.6")
+@pytest.mark.parametrize(("size", "biases"), [(32, ["shared", "key"]), (128, ["key"])], ids=str)
+def test_heaviest_hopper_calls_fit(size, biases):
+    """Their arguments pass through the last bytes of shared memory."""
+    options = {"size": size, "biases": biases, "masks": ["key"], "window": (9, 9), "kv_heads": 2, "hopper": 1}
+    assert [own.name for own in compile_for("sm_90", meta_launches.attention, **options)].count("hopper_kernel") == 3
 
 
 LONG = {

@@ -1,6 +1,7 @@
 """The Hopper kernel: every choice of its tiles, its edges, and its rings going round."""
 
 import math
+import random
 
 import meta_launches
 import pytest
@@ -49,12 +50,12 @@ def test_shared_bias_with_every_option(each_choice, size):
     )
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(64, torch.float16), (128, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(("size", "dtype"), [(128, torch.float16), (128, torch.bfloat16)], ids=str)
 def test_causal(each_choice, size, dtype):
     check_attention(*make_qkv("cuda", (5, 8), 1024, size=size, dtype=dtype), causal=True)
 
 
-@pytest.mark.parametrize(("size", "queries", "keys"), [(56, 700, 330), (96, 130, 1000), (128, 700, 330)])
+@pytest.mark.parametrize(("size", "queries", "keys"), [(72, 700, 330), (96, 130, 1000), (128, 700, 330)])
 def test_grouped_heads_with_key_terms(each_choice, size, queries, keys):
     qkv = make_qkv("cuda", (3, 6), queries, keys, size=size, kv_heads=2, dtype=torch.bfloat16)
     mask = padding_mask("cuda", [keys, 0, 100], keys)
@@ -93,8 +94,8 @@ def test_equal_bits_and_graph_replay(on_hopper):
 
 def test_what_it_cannot_serve_stays_portable(on_hopper, deterministic):
     q, k, v = make_qkv("cuda", (4, 2), 128, size=64, dtype=torch.bfloat16)
-    check_attention(q, k, v, bias=randn(2, 128, 128))  # its gradient would not repeat
-    check_attention(torch.cat([q.new_zeros(1), q.flatten()])[1:].view_as(q), k, v)
+    check_attention(q, k, v, bias=(bias := randn(2, 128, 128)))  # its gradient would not repeat
+    check_attention(torch.cat([q.new_zeros(1), q.flatten()])[1:].view_as(q), k, v, bias=bias)
     assert on_hopper == ["forward"]
 
 
@@ -107,3 +108,17 @@ def test_rule(on_hopper, monkeypatch):
     for batch, launches in ((1, []), (16, ALL)):
         step(*make_qkv("cuda", (batch, 8), 1024, size=128, dtype=torch.bfloat16), causal=True)
         assert on_hopper == launches
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_cases(on_hopper, seed):
+    pick = random.Random(seed).choice
+    batch, kv_heads, group = pick([2, 3, 5, 16]), pick([1, 3]), pick([1, 2])
+    queries, keys, size = pick([1, 63, 200, 448]), pick([2, 64, 129, 500]), pick([8, 32, 40, 64, 104, 128])
+    queries += queries == 1 and size <= 64  # or the bias would be by key
+    qkv = make_qkv("cuda", (batch, kv_heads * group), queries, keys, size, kv_heads=kv_heads)
+    biases = [randn(pick([1, kv_heads * group]), queries, keys)] * (size <= 64) + pick([[], [randn(kv_heads, 1, keys)]])
+    band = {"causal": pick([False, True, "top-left"]), "window": pick([None, (70, None), (0, 1)])}
+    mask = pick([None, randn(batch, 1, 1, keys) < 1])
+    check_attention(*qkv, bias=tuple(biases), mask=mask, with_lse=True, allow_rounded_out=True, **band)
+    assert on_hopper[0] == "forward"

@@ -103,13 +103,20 @@ def stage_kernel(
 
 @triton.jit
 def unstage_kernel(
-    sums: Sums, dbias: Matrices, sizes: tl.tuple, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    sums: Sums,
+    dbias: Matrices,
+    sizes: tl.tuple,
+    shape: tl.tuple,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
     index, row, column = _own_copy_tile(sizes, shape, HEIGHT, WIDTH)
     total = load_fragments(sums.stack, (0,) + index, (row, column), HEIGHT, WIDTH)
     for copy in tl.static_range(1, sums.copies):
         total += load_fragments(sums.stack, (copy,) + index, (row, column), HEIGHT, WIDTH)
-    store_tile(dbias, index, row, column, shape, total)
+    # Triton knows only whether 16 divides the length, but 8 is enough for whole vectors.
+    store_tile(dbias, index, row, column, (shape[0], shape[1] // VECTOR * VECTOR), total)
 
 
 def _padded(batch: Sequence[int], shape: Sequence[int], height: int, setup: Setup) -> tuple[int, ...]:
@@ -148,4 +155,5 @@ def zero_sums(dbias: Tensor, setup: Setup) -> Sums:
 def unstage(sums: Sums, dbias: Tensor, setup: Setup) -> None:
     target, shape = setup.axes.matrices(dbias), tuple(dbias.shape[-2:])
     sizes, tile = setup.axes.sizes_of(target), (setup.plan.queries.queries, min(setup.plan.block, 64))
-    setup.script.launch(unstage_kernel, _programs(sizes, shape, *tile), sums, target, sizes, shape, *tile)
+    arguments = (sums, target, sizes, shape, *tile, 1 if shape[1] % 8 else 8)
+    setup.script.launch(unstage_kernel, _programs(sizes, shape, *tile), *arguments)

@@ -90,6 +90,16 @@ def _within_block(walks: Walks, tile: tl.tensor, SIZE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _load_in_pairs(pointer: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The pipeline takes each scalar load through shared memory, whatever its size."""
+    numbers = (tl.load(pointer),) if COUNT == 1 else ()
+    for n in tl.static_range(COUNT // 2):
+        pair = tl.load(pointer.to(tl.pointer_type(tl.int64)) + n)
+        numbers += (pair.to(tl.int32), (pair >> 32).to(tl.int32))
+    return numbers
+
+
+@triton.jit
 def _take_step(
     walks: Walks,
     sparse: Compressed,
@@ -106,10 +116,11 @@ def _take_step(
     walked = tile_of([start_of(entry) for entry in entries_of_step(walks, first_entry, offset, STEP)], STEP)
     at = sparse.blocks + (first_entry + offset // (STEP // WALKED)).to(tl.int64) * OWNED
     blocks, run = tl.zeros([TILE, STEP], tl.int32), tl.arange(0, TILE)[:, None] // (TILE // OWNED)
+    numbers = _load_in_pairs(at, OWNED * WALKED)
     for down in tl.static_range(OWNED):
         row = ()
         for across in tl.static_range(WALKED):
-            row += (tl.load(at + across * OWNED + down),)
+            row += (numbers[across * OWNED + down],)
         blocks = tl.where(run == down, spread(row, STEP)[None, :], blocks)
     steps = _within_block(walks, owned, TILE)[:, None] * sparse.owned
     steps += _within_block(walks, walked, STEP)[None, :] * sparse.walked
@@ -156,7 +167,9 @@ def to_dense_kernel(
     first_entry, end = field_of(walks, index, walk, FIRST_ENTRY), field_of(walks, index, walk, STEPS) * TILES.step
     tl.assume(end > 0)
     total = tl.full([TILES.tile, TILES.width], 0, tl.float32)
-    for offset in range(0, end, TILES.step):
+    for passed in range(0, end, TILES.step):
+        # A causal pattern's columns all end at the last row. From there their walks keep pace, and share L2.
+        offset = end - TILES.step - passed
         walked, pointers, stored = _take_step(
             walks, sparse, index[0], owned, first_entry, offset, TILES.tile, TILES.step
         )

@@ -171,6 +171,7 @@ def keys(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.constex
     """A hidden key reaches only its own row of the results, which is zeroed at the end."""
     STEP: gl.constexpr = TILES.step
     SIZE: gl.constexpr = targets[0].block_type.shape[4]
+    IS_WIDE: gl.constexpr = SIZE > 64  # then products bind, and each starts as soon as it can
     number, turn = gl.cast(0, gl.int32), gl.cast(0, gl.int32)
     note = acquire(pipes.notes, number)
     while noted(pipes, note, MATRICES) > 0:
@@ -203,9 +204,14 @@ def keys(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.constex
                     weights = weights_of(
                         scores, term_in(pipes, 3 * slot, m, STEP), term_in(pipes, 3 * slot + 1, m, STEP)
                     )
-                    dscores = weights * (warpgroup_mma_wait(0, (dstarted,)) - term_in(pipes, 3 * slot + 2, m, STEP))
-                    for_v, for_k = as_operand(weights, dout), as_operand(dscores, q)
-                    dv_started = warpgroup_mma(for_v, dout, sums[m][1], is_async=True)
+                    for_v = as_operand(weights, dout)
+                    if IS_WIDE:
+                        dv_started = warpgroup_mma(for_v, dout, sums[m][1], is_async=True)
+                    dweights = warpgroup_mma_wait(1 * IS_WIDE, (dstarted,))
+                    dscores = weights * (dweights - term_in(pipes, 3 * slot + 2, m, STEP))
+                    for_k = as_operand(dscores, q)
+                    if not IS_WIDE:
+                        dv_started = warpgroup_mma(for_v, dout, sums[m][1], is_async=True)
                     pending = warpgroup_mma(for_k, q, sums[m][0], is_async=True), dv_started, for_k, for_v
                     advanced_key_sums += (key_sums[m] if scoring.sums is None else key_sums[m] + thread_sums(dscores),)
                 sums, key_sums = advanced + (warpgroup_mma_wait(0, pending)[:2],), advanced_key_sums

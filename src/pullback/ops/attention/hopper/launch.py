@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -95,7 +94,7 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
     edges = None if keys.edges is None else axes.matrices(keys.edges)
     first, inner, last = _chosen(axes.sizes, setup, 1)
     schedule = Schedule(
-        counter=setup.script.buffer((1,), torch.int32, zeroed=True),
+        counters=keys.counters,
         sizes=(first // heads, inner, last),
         length=walked,
         edges=edges and edges._replace(batch=_chosen(edges.batch, setup, BROADCAST)),

@@ -10,7 +10,6 @@ from pullback.ops.attention.hopper.launch import Operands, launch
 from pullback.ops.attention.hopper.prepare import prepare_keys, prepare_rows
 from pullback.ops.attention.hopper.tiles import ROWS, Tiles, can_copy
 from pullback.ops.attention.problem import Problem, Setup
-from pullback.ops.attention.row_terms import empty_row_terms
 from pullback.ops.attention.tiles import Plan
 from pullback.ops.attention.tiles import Tiles as PortableTiles
 from pullback.runtime.sizes import round_up
@@ -37,24 +36,23 @@ def backward(
     tiles: tuple[Tiles, Tiles],
 ) -> None:
     """`tiles` is for the queries and for the keys. `key_sums` starts as zeros."""
-    # Row terms are padded, and sums laid out in strips, by the portable plan.
+    # Sums are laid out in the strips of a portable plan.
     setup = setup._replace(plan=Plan(*[PortableTiles(ROWS, ROWS)] * 3))
     call, dout, (problem, bias) = setup.call, saved.dout.pointer, _split_biases(setup)
     # The edges of the larger bundle hold for the smaller too.
     keys = prepare_keys(problem, setup, max(own.matrices for own in tiles), tiles[0].step)
-    row_terms = empty_row_terms(setup)
-    prepare_rows(problem, saved, row_terms, setup)
+    row_terms = prepare_rows(problem, saved, setup)
 
     sums = None if dpair is None else zero_sums(dpair, setup)
     operands = Operands(
-        [call.q, dout], [call.k, call.v], [gradients.q], keys.terms, row_terms.pointer, bias, sums and sums.stack
+        [call.q, dout], [call.k, call.v], [gradients.q], keys.terms, row_terms, bias, sums and sums.stack
     )
     launch("queries", operands, keys, setup, tiles[0])
     if sums is not None and dpair is not None:
         unstage(sums, dpair, setup)
     by_key = None if key_sums is None else setup.axes.matrices(key_sums)
     operands = Operands(
-        [call.k, call.v], [call.q, dout], [gradients.k, gradients.v], row_terms.pointer, keys.terms, bias, by_key
+        [call.k, call.v], [call.q, dout], [gradients.k, gradients.v], row_terms, keys.terms, bias, by_key
     )
     launch("keys", operands, keys, setup, tiles[1])
 

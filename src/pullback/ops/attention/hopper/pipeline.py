@@ -43,7 +43,7 @@ class Scoring(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    counter: Any
+    counters: Any
     sizes: tuple[int, int, int]  # of a job's index; its matrices lie along the second
     length: int  # of the walked axis
     edges: Matrices | None  # see prepare.py
@@ -227,7 +227,7 @@ def _produce(
                 _copy_step(pipes, sources, turn, place, schedule.by_key, TILES.consumers)
                 turn += 1
         job += 1
-        number = gl.num_programs(0) + gl.atomic_add(schedule.counter, 1, sem="relaxed")
+        number = gl.num_programs(0) + gl.atomic_add(schedule.counters + 1 * schedule.by_key, 1, sem="relaxed")
         index, tile, is_past = _job_of(number, schedule, scoring, section, TILES)
     _post(pipes, job, MATRICES, (0,))
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from pullback.ops.attention.backward_queries import Saved, terms_of_rows
 from pullback.ops.attention.extents import Extent
 from pullback.ops.attention.heads import load_rows, store_rows
+from pullback.ops.attention.hopper.tiles import ROWS
 from pullback.ops.attention.problem import Problem, Setup
 from pullback.ops.attention.row_terms import store_row_terms
 from pullback.ops.attention.visit import kept_keys
@@ -23,10 +24,11 @@ from pullback.runtime.exponentials import HIDDEN
 from pullback.runtime.matrices import Matrices, row_pointers, unravel
 from pullback.runtime.sizes import ceil_div, round_up
 
-KEYS, SCAN, ROWS = tl.constexpr(512), tl.constexpr(1024), tl.constexpr(64)
+KEYS, SCAN = tl.constexpr(512), tl.constexpr(512)
 
 
 class Keys(NamedTuple):
+    counters: Tensor  # of jobs, for up to two launches; this pass zeroes them in passing
     terms: Tensor | None = None
     edges: Tensor | None = None
     cleaned: tuple[Tensor, ...] = ()
@@ -39,10 +41,12 @@ def key_terms_kernel(
     terms: Matrices,
     edges: Matrices,
     cleaned: tl.tuple,
+    counters: tl.tensor,
     MATRICES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """A program owns some keys of one matrix, and scans its whole bundle's masks."""
+    tl.store(counters + tl.arange(0, 2), 0, tl.program_id(0) == 0)
     chunk, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.keys, KEYS),))
     index, first = unravel(matrix, sizes)[0], chunk[0] * KEYS
     extent = Extent(problem.queries, problem.keys, 0)
@@ -78,22 +82,31 @@ def key_terms_kernel(
 
 def prepare_keys(problem: Problem, setup: Setup, matrices: int, step: int) -> Keys:
     script, axes, k = setup.script, setup.axes, setup.call.k
-    if not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS.value)):
-        return Keys()
+    if not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS)):
+        return Keys(script.buffer((2,), torch.int32, zeroed=True))
     terms = script.buffer((*k.shape[:-2], 1, round_up(problem.keys, 128)), torch.float32)
     edges, sizes = script.buffer((*k.shape[:-2], 1, 4), torch.int32), (1, *axes.sizes[1:])
     cleaned = tuple(script.buffer(own.shape, own.dtype) for own in (k, setup.call.v) if problem.key_masks)
     results = axes.matrices(terms), axes.matrices(edges), tuple(map(axes.rows, cleaned))
     programs = math.prod(sizes) * ceil_div(problem.keys, KEYS.value)
-    script.launch(key_terms_kernel, programs, problem, sizes, *results, matrices, step)
-    return Keys(terms, edges, cleaned)
+    script.launch(
+        key_terms_kernel,
+        programs,
+        problem,
+        sizes,
+        *results,
+        counters := script.buffer((2,), torch.int32),
+        matrices,
+        step,
+    )
+    return Keys(counters, terms, edges, cleaned)
 
 
 @triton.jit
-def row_terms_kernel(problem: Problem, saved: Saved, row_terms: Matrices) -> None:
-    tile, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.queries, ROWS),))
-    index, query = unravel(matrix, problem.sizes)[0], tile[0] * ROWS
-    queries = query + tl.arange(0, ROWS)
+def row_terms_kernel(problem: Problem, saved: Saved, row_terms: Matrices, QUERIES: tl.constexpr) -> None:
+    tile, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.queries, QUERIES),))
+    index, query = unravel(matrix, problem.sizes)[0], tile[0] * QUERIES
+    queries = query + tl.arange(0, QUERIES)
     present = queries < problem.queries
     terms = terms_of_rows(
         problem, saved, index, query, present, load_rows(saved.dout, index, query, present, problem.v_size)
@@ -101,6 +114,10 @@ def row_terms_kernel(problem: Problem, saved: Saved, row_terms: Matrices) -> Non
     store_row_terms(row_terms, problem, index, Extent(problem.queries, problem.keys, 0), queries, terms)
 
 
-def prepare_rows(problem: Problem, saved: Saved, row_terms: Matrices, setup: Setup) -> None:
-    programs = math.prod(problem.sizes) * ceil_div(problem.queries, ROWS.value)
-    setup.script.launch(row_terms_kernel, programs, problem, saved, row_terms)
+def prepare_rows(problem: Problem, saved: Saved, setup: Setup) -> Tensor:
+    """The row terms, which the portable queries kernel finds on its way."""
+    queries = 2 * ROWS if setup.call.q.shape[-1] <= 32 else ROWS
+    shape = (*setup.call.q.shape[:-2], 3, round_up(problem.queries, queries))
+    row_terms, programs = setup.script.buffer(shape, torch.float32), math.prod(problem.sizes) * shape[-1] // queries
+    setup.script.launch(row_terms_kernel, programs, problem, saved, setup.axes.matrices(row_terms), queries)
+    return row_terms

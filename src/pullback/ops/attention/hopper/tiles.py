@@ -1,6 +1,6 @@
 """Which calls the Hopper kernel serves, and how it is launched for them.
 
-The rule: a call goes there if the kernel has its features, and its jobs fill the GPU.
+The rule: a call goes there if the kernel has its features, and is expected to win by a tenth.
 """
 
 import math
@@ -16,8 +16,8 @@ from pullback.runtime.device import current_gpu, has_hopper_gluon
 from pullback.runtime.sizes import ceil_div
 
 ROWS = 64  # of a consumer
-LEAST_FILL = 0.8
-LEAST_LENGTH = 256
+LEAST_GAIN = 1.1
+START_UP = 0.15  # of a job's time
 SECTION_BYTES = 2**25  # of k and v, that L2 can hold
 
 
@@ -29,28 +29,24 @@ class Tiles(NamedTuple):
     owned_stages: int = 2
 
 
-# By the widest head that each serves, and whether there is a pair bias: tiles, with their time for a full GPU.
-_TUNED: dict[tuple[int, bool], dict[Kernel, dict[Tiles, float]]] = {
-    (32, True): {
-        "forward": {Tiles(64, 2, 3, 4): 1, Tiles(128, 2, 2, 2): 1.1},
-        "queries": {Tiles(32, 4, 2, 4): 1, Tiles(32, 2, 3, 4): 1.03},
-        "keys": {Tiles(64, 1, 3, 4): 1, Tiles(64, 2, 2, 4): 1.02},
+# By the width of a head and the kind of bias: tiles, with their gain over the portable kernel when they fill the GPU.
+_BACKWARD_128: dict[Kernel, dict[Tiles, float]] = {
+    "queries": {Tiles(64, 1, 2, 3): 1.17},
+    "keys": {Tiles(64, 1, 2, 3): 1.17},
+}
+_TUNED: dict[tuple[int, str], dict[Kernel, dict[Tiles, float]]] = {
+    (32, "pair"): {
+        "forward": {Tiles(64, 2, 3, 4): 1.16},
+        "queries": {Tiles(32, 4, 2, 4): 1.16, Tiles(32, 2, 3, 4): 1.13},
+        "keys": {Tiles(64, 1, 3, 4): 1.16, Tiles(64, 2, 2, 4): 1.15},
     },
-    (64, True): {
-        "forward": {Tiles(64, 1, 3, 4): 1, Tiles(64, 2, 2, 3): 1.03},
-        "queries": {Tiles(32, 2, 2, 4): 1},
-        "keys": {Tiles(64, 1, 3, 3): 1, Tiles(64, 1, 2, 4): 1.05},
+    (64, "pair"): {
+        "forward": {Tiles(64, 1, 3, 4): 1.2, Tiles(64, 2, 2, 3): 1.19},
+        "queries": {Tiles(32, 2, 2, 4): 1.24},
+        "keys": {Tiles(64, 1, 3, 3): 1.24, Tiles(64, 1, 2, 4): 1.21},
     },
-    (64, False): {
-        "forward": {Tiles(128, 1, 3, 4): 1, Tiles(128, 1, 2, 4): 1.1},
-        "queries": {Tiles(64, 1, 3, 4): 1, Tiles(128, 1, 2, 3): 1.1},
-        "keys": {Tiles(64, 1, 3, 4): 1, Tiles(64, 1, 2, 4): 1.1},
-    },
-    (128, False): {
-        "forward": {Tiles(128, 1, 3, 2): 1, Tiles(128, 1, 2, 2): 1.15},
-        "queries": {Tiles(64, 1, 2, 3): 1},
-        "keys": {Tiles(64, 1, 2, 3): 1},
-    },
+    (128, "none"): {"forward": {Tiles(128, 1, 3, 2): 1.38, Tiles(128, 1, 2, 2): 1.25}, **_BACKWARD_128},
+    (128, "key"): {"forward": {Tiles(128, 1, 2, 2): 1.38}, **_BACKWARD_128},
 }
 
 
@@ -62,18 +58,21 @@ def width_of(size: int) -> int:
 def tiles_for(setup: Setup, kernel: Kernel, *others: Tensor) -> Tiles | None:
     """None if the portable kernel is to run. `others` are the tensors with rows, besides q, k and v."""
     call = setup.call
-    tuned = _TUNED.get((width_of(call.q.shape[-1]), any(map(is_pair_term, call.biases))))
+    kind = "pair" if any(map(is_pair_term, call.biases)) else "key" if call.biases else "none"
+    tuned = _TUNED.get((width_of(call.q.shape[-1]), kind))
     if tuned is None or not (current_gpu().is_hopper and has_hopper_gluon() and _has_features(setup)):
         return None
     if not all(map(can_copy, (call.q, call.k, call.v, *others))):
         return None
-    tiles = min(tuned[kernel], key=lambda own: tuned[kernel][own] / _fill(setup, kernel, own))
-    return tiles if pays(setup, _fill(setup, kernel, tiles)) else None
+    gain, tiles = max((gain * _fill(setup, kernel, tiles), tiles) for tiles, gain in tuned[kernel].items())
+    return tiles if pays(setup, gain) else None
 
 
-def pays(setup: Setup, fill: float) -> bool:
+def pays(setup: Setup, gain: float) -> bool:
+    """The gains hold unless walks are short, or the portable kernel would pad a head much less."""
     size = setup.call.q.shape[-1]
-    return fill >= LEAST_FILL and min(setup.call.shape[-2:]) >= LEAST_LENGTH and size > width_of(size) * 5 // 8
+    is_long = min(setup.call.shape[-2:]) > (256 if size <= 32 else 192)
+    return gain >= LEAST_GAIN and is_long and size > width_of(size) * 5 // 8
 
 
 def can_copy(tensor: Tensor) -> bool:
@@ -123,4 +122,4 @@ def _fill(setup: Setup, kernel: Kernel, tiles: Tiles) -> float:
     )
     # Jobs of many lengths end together.
     waves = max(jobs / processors, 2) if setup.call.has_band else ceil_div(jobs, processors)
-    return length * inner * others / (waves * processors * rows * tiles.matrices)
+    return length * inner * others / ((waves + START_UP) * processors * rows * tiles.matrices)
