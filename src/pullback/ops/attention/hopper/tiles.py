@@ -98,6 +98,8 @@ def _has_features(setup: Setup) -> bool:
     pairs = [bias for bias in call.biases if is_pair_term(bias)]
     if pairs and not (len(pairs) == 1 and axes.shared and pairs[0].dtype in (torch.float16, torch.bfloat16)):
         return False
+    if len(call.biases) > len(pairs) + 1:  # their sum would round otherwise than in the portable kernels
+        return False
     for bias in call.biases:
         is_by_key = varies(bias, -1) and (bias.ndim < 2 or bias.shape[-2] == 1)
         if not is_pair_term(bias) and not (is_by_key and (not varies(bias, -3) or bias.shape[-3] == call.k.shape[-3])):
