@@ -7,6 +7,7 @@ import importlib
 import math
 import os
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -74,6 +75,25 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 def pytest_addoption(parser):
     parser.addoption("--hopper", action="store_true", help="send even small attention calls to the Hopper kernel")
+
+    parser.addoption(
+        "--sanitizer", action="store_true", help="compile the Hopper kernel so that compute-sanitizer can run it"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("sanitizer"):
+        _keep_registers_fixed()
+
+
+def _keep_registers_fixed():
+    """Instrumented warps that trade registers hang or fault. Without that they spill, and synchronise just the same."""
+    from triton import knobs
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    make_ptx = CUDABackend.make_ptx
+    CUDABackend.make_ptx = lambda *arguments: re.sub(r"setmaxnreg\.[^;]*;", "", make_ptx(*arguments))
+    knobs.cache.dir = os.path.join(knobs.cache.dir, "fixed-registers")
 
 
 def pytest_collection_modifyitems(config, items):

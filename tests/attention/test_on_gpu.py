@@ -62,16 +62,20 @@ def test_more_matrices_than_a_second_grid_axis_holds():
     check_attention(*make_qkv("cuda", (70000, 1), 16), bias=randn(1, 1, 16, 16, dtype=torch.float32))
 
 
-def check_rows(results, select, inputs, **options):
-    """Hold the selected part of (out, dq) to float64, where `inputs` are that part's q, k, v and dout."""
+def check_part(results, inputs, dout, **options):
+    """Hold parts of results to float64, given by name the inputs that those parts depend on."""
 
     def run(dtype):
-        q, k, v, dout = (x.detach().to(dtype) for x in inputs)
-        out = formula(q.requires_grad_(), k, v, **options)[0]
-        return out.detach(), torch.autograd.grad(out, q, dout)[0]
+        leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in inputs.items()}
+        out = formula(**leaves, **options)[0]
+        gradients = torch.autograd.grad(out, list(leaves.values()), dout.to(dtype))
+        return {"out": out.detach()} | {f"d{name}": own for name, own in zip(leaves, gradients, strict=True)}
 
-    for compared in zip(("out", "dq"), map(select, results), run(inputs[0].dtype), run(torch.float64), strict=True):
-        assert_accurate(*compared)
+    plain, exact = run(dout.dtype), run(torch.float64)
+    for name, result in results.items():
+        assert_accurate(name, result.detach(), plain[name], exact[name])
+        # Over many keys, results lie far below the floor of that tolerance.
+        assert (result - exact[name]).norm() < 0.02 * exact[name].norm(), name
 
 
 def test_mask_of_more_than_2_to_the_32_elements():
@@ -81,7 +85,8 @@ def test_mask_of_more_than_2_to_the_32_elements():
     mask, dout = positions <= positions[:, None], torch.randn_like(q)
     out = pullback.attention(q, k, v, mask=mask)
     gradients = torch.autograd.grad(out, (q, k, v), dout)
-    check_rows((out, gradients[0]), lambda x: x[..., -70:, :], (q[..., -70:, :], k, v, dout[..., -70:, :]), causal=True)
+    last = {"out": out[..., -70:, :], "dq": gradients[0][..., -70:, :]}
+    check_part(last, {"q": q[..., -70:, :], "k": k, "v": v}, dout[..., -70:, :], causal=True)
     expected = torch.autograd.grad(pullback.attention(q, k, v, causal=True), (q, k, v), dout)
     torch.testing.assert_close(gradients, expected)
 
@@ -92,18 +97,16 @@ def test_huge_triangle(rows):
     k, v, bias = q.detach().flip(-1).requires_grad_(), q.detach(), randn(1, 1, 4, 3000, 3000)
     out = pullback.attention(q, k, v, bias=bias)
     dq, dk = torch.autograd.grad(out, (q, k), v)
-    check_rows((out, dq), lambda x: x[:, -1:], [x[:, -1:] for x in (q, k, v, v)], bias=bias)
-    last = k[:, -2:].detach().requires_grad_()
-    pullback.attention(q[:, -2:].detach(), last, v[:, -2:], bias=bias).backward(v[:, -2:])
-    torch.testing.assert_close(dk[:, -2:], last.grad)
+    last = {"out": out[:, -1:], "dq": dq[:, -1:], "dk": dk[:, -1:]}
+    check_part(last, {"q": q[:, -1:], "k": k[:, -1:], "v": v[:, -1:], "bias": bias}, v[:, -1:])
 
 
 def test_own_bias_of_more_than_2_to_the_31_elements():
     q, k, v = make_qkv("cuda", (1, 1), 46400, dtype=torch.bfloat16)
     bias = randn(46400, 46400)
     out, _, _, _, dbias = step(q, k, v, bias)
-    last = step(q[..., -64:, :], k, v, bias[-64:])
-    torch.testing.assert_close((out[..., -64:, :], dbias[-64:]), (last[0], last[4]))
+    last = {"out": out[..., -64:, :], "dbias": dbias[-64:]}
+    check_part(last, {"q": q[..., -64:, :], "k": k, "v": v, "bias": bias[-64:]}, last["out"])
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 300, 300), (64, 1, 1, 300), (64, 4, 300, 300)], ids=str)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -116,7 +116,7 @@ class Attention:
         if self.with_flex and x.bias is not None:
             bare = x._replace(bias=None, mask=None)
             contenders.append(_contender("cuDNN, no bias", _cudnn(bare), bare, _expected(bare), is_peer=False))
-        if self.with_flex and x.bias is None and x.mask is None:
+        if self.with_flex and x.bias is None and x.mask is None and x.layout is None:
             contenders.append(_contender("cuDNN", _cudnn(x), x, expected))
 
         # Seven products a step. Each input is read by both passes, and each result and gradient crosses once or twice.
@@ -194,7 +194,7 @@ def _cudnn(x: Inputs) -> Callable[[], Tensor]:
 
 def _flex(x: Inputs, documents: Sequence[Sequence[int]], pattern: Pattern | None) -> Callable[[], Tensor]:
     """Max-autotuned, with its block mask built beforehand."""
-    from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, flex_attention
 
     (batch, heads, queries, _), keys, window = x.q.shape, x.k.shape[-2], x.window
     rules: list[Callable[..., Tensor]] = []
@@ -211,10 +211,16 @@ def _flex(x: Inputs, documents: Sequence[Sequence[int]], pattern: Pattern | None
         rules.append(lambda b, h, query, key: query - key < window)
     if pattern is not None:
         rules.append(rule_of(pattern, keys, x.q.device))
-    sizes = batch, heads if by_head else None, queries, keys
-    # Uncompiled, it would hold every head's mask at once.
-    build = torch.compile(create_block_mask) if by_head else create_block_mask
-    blocks = build(and_masks(*rules), *sizes, x.q.device, BLOCK_SIZE=64 if pattern else 128) if rules else None
+    blocks = None
+    if by_head and len(rules) == 1:
+        # All rows are alike. Building them all would hold every head's mask at once.
+        row = create_block_mask(rules[0], batch, heads, 128, keys, x.q.device)
+        lists: list[Any] = [row.kv_num_blocks, row.kv_indices, row.full_kv_num_blocks, row.full_kv_indices]
+        counts, places, full_counts, full_places = (own.repeat_interleave(-(-queries // 128), 2) for own in lists)
+        blocks = BlockMask.from_kv_blocks(counts, places, full_counts, full_places, 128, rules[0], (queries, keys))
+    elif rules:
+        sizes = batch, heads if by_head else None, queries, keys
+        blocks = create_block_mask(and_masks(*rules), *sizes, x.q.device, BLOCK_SIZE=64 if pattern else 128)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         is_by_key = bias is not None and bias.shape[2] == 1
