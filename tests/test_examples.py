@@ -50,6 +50,7 @@ def test_sparse_gpt_tracks_a_dense_mask(where):
     assert ours[-1] < 0.9 * ours[0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("where", [DEVICE])
 def test_dlrm_under_torchrun(where):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -3,7 +3,8 @@
 import meta_launches
 import pytest
 import torch
-from compile_only import TARGETS, compile_for
+from compile_only import compile_for
+from tiers import OTHER_GPUS, exhaustive, sweep
 
 from pullback.runtime.device import has_hopper_gluon
 
@@ -29,7 +30,7 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("terms", USUAL)
-@pytest.mark.parametrize("size", [32, 64, *(pytest.param(n, marks=pytest.mark.sweep) for n in (48, 128, 256))])
+@pytest.mark.parametrize("size", [64, *sweep(32, 128), *exhaustive(48, 256)])
 def test_hopper_plans_keep_their_pace(size, terms):
     for kernel in compile_for("sm_90", meta_launches.attention, size=size, **USUAL[terms]):
         assert not kernel.is_serialised, kernel
@@ -37,17 +38,15 @@ def test_hopper_plans_keep_their_pace(size, terms):
         assert kernel.spilled_bytes <= 128, kernel
 
 
-@pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm_90"])
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("target", ["sm_100", *sweep("sm_80"), *exhaustive("sm_89", "gfx942")])
+@pytest.mark.parametrize("size", [128, *exhaustive(64)])
 def test_safe_plans_barely_spill(target, size):
     for kernel in compile_for(target, meta_launches.attention, size=size, **USUAL["shared"]):
         assert kernel.spilled_bytes <= 128, kernel
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    ("size", "dtype"), [(256, torch.float16), pytest.param(256, torch.float32, marks=pytest.mark.sweep)], ids=str
-)
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
+@pytest.mark.parametrize(("size", "dtype"), [(256, torch.float16), *exhaustive([256, torch.float32])], ids=str)
 def test_heaviest_calls_fit(target, size, dtype):
     names = {
         kernel.name for kernel in compile_for(target, meta_launches.attention, size=size, dtype=dtype, **EVERYTHING)
@@ -56,7 +55,7 @@ def test_heaviest_calls_fit(target, size, dtype):
 
 
 @pytest.mark.skipif(not has_hopper_gluon(), reason="needs Triton 3.6")
-@pytest.mark.parametrize("choice", [1, pytest.param(2, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("choice", [1, *exhaustive(2)])
 @pytest.mark.parametrize(("size", "biases"), [(32, ["shared"]), (64, ["shared"]), (128, []), (128, ["key"])], ids=str)
 def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
     options = {"size": size, "biases": biases, "masks": ["key"], "causal": size == 128, "hopper": choice}
@@ -83,6 +82,7 @@ LONG = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", LONG)
 def test_long_contexts_keep_their_pace(kind):
     for kernel in compile_for("sm_90", meta_launches.attention, size=128, length=4096, **LONG[kind]):
@@ -90,7 +90,7 @@ def test_long_contexts_keep_their_pace(kind):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", ["sm_89", "gfx942"])
+@pytest.mark.parametrize("target", ["gfx942", *exhaustive("sm_89")])
 @pytest.mark.parametrize("kind", ["compacted", "packed", "decoding"])
 def test_long_contexts_fit_small_gpus(target, kind):
     assert compile_for(target, meta_launches.attention, size=128, length=4096, **LONG[kind])

@@ -3,14 +3,13 @@
 import meta_launches
 import pytest
 import torch
-from compile_only import TARGETS, compile_for
+from compile_only import compile_for
+from tiers import OTHER_GPUS
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=[] if name == "sm_90" else [pytest.mark.sweep]) for name in TARGETS]
-)
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
 def test_every_kernel(target):
     dense = {"shape": (4, 128, 16, 16), "weight": (256, 128, 4, 4), "stride": 2, "padding": 1, "bias": True}
     kernels = compile_for(target, meta_launches.convolution, **dense, channels_last=False)

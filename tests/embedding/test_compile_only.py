@@ -3,7 +3,8 @@
 import meta_launches
 import pytest
 import torch
-from compile_only import TARGETS, compile_for
+from compile_only import compile_for
+from tiers import OTHER_GPUS
 
 pytest.importorskip("triton")
 
@@ -22,9 +23,7 @@ EVERYTHING = {
 }
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=[] if name == "sm_90" else [pytest.mark.sweep]) for name in TARGETS]
-)
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
 def test_every_option_at_once(target):
     names = {kernel.name for kernel in compile_for(target, meta_launches.embedding, **EVERYTHING)}
     assert len(names) == 5

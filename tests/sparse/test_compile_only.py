@@ -4,11 +4,12 @@ import meta_launches
 import pytest
 import torch
 from compile_only import compile_for
+from tiers import exhaustive, sweep
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("block", [16, 64])
+@pytest.mark.parametrize("block", [16, *sweep(64)])
 def test_hopper_plans_keep_their_pace(block):
     kernels = compile_for("sm_90", meta_launches.sparse, block=block)
     for kernel in kernels + compile_for("sm_90", meta_launches.attention, size=64, length=4096, block=block):
@@ -18,7 +19,13 @@ def test_hopper_plans_keep_their_pace(block):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("target", "dtype"), [("sm_89", torch.float32), ("sm_100", torch.float16), ("gfx942", torch.float16)], ids=str
+    ("target", "dtype"),
+    [
+        ("sm_89", torch.float32),
+        *exhaustive(["sm_100", torch.float16], ["sm_80", torch.float16]),
+        ("gfx942", torch.float16),
+    ],
+    ids=str,
 )
 def test_other_gpus(target, dtype):
     assert compile_for(target, meta_launches.sparse, block=16, width=256, length=1024, dtype=dtype, with_terms=True)
