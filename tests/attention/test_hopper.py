@@ -62,9 +62,9 @@ def test_grouped_heads_with_key_terms(each_choice, size, queries, keys):
     check_attention(*qkv, bias=randn(3, 2, 1, keys), mask=mask, causal=True, with_lse=True)
 
 
-def test_two_leading_axes_and_shared_keys(on_hopper):
+def test_two_leading_axes(on_hopper):
     q, k, v = make_qkv("cuda", (2, 9, 3), 64, size=32, dtype=torch.bfloat16)
-    check_attention(q, k[:, :1].expand_as(k), v, bias=randn(2, 1, 3, 64, 64))
+    check_attention(q, k, v, bias=randn(2, 1, 3, 64, 64))
     assert on_hopper == ALL
 
 
@@ -96,6 +96,7 @@ def test_what_it_cannot_serve_stays_portable(on_hopper, deterministic):
     q, k, v = make_qkv("cuda", (4, 2), 128, size=64, dtype=torch.bfloat16)
     check_attention(q, k, v, bias=(bias := randn(2, 128, 128)))  # its gradient would not repeat
     check_attention(torch.cat([q.new_zeros(1), q.flatten()])[1:].view_as(q), k, v, bias=bias)
+    check_attention(q, k[:1].expand_as(k), v, bias=bias)
     assert on_hopper == ["forward"]
 
 
