@@ -10,7 +10,8 @@ import pullback
 from pullback._cli import main
 from pullback.bench import t5
 from pullback.bench.attention import Attention
-from pullback.bench.run import run_all
+from pullback.bench.run import _groups, run_all
+from pullback.bench.sharded import Sharded
 from pullback.bench.workloads import QUICK
 
 
@@ -89,3 +90,11 @@ def test_t5_contenders_compute_the_same_model(monkeypatch, graphed):
     for peer in peers:
         peer.check()
     assert ours.forward().loss.isfinite()
+
+
+@pytest.mark.sweep
+def test_sharded_workload_runs_alone_and_is_right():
+    sharded, other = Sharded("sharded", QUICK["embedding-skewed"], sorts=True), QUICK["fold-small"]
+    assert [len(group) for group in _groups([other] * 3 + [sharded] * 2, jobs=2)] == [2, 1, 1, 1]
+    (result,) = run_all([sharded], torch.device("cpu"), jobs=2)
+    assert [(own.failure, own.step_ms > 0) for own in result.measurements] == [(None, True)] * 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import threading
 from collections.abc import Iterator, Sequence
@@ -18,8 +19,7 @@ from pullback.bench.case import OURS, Case, Contender, Measurement, Result, Work
 def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int) -> list[Result]:
     results = []
     with tqdm(total=len(workloads), unit="workload", leave=False, disable=None) as progress:
-        for start in range(0, len(workloads), jobs):
-            group = workloads[start : start + jobs]
+        for group in _groups(workloads, jobs):
             progress.set_description(", ".join(workload.name for workload in group))
             if jobs == 1:
                 results.append(_run(group[0], device, threading.Barrier(1), threading.Lock()))
@@ -33,6 +33,12 @@ def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int) -> l
                     future.add_done_callback(lambda _: progress.update())
                 results += [future.result() for future in futures]
     return results
+
+
+def _groups(workloads: Sequence[Workload], jobs: int) -> Iterator[Sequence[Workload]]:
+    for is_alone, neighbours in itertools.groupby(workloads, lambda workload: getattr(workload, "runs_alone", False)):
+        own, size = list(neighbours), 1 if is_alone else jobs
+        yield from (own[start : start + size] for start in range(0, len(own), size))
 
 
 def _run(workload: Workload, device: torch.device, all_compiled: Any, turn: Any) -> Result:

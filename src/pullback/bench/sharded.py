@@ -22,6 +22,7 @@ class Sharded:
     workload: Embedding
     sorts: bool = False  # as tables that are split by rows do. One rank splits none, but skipping bad ids sorts too.
     counts_host_time: bool = False
+    runs_alone = True  # it holds the tables twice
 
     def prepare(self, device: torch.device) -> Case:
         if not dist.is_initialized():

@@ -62,7 +62,7 @@ def tiles_for(setup: Setup, kernel: Kernel, *others: Tensor) -> Tiles | None:
     tuned = _TUNED.get((width_of(call.q.shape[-1]), kind))
     if tuned is None or not (current_gpu().is_hopper and has_hopper_gluon() and _has_features(setup)):
         return None
-    # A copy of several matrices at a stride of 0 faults under compute-sanitizer.
+    # A stride of 0 within one copy works, but is not documented.
     if not all(can_copy(own) and 0 not in own.stride() for own in (call.q, call.k, call.v, *others)):
         return None
     gain, tiles = max((gain * _fill(setup, kernel, tiles), tiles) for tiles, gain in tuned[kernel].items())
