@@ -7,13 +7,16 @@ TORCH ?= torch
 ALSO ?=
 TESTS ?=
 
-.PHONY: run test lint
+.PHONY: run test stress lint
 
 run: $(VENV)/.installed
 	$(VENV)/bin/pullback bench --quick
 
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/pytest -n auto --maxprocesses 8 $(TESTS)
+
+stress: $(VENV)/.installed-dev
+	$(VENV)/bin/pytest -n auto -m stress $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -101,11 +101,11 @@ def tile_inside(
     if len(tl.cast(row, tl.int32).shape) > 0:
         inside &= (row < shape[0])[:, None]
     elif matrices.row is not BROADCAST:
-        inside &= (tl.arange(0, ROWS) < shape[0] - row)[:, None]
+        inside &= (tl.arange(0, ROWS) < tl.cast(shape[0], tl.int32) - row)[:, None]
     if len(tl.cast(column, tl.int32).shape) > 0:
         inside &= (column < shape[1])[None, :]
     elif matrices.column is not BROADCAST:
-        inside &= (tl.arange(0, COLUMNS) < shape[1] - column)[None, :]
+        inside &= (tl.arange(0, COLUMNS) < tl.cast(shape[1], tl.int32) - column)[None, :]
     return inside
 
 

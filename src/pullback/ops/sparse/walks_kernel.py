@@ -126,7 +126,7 @@ def own_merge(walks: Walks, sizes: tl.tuple, parts: tl.tensor, TILE: tl.constexp
     index, walk, row = unravel(matrix, sizes)[0], digits[1], digits[0] * MERGED_ROWS
     count = field_of(walks, index, walk, PARTS)
     count = tl.where((count > 1) & (field_of(walks, index, walk, PART) == 0), count, 0)
-    return index, Merge(walk, count, row, field_of(walks, index, walk, STARTS + row // RUN) // 16 * 16 + row % RUN)
+    return index, Merge(walk, count, row, field_of(walks, index, walk, row // RUN + STARTS) // 16 * 16 + row % RUN)
 
 
 @triton.jit
