@@ -12,6 +12,11 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from pullback.runtime.script import forget_scripts
 
 # backend, architecture, threads in a warp, shared memory for one program
 TARGETS = {
@@ -21,6 +26,7 @@ TARGETS = {
     "sm_100": ("cuda", 100, 32, 232448),
     "gfx942": ("hip", "gfx942", 64, 65536),
 }
+PROCESSORS = 100
 
 
 class Compiled(NamedTuple):
@@ -46,12 +52,12 @@ def _inspect(kernel):
     return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised)
 
 
-def _compile(target, launch, arguments):
+def _compile(target, launch, tf32, arguments):
     import triton
     from triton.backends.compiler import GPUTarget
 
     *gpu, shared_memory = TARGETS[target]
-    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": 100}
+    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": PROCESSORS}
     driver = SimpleNamespace(
         get_current_device=lambda: list(TARGETS).index(target),
         get_current_stream=lambda device: 0,
@@ -59,26 +65,25 @@ def _compile(target, launch, arguments):
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
     triton.runtime.driver.set_active(driver)
+    forget_scripts()
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "tf32" if tf32 else "ieee"
     kernels, run = [], triton.JITFunction.run
 
     def compile_without_launching(function, *args, warmup, **kwargs):
         kernels.append(_inspect(run(function, *args, warmup=True, **kwargs)))
 
-    triton.JITFunction.run = compile_without_launching
-    try:
+    with mock.patch.object(triton.JITFunction, "run", compile_without_launching):
         launch(**arguments)
-    finally:
-        triton.JITFunction.run = run
     return kernels
 
 
 _process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def compile_for(target, launch, **arguments):
+def compile_for(target, launch, tf32=False, **arguments):
     """The kernels of `launch(**arguments)`, after checking that each fits the target's shared memory."""
     assert "TRITON_INTERPRET" not in os.environ
-    kernels = _process.submit(_compile, target, launch, arguments).result()
+    kernels = _process.submit(_compile, target, launch, tf32, arguments).result()
     assert kernels
     for kernel in kernels:
         assert kernel.shared_memory <= TARGETS[target][-1], kernel

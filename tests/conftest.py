@@ -20,6 +20,7 @@ from pullback.ops.conv import autograd as conv_autograd
 from pullback.ops.embedding import autograd as embedding_autograd
 from pullback.ops.sparse import autograd as sparse_autograd
 from pullback.runtime.device import current_gpu, has_hopper_gluon, has_triton
+from pullback.runtime.script import forget_scripts
 
 HAS_GPU = torch.cuda.is_available()
 KERNEL_PATH = pytest.param("gpu", marks=pytest.mark.gpu) if HAS_GPU else "interpreter"
@@ -128,7 +129,6 @@ def kernel_device(request, monkeypatch):
 @pytest.fixture
 def on_hopper(monkeypatch):
     """Every call that the Hopper kernel has the features for goes there, however small. Returns its launches."""
-    from pullback.ops.attention import backward, forward
     from pullback.ops.attention.hopper import passes, tiles
 
     if not (current_gpu().is_hopper and has_hopper_gluon()):
@@ -136,9 +136,9 @@ def on_hopper(monkeypatch):
     launches, launch = [], passes.launch
     monkeypatch.setattr(tiles, "pays", lambda *_: True)
     monkeypatch.setattr(passes, "launch", lambda kernel, *rest: (launches.append(kernel), launch(kernel, *rest)))
-    forward.forward.forget(), backward._backward.forget()
+    forget_scripts()
     yield launches
-    forward.forward.forget(), backward._backward.forget()
+    forget_scripts()
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from pullback.ops.conv.layout import empty_image
 from pullback.ops.embedding.api import output_shape
 from pullback.ops.embedding.call import Batch, Pullback
 from pullback.ops.sparse.call import Product, Softmax
-from pullback.ops.sparse.structure import held_weakly
+from pullback.ops.sparse.structure import structure_of
 
 
 @functools.cache
@@ -24,25 +24,21 @@ def _layout(length, block):
     return pullback.BlockLayout.bigbird(length, block, num_global=1, num_random=1, heads=4)
 
 
-def attention(
+def attention_call(
     size,
     length=512,
     queries=None,
     dtype=torch.bfloat16,
     biases=(),
+    bias_dtype=None,
     masks=(),
     kv_heads=4,
     packed=False,
     per_head=(),
     block=None,
-    hopper=0,
     **options,
 ):
-    """`biases` and `masks` name shapes, `per_head` may name sinks and slopes, and `hopper` is for `only_choice`."""
-    from pullback.ops.attention import masks_kernel
-    from pullback.ops.attention.backward import _backward, backward
-    from pullback.ops.attention.forward import forward
-    from pullback.ops.attention.hopper import tiles
+    """`biases` and `masks` name shapes, and `per_head` may name sinks and slopes."""
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -56,25 +52,27 @@ def attention(
         call = checked_sequences(*(x.transpose(1, 2).flatten(0, 1) for x in qkv), bounds, bounds, queries, length)
     else:
         call = checked_qkv(*qkv)
-    options["bias"] = [
-        empty(*shapes[name], dtype=torch.float32 if len(biases) > 1 and not hopper else dtype) for name in biases
-    ]
+    options["bias"] = [empty(*shapes[name], dtype=bias_dtype or dtype) for name in biases]
     options["mask"] = [empty(*shapes[name], dtype=torch.bool) for name in masks]
     options |= {name: empty(4) if name == "sinks" else empty(4, 1, 1) for name in per_head}
-    layout = block and _layout(length, block)
-    call = with_options(call, Options(**options, layout=layout))
-    call = call._replace(layout=layout and held_weakly(call.layout))
-    pair_masks = [mask for mask in options["mask"] if mask.shape[-2] > 1]
-    for mask, bits, cells in zip(pair_masks, call.bits, call.cells, strict=True):
-        masks_kernel.pack(mask, bits, cells)
-    outputs = empty_outputs(call)
-    forward.forget(), _backward.forget()
+    return with_options(call, Options(**options, layout=block and _layout(length, block)))
+
+
+def attention(hopper=0, **arguments):
+    """`hopper` is for `only_choice`, and the rest for `attention_call`."""
+    from pullback.ops.attention import kernels
+    from pullback.ops.attention.hopper import tiles
+
+    call = attention_call(**arguments)
+    for bits, cells in zip(call.bits, call.cells, strict=True):
+        kernels.pack_mask(bits.new_empty((*bits.shape[:-2], *call.shape[-2:]), dtype=torch.bool), bits, cells)
+    outputs, gradients = empty_outputs(call), empty_gradients(call, [True] * (1 + len(call.biases)))
     with (
         mock.patch.object(tiles, "pays", return_value=bool(hopper)),
         mock.patch.dict(tiles._TUNED, only_choice(hopper)),
     ):
-        forward(call, outputs)
-        backward(call, outputs, Cotangents(outputs.out, None), empty_gradients(call, [True] * (1 + len(biases))))
+        kernels.forward(call, outputs)
+        kernels.backward(call, outputs, Cotangents(outputs.out, None), gradients)
 
 
 def only_choice(number):
@@ -89,18 +87,18 @@ def only_choice(number):
 
 def sparse(block, width=64, length=8192, dtype=torch.bfloat16, with_terms=False):
     """Softmax and its backward, and the three products."""
-    from pullback.ops.sparse import matmul, softmax
+    from pullback.ops.sparse import kernels
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     layout = _layout(length, block)
-    x, dense, held = empty(2, layout.count, block, block), empty(2, 4, length, width), held_weakly(layout._handle)
+    x, dense, held = empty(2, layout.count, block, block), empty(2, 4, length, width), structure_of(layout._handle)
     terms = [empty(1, 4, length, length)], [x], [empty(2, 1, 1, length, dtype=torch.bool)]
-    softmax.forward(Softmax(x, *(terms if with_terms else [()] * 3), 1.0, with_terms), x, held)
-    softmax.backward(x, x, x, x.float() if with_terms else None, 1.0, held)
+    kernels.softmax(Softmax(x, *(terms if with_terms else [()] * 3), 1.0, with_terms), x, held)
+    kernels.softmax_backward(x, x, x, 1.0, with_terms, held)
     for made in range(3):
-        matmul.multiply(Product(x, dense, dense.mT.contiguous().mT if with_terms else dense, made), held)
+        kernels.multiply(Product(x, dense, dense.mT.contiguous().mT if with_terms else dense, made), held)
 
 
 def embedding(
@@ -116,7 +114,7 @@ def embedding(
     bad_ids="error",
     **options,
 ):
-    from pullback.ops.embedding import kernels, paths
+    from pullback.ops.embedding import kernels
 
     specs = {f"t{n}": Table(rows, width, pooling, dtype=dtypes[n % len(dtypes)]) for n, width in enumerate(widths)}
     tables = EmbeddingTables(specs, bad_ids=bad_ids, output_dtype=torch.float32, device="cpu")
@@ -125,7 +123,7 @@ def embedding(
     ids, offsets = (torch.empty(size, dtype=ids_dtype, device="meta") for size in (5000, 100 * len(widths) + 1))
     batch = Batch(ids, offsets, torch.empty(5000, device="meta") if weighted else None, [100] * len(widths) * uneven)
     out = torch.empty(output_shape(bank.schema, batch), device="meta")
-    with mock.patch.object(paths, "runs_kernels", return_value=True):
+    with mock.patch("pullback.runtime.paths.runs_kernels", return_value=True):
         bank.check(weights)
         kernels.forward(bank, weights, batch, out)
         if weights_gradient:
@@ -138,15 +136,16 @@ def convolution(
     shape, weight, stride=1, padding=0, dilation=1, groups=1, channels_last=True, dtype=torch.bfloat16, bias=False
 ):
     """Backward-data; and for a depthwise layer, the other two passes."""
-    from pullback.ops.conv import autograd
+    from pullback.ops.conv import kernels
 
     like, windows = torch.empty(0, dtype=dtype, device="meta"), checked_windows(weight[2:], stride, padding, dilation)
     positions = windows.positions("input", shape[2:])
     tensors = [empty_image(like, own, channels_last) for own in (shape, weight, (shape[0], weight[0], *positions))]
     axes = as_axes(shape[2:], positions, windows.taps, windows.stride, windows.dilation, windows.left)
     call = Convolution(*tensors, like.new_empty(shape[1]) if bias else None, axes, groups)
-    for made in range(3 if call.is_depthwise else 1):
-        autograd._launch(made, call)
+    kernels.backward_data(call)
+    if call.is_depthwise:
+        kernels.forward(call), kernels.backward_weight(call)
 
 
 def columns(shape, taps, stride=1, padding=0, dilation=1, dtype=torch.bfloat16):

@@ -18,6 +18,7 @@ USUAL = {
 }
 EVERYTHING = {
     "biases": ["shared", "own", "own"],
+    "bias_dtype": torch.float32,
     "masks": ["shared", "own", "key"],
     "causal": "top-left",
     "window": (9, 9),

@@ -8,7 +8,7 @@ from embedding_oracle import as_batch, attach, draw_batch, holding, same_bits, s
 
 import pullback
 from pullback.nn import EmbeddingTables, Table
-from pullback.runtime.device import runs_kernels
+from pullback.runtime.paths import runs_kernels
 
 
 def test_width_one(device):

@@ -10,7 +10,7 @@ COLUMNS = ("Workload", "Contender", "Forward, ms", "Step, ms", "Speed-up", "Floo
 
 
 def as_text(results: Sequence[Result], machine: Mapping[str, str]) -> str:
-    rows, failures = [COLUMNS], []
+    rows, failures = [], []
     for result in results:
         for m in result.measurements:
             is_ours = m is result.ours
@@ -25,12 +25,20 @@ def as_text(results: Sequence[Result], machine: Mapping[str, str]) -> str:
             rows.append((result.workload if is_ours else "", m.name, *figures))
             if m.failure:
                 failures.append(f"{result.workload}, {m.name}: {m.failure}")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [_line(row, widths) for row in rows]
-    lines.insert(1, _line(["-" * (width - 1) + "-:"[place > 1] for place, width in enumerate(widths)], widths))
-    head = "; ".join(f"{name} {value}" for name, value in machine.items())
     legend = "Each result was checked before it was timed. A step is forward and backward, or the one pass named."
-    return "\n".join([head, "", *lines, "", legend, "Speed-up is the best peer's step over ours.", *failures])
+    lines = [heading(machine), "", *table(COLUMNS, rows), "", legend, "Speed-up is the best peer's step over ours."]
+    return "\n".join(lines + failures)
+
+
+def heading(machine: Mapping[str, str]) -> str:
+    return "; ".join(f"{name} {value}" for name, value in machine.items())
+
+
+def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first two columns hold names, and the others figures."""
+    widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
+    rule = ["-" * (width - 1) + "-:"[place > 1] for place, width in enumerate(widths)]
+    return [_line(row, widths) for row in (columns, rule, *rows)]
 
 
 def as_json(results: Sequence[Result], machine: Mapping[str, str]) -> str:

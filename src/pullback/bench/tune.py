@@ -22,11 +22,9 @@ from pullback.bench.case import check_close, first_line
 from pullback.bench.timing import device_ms
 from pullback.bench.workloads import FULL
 from pullback.ops.attention.arguments import Options, with_options
-from pullback.ops.attention.autograd import for_kernels
 from pullback.ops.attention.axes import axes_of
-from pullback.ops.attention.backward import backward
 from pullback.ops.attention.call import Call, Cotangents, Outputs, empty_gradients, empty_outputs
-from pullback.ops.attention.forward import forward
+from pullback.ops.attention.kernels import backward, for_launchers, forward
 from pullback.ops.attention.problem import traits_of
 from pullback.ops.attention.tiles import KERNELS, Kernel, Plan, Tiles, Traits, part_widths, plan_for, shared_memory
 from pullback.runtime.device import Gpu, current_gpu
@@ -69,18 +67,17 @@ def candidates(kernel: Kernel, shipped: Plan, traits: Traits, gpu: Gpu) -> Itera
 
 
 @functools.lru_cache(maxsize=1)
-def _load(shape: str) -> tuple[Call, Outputs, Cotangents, object]:
-    """The last is the layout, which the call holds weakly."""
+def _load(shape: str) -> tuple[Call, Outputs, Cotangents]:
     x = SHAPES[shape].inputs(torch.device("cuda"))
     options = Options(None if x.bias is None else x.bias.detach(), x.mask, x.causal, x.sides, layout=x.layout)
-    call = for_kernels(with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options))
+    call = with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options)
     outputs = empty_outputs(call)
     forward(call, outputs)
-    return call, outputs, Cotangents(outputs.out if x.dout is None else x.dout, None), x.layout
+    return call, outputs, Cotangents(outputs.out if x.dout is None else x.dout, None)
 
 
 def _launch(trial: Trial, plan: Plan | None) -> list[Tensor]:
-    call, saved, cotangents, _ = _load(trial.shape)
+    call, saved, cotangents = _load(trial.shape)
     if trial.kernel == "forward":
         outputs = empty_outputs(call)
         forward(call, outputs, plan)
@@ -103,7 +100,7 @@ def _measure(trial: Trial, turn: Any) -> float | str:
 
 
 def trials_of(shape: str) -> list[Trial]:
-    call = _load(shape)[0]
+    call = for_launchers(_load(shape)[0])
     traits, gpu = traits_of(call, axes_of(call)), current_gpu()
     shipped = plan_for(traits, gpu)
     return [Trial(shape, kernel, plan) for kernel in KERNELS for plan in candidates(kernel, shipped, traits, gpu)]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pullback.coords._index import Index, Trace
 from pullback.coords._program import ADD, DIVIDE, MULTIPLY, IndexMap, Program, compile_map
-from pullback.runtime.device import launching_on, runs_kernels
+from pullback.runtime.paths import runs_kernels
 
 ELEMENTS_AT_ONCE = 2**20
 
@@ -71,8 +71,7 @@ def move(source: Tensor, target: Tensor, planner: Planner, *settings: object) ->
         return
     from pullback.coords._move_kernel import move_as_planned
 
-    with launching_on(source.device):
-        move_as_planned(source, target, planner, *settings)
+    move_as_planned(source, target, planner, *settings)
 
 
 def move_in_pytorch(source: Tensor, target: Tensor, plan: Move) -> None:

@@ -1,5 +1,7 @@
 """Checks that every family makes of its arguments."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -44,13 +46,31 @@ def check_float_dtype(name: str, dtype: object) -> None:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {dtype}")
 
 
-def check_same_device(name: str, device: torch.device, other_name: str, other: Tensor) -> None:
-    if device != other.device:
-        raise ValueError(f"{name} must be on {other_name}'s device, {other.device}, but is on {device}")
+def check_index_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, but got {dtype}")
 
 
-def autocast(name: str, tensor: Tensor) -> Tensor:
-    check_tensor(name, tensor)
+def check_device(name: str, device: torch.device, whose: str, expected: torch.device) -> None:
+    if device != expected:
+        raise ValueError(f"{name} must be on {whose} device, {expected}, but is on {device}")
+
+
+def checked_alike(names: Sequence[str], *given: Tensor) -> Sequence[Tensor]:
+    """Float tensors with the first one's dtype and device, after autocast."""
+    for name, tensor in zip(names, given, strict=False):
+        check_tensor(name, tensor)
+    tensors = [_autocast(tensor) for tensor in given] if torch._C._is_any_autocast_enabled() else given
+    dtype, device = tensors[0].dtype, tensors[0].device
+    check_float_dtype(names[0], dtype)
+    for name, tensor in zip(names[1:], tensors[1:], strict=False):
+        if tensor.dtype != dtype:
+            raise TypeError(f"{name} must have {names[0]}'s dtype, {dtype}, but got {tensor.dtype}")
+        check_device(name, tensor.device, f"{names[0]}'s", device)
+    return tensors
+
+
+def _autocast(tensor: Tensor) -> Tensor:
     device = tensor.device.type
     if device in ("cpu", "cuda") and tensor.dtype in FLOAT_DTYPES[:3] and torch.is_autocast_enabled(device):
         return tensor.to(torch.get_autocast_dtype(device))

@@ -1,4 +1,4 @@
-"""Which code runs for a tensor, and the facts about a GPU that launch choices need."""
+"""The facts about this machine and its GPU that launch choices need."""
 
 import contextlib
 import functools
@@ -21,6 +21,7 @@ class Gpu:
         return (self.backend, self.architecture) == ("cuda", 90)
 
 
+_STAY = contextlib.nullcontext()
 INTERPRETER = Gpu("interpreter", 0, shared_memory=2**30, processors=2)
 
 
@@ -41,22 +42,9 @@ def has_hopper_gluon() -> bool:
     return str(triton.__version__).startswith("3.6.")
 
 
-def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether Triton kernels serve such a tensor. If not, PyTorch operators do."""
-    if dtype == torch.float64 or (device.type == "cpu" and not interpreting()):
-        return False
-    if device.type not in ("cpu", "cuda"):
-        raise NotImplementedError(f"pullback runs on CPUs and on CUDA or ROCm GPUs, but got a tensor on {device}")
-    if not has_triton():
-        raise RuntimeError(
-            "pullback's kernels need Triton, which is not installed. The GPU builds of torch for Linux bring it."
-        )
-    return True
-
-
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, which need not be the tensors' own."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    return torch.cuda.device(device.index) if device.type == "cuda" else _STAY
 
 
 def current_gpu() -> Gpu:
@@ -76,9 +64,9 @@ def _describe(index: int) -> Gpu:
     return Gpu(target.backend, target.arch, properties["max_shared_mem"], properties["multiprocessor_count"])
 
 
-def allows_tf32() -> bool:
+def allows_tf32(dtype: torch.dtype) -> bool:
     # Reading the older allow_tf32 flag raises once a program has set fp32_precision; this reflects both.
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def convolutions_allow_tf32() -> bool:

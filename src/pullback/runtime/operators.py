@@ -44,6 +44,19 @@ def widened(tensor: Any) -> Any:
     return tensor.float() if widens else tensor
 
 
+def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undo `widened`. Even a `to` that does nothing takes microseconds."""
+    return result if result.dtype == dtype else result.to(dtype)
+
+
+def untracked(operator: Any, *arguments: Any) -> Any:
+    """Call an operator. With gradients off, as inside an autograd function, this skips its costly autograd kernel."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return operator(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
+
+
 def separate(tensors: list[Any]) -> list[Any]:
     """Given one tensor twice, Dynamo drops one of its gradients in silence (torch 2.11) or refuses the function."""
     return [None if x is None else x.view_as(x) for x in tensors] if torch.compiler.is_compiling() else tensors
@@ -59,15 +72,11 @@ def differentiable(
     torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
     count = sum("Tensor" in str(argument.type) for argument in operator._schema.arguments)
 
-    def untracked(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
-
     # The same gradient for a fraction of the host's time. Compilers use the registered one.
     class Eager(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> Any:
-            remember(ctx, arguments, result := untracked(*arguments))
+            remember(ctx, arguments, result := untracked(operator, *arguments))
             return result
 
         @staticmethod
@@ -104,6 +113,6 @@ def differentiable(
             return operator(*arguments)
         if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
             return Transformable.apply(*arguments[:count], _Settings(arguments[count:]))
-        return Eager.apply(*arguments) if torch.is_grad_enabled() else untracked(*arguments)
+        return Eager.apply(*arguments) if torch.is_grad_enabled() else untracked(operator, *arguments)
 
     return call

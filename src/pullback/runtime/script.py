@@ -13,9 +13,11 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from pullback.runtime.device import allows_tf32, current_gpu
+from pullback.runtime.device import allows_tf32, interpreting, launching_on
 
-SCRIPTS_KEPT = 512  # for each launcher
+SCRIPTS_KEPT = 2048
+MAX_PROGRAMS = 2**31 - 1
+_NO_ITEMS = (tuple,)
 _PLAIN = {int, float, bool, type(None)}
 
 Arguments = ParamSpec("Arguments")
@@ -41,10 +43,11 @@ class Script:
     ) -> Tensor:
         """Scratch memory for one run. `order` lists its axes from the slowest in memory to the fastest."""
         order = range(len(shape)) if order is None else order
-        allocate = functools.partial(torch.empty_permuted, tuple(shape), tuple(order), dtype=dtype)
+        stand_in = torch.empty_permuted(tuple(shape), tuple(order), dtype=dtype, device="meta")
+        allocate = functools.partial(torch.empty_strided, tuple(shape), stand_in.stride(), dtype=dtype)
         self._sources.append(lambda device: (allocate(device=device).zero_() if zeroed else allocate(device=device),))
-        self._stand_ins.append(allocate(device="meta"))
-        return self._stand_ins[-1]
+        self._stand_ins.append(stand_in)
+        return stand_in
 
     def tables(self, sample: Tables, fetch: Callable[[torch.device], Tables]) -> Tables:
         """Constants that each run fetches for its device: a named tuple like `sample`."""
@@ -59,6 +62,11 @@ class Script:
 
     def launch(self, kernel: Any, programs: int, *arguments: object, **options: object) -> None:
         """A step in Triton, with every argument of the kernel given by position."""
+        if programs > MAX_PROGRAMS:
+            raise ValueError(
+                f"the tensors' shapes need {programs} tiles in one launch, but a GPU takes at most {MAX_PROGRAMS}. "
+                "Split the batch over several calls"
+            )
         grid, launch_compiled = (programs, 1, 1), None
 
         def launch(*filled: object) -> None:
@@ -112,35 +120,43 @@ class Script:
 def scripted(launcher: Callable[Concatenate[Script, Arguments], None]) -> Callable[Arguments, None]:
     """Call `launcher` once for each layout of its positional arguments: tensors, plain values, and tuples of those."""
 
-    @functools.lru_cache(maxsize=SCRIPTS_KEPT)
-    def write(layout: Hashable, settings: Hashable) -> Script:
-        script = Script()
-        launcher(script, *script._stand_in(layout))  # type: ignore[call-arg]
-        return script
-
     def run(*arguments: Any) -> None:
         tensors: list[Tensor] = []
         layout = _layout_of(arguments, tensors)
-        device = tensors[0].device
+        device, dtype = tensors[0].device, tensors[0].dtype
         # All that a launcher may read besides its arguments.
-        settings = (device, current_gpu(), allows_tf32(), torch.are_deterministic_algorithms_enabled())
-        write(layout, settings)._run(tensors, device)
+        settings = device, interpreting(), allows_tf32(dtype), torch.are_deterministic_algorithms_enabled()
+        with launching_on(device):
+            _write(launcher, layout, settings)._run(tensors, device)
 
-    run.forget = write.cache_clear  # type: ignore[attr-defined]
     return cast("Callable[Arguments, None]", run)
 
 
-def _layout_of(value: Any, tensors: list[Tensor]) -> Hashable:
-    """Everything about `value` but its tensors' contents. Those tensors are appended to `tensors`."""
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        # Triton compiles for whether a pointer is aligned to 16 bytes.
-        return Tensor, value.shape, value.stride(), value.dtype, value.data_ptr() % 16 == 0
-    if isinstance(value, (tuple, list)):
-        return tuple if isinstance(value, list) else type(value), *[
-            item if type(item) in _PLAIN else _layout_of(item, tensors) for item in value
-        ]
-    return value  # type: ignore[no-any-return]
+@functools.lru_cache(maxsize=SCRIPTS_KEPT)
+def _write(launcher: Callable[..., None], layout: Hashable, settings: Hashable) -> Script:
+    script = Script()
+    launcher(script, *script._stand_in(layout))
+    return script
+
+
+forget_scripts = _write.cache_clear
+
+
+def _layout_of(items: Sequence[Any], tensors: list[Tensor]) -> Hashable:
+    """Everything about `items` but their tensors' contents. Those tensors are appended to `tensors`."""
+    layout: list[Any] = [tuple if type(items) is list else type(items)]
+    for item in items:
+        if type(item) in _PLAIN:
+            layout.append(item)
+        elif isinstance(item, (tuple, list)):
+            layout.append(_layout_of(item, tensors) if item else _NO_ITEMS)
+        elif isinstance(item, Tensor):
+            tensors.append(item)
+            # Triton compiles for whether a pointer is aligned to 16 bytes.
+            layout.append((Tensor, item.shape, item.stride(), item.dtype, item.data_ptr() % 16 == 0))
+        else:
+            layout.append(item)
+    return tuple(layout)
 
 
 def _holds_tensor(value: object) -> bool:

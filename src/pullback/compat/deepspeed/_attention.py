@@ -13,7 +13,7 @@ from pullback.compat.deepspeed._terms import Scores, biases_and_masks, check_mod
 from pullback.ops.attention.api import attention
 from pullback.ops.sparse.arguments import checked_block_size
 from pullback.ops.sparse.layout import BlockLayout
-from pullback.runtime.arguments import autocast, check_float_dtype, check_same_device, check_tensor
+from pullback.runtime.arguments import check_tensor, checked_alike
 
 # DeepSpeed's default, though it cannot make a layout.
 NO_PATTERN = SparsityConfig(num_heads=4)
@@ -95,14 +95,10 @@ class SparseSelfAttention(nn.Module):
         return x.to(qtype).squeeze(tuple(range(1 if is_key_padding_mask else 0, x.ndim)))
 
     def _checked_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = autocast("query", query), autocast("key", key), autocast("value", value)
-        check_float_dtype("query", query.dtype)
+        query, key, value = checked_alike(("query", "key", "value"), query, key, value)
         for name, tensor in (("query", query), ("key", key), ("value", value)):
             if tensor.ndim != 4:
                 raise ValueError(f"{name} must be [B, H, L, D], but got shape {list(tensor.shape)}")
-            if tensor.dtype != query.dtype:
-                raise TypeError(f"{name} must have query's dtype, {query.dtype}, but got {tensor.dtype}")
-            check_same_device(name, tensor.device, "query", query)
         keys = self.transpose_key_for_scores(key, query.shape[2])
         if keys.shape != query.shape or value.shape != query.shape:
             raise NotImplementedError(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pullback.runtime.arguments import check_float_dtype, check_same_device, check_tensor
+from pullback.runtime.arguments import check_device, check_float_dtype, check_tensor
 
 
 class Scores(NamedTuple):
@@ -77,7 +77,7 @@ def _over_pairs(name: str, mask: Tensor, scores: Scores) -> Tensor:
 
 def _check_placed(name: str, term: Tensor, scores: Scores) -> None:
     check_tensor(name, term)
-    check_same_device(name, term.device, scores.source_name, scores.source)
+    check_device(name, term.device, f"{scores.source_name}'s", scores.source.device)
 
 
 def _broadcasts(term: Tensor, scores: Scores) -> bool:

@@ -18,7 +18,7 @@ from pullback.ops.attention.arguments import (
     checked_sequences,
     with_options,
 )
-from pullback.ops.attention.autograd import attend
+from pullback.ops.attention.autograd import attend, pack
 from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.masks import PreparedMask
 from pullback.ops.attention.sharded import attend_in_parts, has_dtensor
@@ -177,7 +177,7 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
     check_bool("mask", mask)
     # A mask that was first needed in validation must serve training too.
     with contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
-        tensors = masks.pack(mask) if varies(mask, -2) else (masks.unexpanded(mask).clone(),)
+        tensors = pack(mask) if varies(mask, -2) else (masks.unexpanded(mask).clone(),)
     return PreparedMask(tuple(mask.shape), tensors)
 
 

@@ -9,11 +9,20 @@ import torch
 from torch import Tensor
 
 from pullback.ops.attention import masks
+from pullback.ops.attention.autograd import pack
 from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.masks import PreparedMask
 from pullback.ops.sparse.arguments import describe
 from pullback.ops.sparse.layout import BlockLayout, check_layout
-from pullback.runtime.arguments import as_integer, as_number, autocast, check_float_dtype, check_tensor
+from pullback.runtime.arguments import (
+    as_integer,
+    as_number,
+    check_device,
+    check_float_dtype,
+    check_index_dtype,
+    check_tensor,
+    checked_alike,
+)
 from pullback.runtime.random import draw_seed
 from pullback.runtime.sizes import round_up
 from pullback.runtime.terms import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
@@ -45,7 +54,7 @@ class Options(NamedTuple):
 
 
 def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> Call:
-    q, k, v = _alike(q, k, v)
+    q, k, v = checked_alike("qkv", q, k, v)
     if q.ndim < 3:
         raise ValueError(f"q must be [..., H, Lq, D], but got shape {list(q.shape)}")
     if k.ndim != q.ndim or k.shape[:-3] != q.shape[:-3] or k.shape[-1] != q.shape[-1]:
@@ -60,7 +69,7 @@ def checked_sequences(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int
 ) -> Call:
     """The bounds' values are left to the operator, which a compiler does not trace."""
-    q, k, v = _alike(q, k, v)
+    q, k, v = checked_alike("qkv", q, k, v)
     if q.ndim != 3:
         raise ValueError(f"q must be [total, H, D], but got shape {list(q.shape)}")
     if k.ndim != 3 or k.shape[-1] != q.shape[-1]:
@@ -71,8 +80,7 @@ def checked_sequences(
     _check_sizes(q, k, v, "[total, H, D]")
     for name, bounds in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         check_tensor(name, bounds)
-        if bounds.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be int32 or int64, but got {bounds.dtype}")
+        check_index_dtype(name, bounds.dtype)
         if bounds.ndim != 1 or bounds.shape[0] < 1:
             raise ValueError(f"{name} must be [B + 1], starting with 0, but got shape {list(bounds.shape)}")
         if not bounds.is_cpu:
@@ -103,7 +111,7 @@ def with_options(call: Call, options: Options) -> Call:
         if len(tensors) == 1 and _is_key_only(tensors[0], call):
             key_masks.append(masks.unexpanded(tensors[0]))
         else:
-            packed.append(masks.pack(tensors[0]) if len(tensors) == 1 else tensors)
+            packed.append(pack(tensors[0]) if len(tensors) == 1 else tensors)
     return call._replace(
         sinks=sinks,
         slopes=options.slopes,
@@ -139,16 +147,6 @@ def check_term(name: str, term: Tensor | PreparedMask, call: Call) -> None:
     ):
         grouped = f" (or with {kv_heads} heads)" if kv_heads != scores[-3] else ""
         raise ValueError(f"{name} must broadcast to the scores' shape {list(scores)}{grouped}, but got {list(shape)}")
-
-
-def _alike(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = autocast("q", q), autocast("k", k), autocast("v", v)
-    check_float_dtype("q", q.dtype)
-    for name, tensor in (("k", k), ("v", v)):
-        if tensor.dtype != q.dtype:
-            raise TypeError(f"{name} must have q's dtype, {q.dtype}, but got {tensor.dtype}")
-        _check_device(name, tensor.device, q)
-    return q, k, v
 
 
 def _check_values(k: Tensor, v: Tensor) -> None:
@@ -221,8 +219,7 @@ def checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:
 
 
 def _check_device(name: str, device: torch.device, q: Tensor) -> None:
-    if device != q.device:
-        raise ValueError(f"{name} must be on the queries' device, {q.device}, but is on {device}")
+    check_device(name, device, "the queries'", q.device)
 
 
 def _band(causal: Causal, window: Window) -> tuple[int | None, int | None]:

@@ -1,4 +1,4 @@
-"""The two operators, their fakes, and the autograd function that joins them."""
+"""The operators, their fakes, and the autograd function that joins the two passes."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
-from pullback.ops.attention.sequences import with_bounds_on_device
-from pullback.ops.sparse.structure import held_weakly
-from pullback.runtime.device import launching_on, runs_kernels
-from pullback.runtime.operators import define_operator, refuse_derivative, separate, widened
+from pullback.ops.attention.masks import empty_packed, unexpanded
+from pullback.runtime.operators import define_operator, narrowed, refuse_derivative, separate, untracked, widened
+from pullback.runtime.paths import Paths
 
+_PATHS = Paths(reference, "pullback.ops.attention.kernels")
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
     "Tensor? key_bounds, Tensor? layout, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, "
@@ -26,9 +26,8 @@ _SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wante
 _TAGS = (torch.Tag.needs_exact_strides,)
 
 
-def for_kernels(call: Call) -> Call:
-    call = with_bounds_on_device(call)
-    return call if call.layout is None else call._replace(layout=held_weakly(call.layout))
+def _path_for(call: Call) -> Any:
+    return reference if call.is_empty else _PATHS.of(call.q)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -38,13 +37,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         outputs.out.zero_()
         outputs.statistics[..., 0, :] = 0
         outputs.statistics[..., 1, :] = -math.inf
-    if not call.is_empty and runs_kernels(call.q.device, call.q.dtype):
-        from pullback.ops.attention.forward import forward
-
-        with launching_on(call.q.device):
-            forward(for_kernels(call), outputs)
-    else:
-        reference.forward(call, outputs)
+    _path_for(call).forward(call, outputs)
     return outputs
 
 
@@ -56,13 +49,7 @@ def _backward(
     if call.is_packed:
         for gradient in gradients.q, gradients.k, gradients.v:
             gradient.zero_()
-    if not call.is_empty and runs_kernels(call.q.device, call.q.dtype):
-        from pullback.ops.attention.backward import backward
-
-        with launching_on(call.q.device):
-            backward(for_kernels(call), Outputs(out, statistics), Cotangents(dout, dlse), gradients)
-    else:
-        reference.backward(call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
+    _path_for(call).backward(call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
     return _flatten(gradients)
 
 
@@ -81,11 +68,26 @@ def _flatten(gradients: Gradients) -> list[Tensor]:
     return [gradient for gradient in (*gradients[:4], *gradients.biases) if gradient is not None]
 
 
-define_operator("attention_forward", f"({_CALL}) -> (Tensor, Tensor)", _forward, _fake_forward, _TAGS)
-refuse_derivative(
-    define_operator("attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", _backward, _fake_backward, _TAGS),
-    "pullback.attention has no second derivative",
+def _pack(mask: Tensor) -> tuple[Tensor, Tensor]:
+    bits, cells = empty_packed(mask)
+    if mask.numel() > 0:
+        _PATHS.of(mask).pack_mask(mask, bits, cells)
+    return bits, cells
+
+
+def pack(mask: Tensor) -> tuple[Tensor, Tensor]:
+    bits, cells = _pack_operator(unexpanded(mask))
+    return bits, cells
+
+
+_pack_operator = define_operator("pack_mask", "(Tensor mask) -> (Tensor, Tensor)", _pack, empty_packed)
+_forward_operator = define_operator(
+    "attention_forward", f"({_CALL}) -> (Tensor, Tensor)", _forward, _fake_forward, _TAGS
 )
+_backward_operator = define_operator(
+    "attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", _backward, _fake_backward, _TAGS
+)
+refuse_derivative(_backward_operator, "pullback.attention has no second derivative")
 
 
 class _Attention(torch.autograd.Function):
@@ -96,7 +98,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, options: tuple[Any, ...], counts: tuple[int, ...], return_lse: bool, *tensors: Any
     ) -> tuple[Tensor, Tensor | None]:
         ctx.options, ctx.counts = options, counts
-        out, statistics = torch.ops.pullback.attention_forward.default(*_regroup(tensors, counts), *options)
+        out, statistics = untracked(_forward_operator, *_regroup(tensors, counts), *options)
         ctx.save_for_backward(out, statistics, *tensors)
         return out, statistics.sum(-2) if return_lse else None
 
@@ -105,8 +107,8 @@ class _Attention(torch.autograd.Function):
         out, statistics, *tensors = ctx.saved_tensors
         places = [Call._fields.index("sinks"), *range(_SINGLES, _SINGLES + ctx.counts[0])]
         wanted = [ctx.needs_input_grad[3 + place] for place in places]
-        computed = torch.ops.pullback.attention_backward.default(
-            out, statistics, dout, dlse, wanted, *_regroup(tensors, ctx.counts), *ctx.options
+        computed = untracked(
+            _backward_operator, out, statistics, dout, dlse, wanted, *_regroup(tensors, ctx.counts), *ctx.options
         )
         filled = [0, 1, 2, *[place for place, want in zip(places, wanted, strict=True) if want]]
         gradients = dict(zip(filled, computed, strict=True))
@@ -128,4 +130,4 @@ def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     tensors = fields[:_SINGLES] + [tensor for own in lists for tensor in own]
     tensors = separate([widened(x) for x in tensors] if call.q.is_cpu else tensors)
     out, lse = _Attention.apply(options, tuple([len(own) for own in lists]), return_lse, *tensors)
-    return out if out.dtype == call.q.dtype else out.to(call.q.dtype), lse
+    return narrowed(out, call.q.dtype), lse

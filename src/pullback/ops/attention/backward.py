@@ -20,7 +20,7 @@ from torch import Tensor
 from pullback.ops.attention.backward_bias import sum_in_order
 from pullback.ops.attention.backward_keys import keys_kernel
 from pullback.ops.attention.backward_queries import PairGradients, Saved, queries_kernel
-from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads
+from pullback.ops.attention.call import Call, Gradients, Outputs, matrix_shape, split_heads
 from pullback.ops.attention.compaction import compacted
 from pullback.ops.attention.fragments import stage, unstage, zero_sums
 from pullback.ops.attention.hopper import tiles as hopper_tiles
@@ -43,17 +43,8 @@ class BiasGradients(NamedTuple):
     by_row: list[Tensor]
 
 
-def backward(
-    call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, plan: Plan | None = None
-) -> None:
-    # The cotangent of a sum is one expanded number, which the kernels would load element by element.
-    dout = cotangents.out if cotangents.out.stride(-1) == 1 else cotangents.out.contiguous()
-    dlse = None if cotangents.lse is None else cotangents.lse.unsqueeze(-2)
-    _backward(call, outputs, dout, dlse, gradients, plan)
-
-
 @scripted
-def _backward(
+def backward(
     script: Script,
     call: Call,
     outputs: Outputs,

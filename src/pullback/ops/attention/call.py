@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pullback.runtime.memo import remembered
+
 
 class Call(NamedTuple):
     """The arguments of the forward operator, in its order.
@@ -56,7 +58,7 @@ class Call(NamedTuple):
 
     @property
     def accumulator_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.q.dtype, torch.float32)
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
 
 class Outputs(NamedTuple):
@@ -102,14 +104,18 @@ def empty_gradients(call: Call, wanted: Sequence[bool]) -> Gradients:
 
 def _empty_rows_like(like: Tensor, width: int) -> Tensor:
     """Contiguous rows, with the other axes in `like`'s order, so that undoing the caller's transpose is free."""
-    last = like.ndim - 1
-    strides = like.stride()
+    shape = (*like.shape[:-1], width)
+    return torch.empty_permuted(shape, _order_of(like.stride()), dtype=like.dtype, device=like.device)
+
+
+@remembered
+def _order_of(strides: Sequence[int]) -> tuple[int, ...]:
     order: list[int] = []
-    for axis in range(last):
+    for axis in range(len(strides) - 1):
         # An expanded axis has no place in memory, so it keeps its logical one.
         ahead = [place for place, other in enumerate(order) if 0 < strides[other] < strides[axis]]
         order.insert(ahead[0] if ahead else len(order), axis)
-    return torch.empty_permuted((*like.shape[:-1], width), (*order, last), dtype=like.dtype, device=like.device)
+    return *order, len(order)
 
 
 def matrix_shape(term: Tensor) -> tuple[int, int]:

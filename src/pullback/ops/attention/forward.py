@@ -137,7 +137,7 @@ def forward_kernel(
 
 
 @scripted
-def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
+def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None) -> None:
     setup = set_up(script, call, plan)
     if plan is None and (on_hopper := hopper_tiles.tiles_for(setup, "forward", outputs.out)):
         from pullback.ops.attention.hopper import passes

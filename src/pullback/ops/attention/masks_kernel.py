@@ -1,4 +1,4 @@
-"""`masks.py` in Triton. A program owns a tile of the mask, and reads it once."""
+"""Pack a mask as `masks.py` describes. A program owns a tile of the mask, and reads it once."""
 
 import math
 
@@ -38,7 +38,7 @@ def pack_kernel(mask: Matrices, bits: Matrices, cells: Matrices, sizes: tl.tuple
 
 
 @scripted
-def pack(script: Script, mask: Tensor, bits: Tensor, cells: Tensor) -> None:
+def pack_mask(script: Script, mask: Tensor, bits: Tensor, cells: Tensor) -> None:
     axes, shape = Axes.over(mask.shape[:-2]), tuple(mask.shape[-2:])
     tiles = ceil_div(shape[0], ROWS.value * masks.CELL) * ceil_div(shape[1], COLUMNS.value * masks.CELL)
     operands = axes.term(mask), axes.matrices(bits), axes.matrices(cells)

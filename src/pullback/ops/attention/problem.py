@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -162,12 +161,11 @@ class Setup(NamedTuple):
             key_biases_everywhere=tl.constexpr(bool(key_biases) and (self.is_long or self.traits.decoded_rows > 0)),
             qk_size=tl.constexpr(call.q.shape[-1]),
             v_size=tl.constexpr(call.v.shape[-1]),
-            tf32=tl.constexpr(call.q.dtype == torch.float32 and allows_tf32()),
+            tf32=tl.constexpr(allows_tf32(call.q.dtype)),
         )
 
 
 def set_up(script: Script, call: Call, plan: Plan | None) -> Setup:
-    """The tuner passes a `plan` of its own."""
     axes = axes_of(call)
     traits = traits_of(call, axes)
     return Setup(script, call, axes, traits, plan or plan_for(traits, current_gpu()))

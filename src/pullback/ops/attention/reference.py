@@ -2,7 +2,7 @@
 
 It works through the queries in chunks, and the backward computes each chunk's probabilities again, so memory does
 not grow with Lq * Lk. Under a layout a chunk takes only the keys that some head needs. Every tensor here
- is viewed as `[..., Hkv, group, rows, columns]`.
+is viewed as `[..., Hkv, group, rows, columns]`.
 """
 
 import itertools
@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads, varies
-from pullback.ops.attention.masks import unpack
+from pullback.ops.attention.masks import CELL, HIDES, KEEPS, unpack
 from pullback.ops.attention.sequences import checked_spans
 from pullback.ops.sparse.structure import Structure, structure_of
 from pullback.runtime.random import random_words, threshold_of
+from pullback.runtime.sizes import ceil_div
 
 SCORES_PER_CHUNK = 2**22
 ROWS_TOGETHER = 64  # under a layout; fewer would spend their time in Python
@@ -212,3 +214,19 @@ def _dropout_factors(span: Span, seed: Tensor, chunk: Chunk) -> Tensor:
 def _add_reduced(total: Tensor, index: Any, part: Tensor) -> None:
     own = total[index]
     total[index] = own.add_(part.sum_to_size(own.shape))
+
+
+def pack_mask(mask: Tensor, bits: Tensor, cells: Tensor) -> None:
+    mask = mask.expand(*mask.shape[:-1], CELL) if mask.shape[-1] == 1 else mask
+    *batch, queries, keys = mask.shape
+    values = 1 << torch.arange(CELL, dtype=torch.int32, device=mask.device)
+    step = max(1, SCORES_PER_CHUNK // (math.prod(batch) * keys * CELL))
+    for row in range(0, ceil_div(queries, CELL), step):
+        rows = slice(row * CELL, (row + step) * CELL)
+        part = mask[..., rows, :]
+        kept, hidden = (
+            F.pad(x, (0, -keys % CELL, 0, -part.shape[-2] % CELL)).unflatten(-1, (-1, CELL)) for x in (part, ~part)
+        )
+        bits[..., rows] = (kept * values).sum(-1, dtype=torch.int32).mT[..., : part.shape[-2]]
+        keeps, hides = (x.any(-1).unflatten(-2, (-1, CELL)).any(-2) for x in (kept, hidden))
+        cells[..., row : row + step, :] = keeps * KEEPS + hides * HIDES

@@ -8,9 +8,9 @@ from pullback.ops.conv.arguments import Padding, PerAxis, Windows, checked_windo
 from pullback.ops.conv.autograd import run_pass
 from pullback.ops.conv.call import IMAGE, RESPONSES
 from pullback.ops.conv.layout import is_channels_last
-from pullback.runtime.arguments import as_integer, autocast, check_float_dtype
+from pullback.runtime.arguments import as_integer, checked_alike
 from pullback.runtime.dtensors import is_dtensor, over_batch
-from pullback.runtime.operators import widened
+from pullback.runtime.operators import narrowed, widened
 
 
 def conv_backward_data(
@@ -49,7 +49,7 @@ def conv_backward_data(
         raise ValueError(f"input_size must be {rank} spatial sizes, alone or after {leading}, but got {input_size}")
     pixels, windows = (
         per_axis("input_size", input_size[-rank:], rank, 0),
-        checked_windows(weight.shape[2:], stride, padding, dilation),
+        checked_windows(list(weight.shape)[2:], stride, padding, dilation),
     )
     windows.check_fit("input_size", pixels, "grad_output", grad_output.shape[2:])
     return _run(IMAGE, grad_output, weight, None, leading + pixels, is_channels_last(grad_output), windows, groups)
@@ -69,7 +69,7 @@ def convolve(
     groups = _checked_groups(groups, weight)
     image = _batched(input, weight, weight.shape[1] * groups, groups)
     _check_bias(bias, weight.shape[0])
-    windows = checked_windows(weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
+    windows = checked_windows(list(weight.shape)[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
     if isinstance(padding, str) and padding != "valid":
         if padding != "same" or windows.stride != [1] * rank:
             raise ValueError(
@@ -98,7 +98,7 @@ def convolve_transposed(
     responses = _batched(input, weight, weight.shape[0], groups)
     shape = [responses.shape[0], weight.shape[1] * groups]
     _check_bias(bias, shape[1])
-    windows = checked_windows(weight.shape[2:], stride, padding, dilation)
+    windows = checked_windows(list(weight.shape)[2:], stride, padding, dilation)
     for axis, extra in enumerate(per_axis("output_padding", output_padding, rank, 0)):
         if extra >= (limit := max(windows.stride[axis], windows.dilation[axis])):
             raise ValueError(
@@ -136,8 +136,7 @@ def _run(
     data, weight, bias = widened(data), widened(weight), widened(bias)
     first, second = (weight, data) if made == IMAGE else (data, weight)
     settings = windows.stride, windows.dilation, windows.left, groups
-    result = run_pass(made, first, second, bias, shape, channels_last, *settings)
-    return result if result.dtype == dtype else result.to(dtype)
+    return narrowed(run_pass(made, first, second, bias, shape, channels_last, *settings), dtype)
 
 
 def _wants_channels_last(data: Tensor, weight: Tensor) -> bool:
@@ -148,14 +147,10 @@ def _wants_channels_last(data: Tensor, weight: Tensor) -> bool:
 def _checked_tensors(
     name: str, data: Tensor, weight: Tensor, bias: Tensor | None, rank: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    data, weight = autocast(name, data), autocast("weight", weight)
-    bias = None if bias is None else autocast("bias", bias)
-    check_float_dtype(name, data.dtype)
-    for other_name, other in (("weight", weight), ("bias", bias)):
-        if other is not None and other.dtype != data.dtype:
-            raise TypeError(f"{other_name} must have {name}'s dtype, {data.dtype}, but got {other.dtype}")
-        if other is not None and other.device != data.device:
-            raise ValueError(f"{other_name} must be on {name}'s device, {data.device}, but is on {other.device}")
+    if bias is None:
+        data, weight = checked_alike((name, "weight"), data, weight)
+    else:
+        data, weight, bias = checked_alike((name, "weight", "bias"), data, weight, bias)
     if weight.ndim - 2 not in ((1, 2, 3) if rank is None else (rank,)):
         raise ValueError(
             f"weight must have two channel axes and {rank or '1 to 3'} spatial axes, but has shape {list(weight.shape)}"

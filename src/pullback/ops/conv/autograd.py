@@ -9,16 +9,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pullback.ops.conv import columns, reference
-from pullback.ops.conv.call import IMAGE, WEIGHT, Convolution
+from pullback.ops.conv.call import IMAGE, Convolution
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.layout import empty_image, is_channels_last
-from pullback.runtime.device import convolutions_allow_tf32, launching_on, runs_kernels
 from pullback.runtime.operators import define_operator, differentiable
+from pullback.runtime.paths import Paths
 
+_PATHS = Paths(reference, "pullback.ops.conv.kernels")
+_NAMES = ("backward_data", "backward_weight", "forward")  # by what they make
 # Each pass takes its two tensors in the order image, weight, responses; and the shape and layout of the third.
 _REST = "Tensor? bias, SymInt[] shape, bool channels_last, int[] stride, int[] dilation, SymInt[] left, int groups"
 _WINDOWS = "SymInt[] pixels, SymInt[] positions, int[] taps, int[] stride, int[] dilation, SymInt[] left"
@@ -42,32 +43,11 @@ def _compute(made: int, first: Tensor, second: Tensor, *rest: Any) -> Tensor:
     call = Convolution(image, weight, responses, bias, axes, groups)
     if call.is_empty:
         return result.zero_() if bias is None else result.copy_(bias.view(-1, *[1] * len(axes)))
-    if (made == IMAGE or call.is_depthwise) and runs_kernels(result.device, result.dtype):
-        with launching_on(result.device):
-            _launch(made, call)
-        return result
-    with torch.autocast(result.device.type, enabled=False):
-        found = (reference.backward_data, reference.backward_weight, reference.forward)[made](call)
-    return found if (found.dtype, found.stride()) == (result.dtype, result.stride()) else result.copy_(found)
-
-
-@functools.cache
-def _launchers() -> tuple[Callable[..., None], ...]:
-    from pullback.ops.conv.backward_data import backward_data
-    from pullback.ops.conv.depthwise import depthwise
-    from pullback.ops.conv.depthwise_weight import depthwise_weight
-
-    return backward_data, depthwise, depthwise_weight
-
-
-def _launch(made: int, call: Convolution) -> None:
-    backward_data, depthwise, depthwise_weight = _launchers()
-    if not call.is_depthwise:
-        backward_data(call, convolutions_allow_tf32())
-    elif made == WEIGHT:
-        depthwise_weight(call)
-    else:
-        depthwise(call, made)
+    path = _PATHS.of(result) if made == IMAGE or call.is_depthwise else reference
+    found: Tensor = getattr(path, _NAMES[made])(call)
+    if found is result or (found.dtype, found.stride()) == (result.dtype, result.stride()):
+        return found
+    return result.copy_(found)
 
 
 def _remember_pass(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -127,7 +107,7 @@ def _define_pass(made: int, name: str) -> Callable[..., Tensor]:
     return differentiable(operator, _remember_pass, *rules)
 
 
-_PASSES = [_define_pass(*own) for own in enumerate(("conv_backward_data", "conv_backward_weight", "conv_forward"))]
+_PASSES = [_define_pass(made, f"conv_{name}") for made, name in enumerate(_NAMES)]
 run_unfold = differentiable(
     define_operator("unfold", f"(Tensor image, {_WINDOWS}) -> Tensor", _unfold, empty_columns),
     _remember_windows,

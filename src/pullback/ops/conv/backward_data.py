@@ -113,7 +113,7 @@ def _weight_operand(script: Script, weight: Tensor, products: Products, tiles: P
 
 
 @scripted
-def backward_data(script: Script, call: Convolution, allows_tf32: bool) -> None:
+def multiply(script: Script, call: Convolution, allows_tf32: bool) -> None:
     image, responses = call.image, call.responses
     products = choose_products(call, is_channels_last(image))
     tiles = product_tiles(products, image.itemsize, current_gpu())
@@ -130,7 +130,7 @@ def backward_data(script: Script, call: Convolution, allows_tf32: bool) -> None:
         sizes = (math.prod(products.rows(len(samples))) + 1, depth_tiles * tiles.depth, *products.scalars)
         return compile_map(tensor, sizes, lambda trace, *at: products.in_responses(trace, samples, *at))
 
-    def multiply(source: Tensor, program: Program, samples: range) -> None:
+    def launch(source: Tensor, program: Program, samples: range) -> None:
         rows = math.prod(products.rows(len(samples)))
         sizes = (rows * products.interleaved + 1, stored_columns, products.bundles, *products.phases)
         writing = compile_map(image, sizes, lambda trace, *at: products.in_image(trace, samples, *at))
@@ -144,11 +144,11 @@ def backward_data(script: Script, call: Convolution, allows_tf32: bool) -> None:
     samples, direct = len(image), reading(responses, range(len(image)))
     at_once = min(4 * image.numel() // (responses[0].numel() * responses.itemsize), samples)
     if _loads_vectors(responses, direct) or is_channels_last(responses) or at_once == 0 or products.depth % 2:
-        multiply(responses, direct, range(samples))
+        launch(responses, direct, range(samples))
         return
     at_once = ceil_div(samples, ceil_div(samples, at_once))
     copy = image_buffer(script, responses, (at_once, *responses.shape[1:]), channels_last=True)
     for first in range(0, samples, at_once):
         own = range(first, min(first + at_once, samples))
         add_move(script, responses, copy, relaying((len(own), *responses.shape[1:]), first))
-        multiply(copy, reading(copy, range(len(own))), own)
+        launch(copy, reading(copy, range(len(own))), own)

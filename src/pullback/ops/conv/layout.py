@@ -7,12 +7,18 @@ from torch import Tensor
 
 from pullback.coords._index import Index, Trace
 from pullback.coords._move import Move
+from pullback.runtime.memo import remembered
 
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether channels lie closer together than pixels. With one channel, or one pixel, either answer is right."""
-    strides = [stride for size, stride in zip(tensor.shape[2:], tensor.stride()[2:], strict=True) if size > 1]
-    return tensor.shape[1] > 1 and len(strides) > 0 and all(0 < tensor.stride(1) < stride for stride in strides)
+    return _is_channels_last(tuple(tensor.shape), tensor.stride())
+
+
+@remembered
+def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    spatial = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    return shape[1] > 1 and len(spatial) > 0 and all(0 < strides[1] < stride for stride in spatial)
 
 
 def image_order(rank: int, channels_last: bool) -> tuple[int, ...]:

@@ -32,6 +32,11 @@ def _summable(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_cpu and tensor.itemsize == 2 else tensor
 
 
+def _convolve(data: Tensor, *arguments: Any) -> Tensor:
+    with torch.autocast(data.device.type, enabled=False):
+        return torch.convolution(data, *arguments)
+
+
 def _padded_image(call: Convolution) -> tuple[Tensor, tuple[Any, ...]]:
     sides = _extra_padding(call)
     return _summable(call.image if sides is None else _pad(call.image, sides)), _settings(call, sides is not None)
@@ -40,7 +45,7 @@ def _padded_image(call: Convolution) -> tuple[Tensor, tuple[Any, ...]]:
 def forward(call: Convolution) -> Tensor:
     image, settings = _padded_image(call)
     bias = None if call.bias is None else _summable(call.bias)
-    return torch.convolution(image, _summable(call.weight), bias, *settings)
+    return _convolve(image, _summable(call.weight), bias, *settings)
 
 
 def backward_weight(call: Convolution) -> Tensor:
@@ -56,6 +61,6 @@ def backward_data(call: Convolution) -> Tensor:
     """Every pixel that a window covers, padding included; then cut to the image."""
     strides, padding, dilations, _, output_padding, groups = _settings(call, is_padded=True)
     responses, weight = _summable(call.responses), _summable(call.weight)
-    covered = torch.convolution(responses, weight, None, strides, padding, dilations, True, output_padding, groups)
+    covered = _convolve(responses, weight, None, strides, padding, dilations, True, output_padding, groups)
     image = _pad(covered, [-side for axis in reversed(call.axes) for side in (axis.left, axis.right)])
     return image if call.bias is None else image + call.bias.view(-1, *[1] * len(call.axes))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pullback.ops.embedding.call import MAX_IDS, Batch, Schema
-from pullback.runtime.arguments import as_integer, check_float_dtype, check_tensor
+from pullback.runtime.arguments import as_integer, check_device, check_float_dtype, check_index_dtype, check_tensor
 
 BatchSizes = Sequence[int] | Sequence[Sequence[int]] | None
 
@@ -61,16 +61,14 @@ def _check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
     check_tensor(name, tensor)
     if tensor.ndim != 1:
         raise ValueError(f"{name} must be flat, but has shape {list(tensor.shape)}")
-    if tensor.device != device:
-        raise ValueError(f"{name} must be on the tables' device, {device}, but is on {tensor.device}")
+    check_device(name, tensor.device, "the tables'", device)
     if tensor.shape[0] > MAX_IDS:
         raise ValueError(f"{name} must have at most {MAX_IDS} entries, but has {tensor.shape[0]}")
 
 
 def _check_integers(name: str, tensor: Tensor, device: torch.device) -> None:
     _check_vector(name, tensor, device)
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64, but got {tensor.dtype}")
+    check_index_dtype(name, tensor.dtype)
 
 
 def _flat_sizes(schema: Schema, batch_sizes: BatchSizes) -> list[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from pullback.ops.embedding.bank import bank_of
 from pullback.ops.embedding.call import Batch, Pullback
 from pullback.ops.embedding.paths import path_for
-from pullback.runtime.operators import define_operator
+from pullback.runtime.operators import define_operator, untracked
 
 _BATCH = "Tensor ids, Tensor offsets, Tensor? weights, SymInt[] sizes"
 # Both do a little on the host at every call, which the graphs of torch.compile's "reduce-overhead" would skip.
@@ -33,8 +33,7 @@ def _forward(handle: Tensor, tables: Sequence[Tensor], shape: Sequence[int], dty
     bank, out = bank_of(handle), empty_output(handle, tables, shape, dtype)
     bank.faults.announce()
     bank.refuse_replication()
-    with path_for(bank, tables) as path:
-        path.forward(bank, tables, Batch(*batch), out)
+    path_for(bank, tables).forward(bank, tables, Batch(*batch), out)
     return out
 
 
@@ -42,15 +41,15 @@ def _backward(handle: Tensor, gradient: Tensor, updates: bool, weights_wanted: b
     bank, pullback = bank_of(handle), Pullback(Batch(*batch), gradient)
     dweights = empty_weights_gradient(handle, gradient, updates, weights_wanted, *batch)
     if weights_wanted:
-        with path_for(bank, tables := bank.tables()) as path:
-            path.weights_gradient(bank, tables, pullback, dweights)
+        tables = bank.tables()
+        path_for(bank, tables).weights_gradient(bank, tables, pullback, dweights)
     if updates and bank.optimizer is not None:
         bank.optimizer.receive(bank, pullback)
     return dweights
 
 
-define_operator("embedding_forward", _FORWARD, _forward, empty_output, _TAGS)
-define_operator("embedding_backward", _BACKWARD, _backward, empty_weights_gradient, _TAGS)
+_forward_operator = define_operator("embedding_forward", _FORWARD, _forward, empty_output, _TAGS)
+_backward_operator = define_operator("embedding_backward", _BACKWARD, _backward, empty_weights_gradient, _TAGS)
 
 
 def _refuse_second_derivative() -> None:
@@ -69,7 +68,7 @@ class _FusedLookup(torch.autograd.Function):
         ctx.sizes, ctx.handle, ctx.updates = sizes, handle, anchor is not None
         ctx.tables = None if torch.compiler.is_compiling() else tables
         ctx.save_for_backward(ids, offsets, weights)
-        out: Tensor = torch.ops.pullback.embedding_forward.default(*rest[1:], ids, offsets, weights, sizes)
+        out: Tensor = untracked(_forward_operator, *rest[1:], ids, offsets, weights, sizes)
         return out
 
     @staticmethod
@@ -81,8 +80,8 @@ class _FusedLookup(torch.autograd.Function):
                 "parametrization. That needs trainable tables with sparse gradients, and no optimizer of pullback's"
             )
         wanted = ctx.needs_input_grad[1]
-        dweights = torch.ops.pullback.embedding_backward.default(
-            ctx.handle, gradient, ctx.updates, wanted, *ctx.saved_tensors, ctx.sizes
+        dweights = untracked(
+            _backward_operator, ctx.handle, gradient, ctx.updates, wanted, *ctx.saved_tensors, ctx.sizes
         )
         return None, dweights if wanted else None, None, None, None, None, None, None, None
 
@@ -93,7 +92,7 @@ class _SparseLookup(torch.autograd.Function):
         handle, shape, dtype, batch = call
         ctx.bank, ctx.sizes, ctx.tables = bank_of(handle), batch.sizes, tables
         ctx.save_for_backward(batch.ids, batch.offsets, weights, *(tables if ctx.needs_input_grad[1] else ()))
-        out: Tensor = torch.ops.pullback.embedding_forward.default(handle, tables, shape, dtype, *batch)
+        out: Tensor = untracked(_forward_operator, handle, tables, shape, dtype, *batch)
         return out
 
     @staticmethod
@@ -103,13 +102,13 @@ class _SparseLookup(torch.autograd.Function):
         pullback, tables = Pullback(Batch(ids, offsets, weights, ctx.sizes), gradient), ctx.tables
         dweights = weights.new_empty(weights.shape) if ctx.needs_input_grad[1] else None
         dtables: list[Tensor | None] = [None] * len(tables)
-        with path_for(ctx.bank, tables) as path:
-            if dweights is not None:
-                path.weights_gradient(ctx.bank, tables, pullback, dweights)
-            for number, rows, sums in path.row_gradients(ctx.bank, tables, pullback, ctx.needs_input_grad[2:]):
-                values, shape = sums.to(tables[number].dtype), tables[number].shape
-                with torch.sparse.check_sparse_tensor_invariants(enable=False):  # as an argument, it still warns
-                    dtables[number] = torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True)
+        path = path_for(ctx.bank, tables)
+        if dweights is not None:
+            path.weights_gradient(ctx.bank, tables, pullback, dweights)
+        for number, rows, sums in path.row_gradients(ctx.bank, tables, pullback, ctx.needs_input_grad[2:]):
+            values, shape = sums.to(tables[number].dtype), tables[number].shape
+            with torch.sparse.check_sparse_tensor_invariants(enable=False):  # as an argument, it still warns
+                dtables[number] = torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True)
         return None, dweights, *dtables
 
 

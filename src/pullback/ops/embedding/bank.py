@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -29,7 +29,8 @@ class Bank:
         self.faults = Faults(schema)
         self.uploads = Uploads()
         self.optimizer: Receiver | None = None
-        self.checked: Hashable = None  # the fingerprint of the tables that last passed `check`
+        self._fingerprint: object = None  # of the tables that last passed `check`
+        self.checked = ""  # the same as a key; a string remembers its hash
 
     def new_handle(self) -> Tensor:
         """A tensor, so that an operator can declare it mutated, and so that one compiled graph serves any bank."""
@@ -41,7 +42,7 @@ class Bank:
 
     def check(self, tables: Sequence[Tensor]) -> None:
         """Kernels reach the tables by address, and a user may have put anything in a parameter's place."""
-        if (current := fingerprint(tables)) == self.checked:
+        if (current := _fingerprint(tables)) == self._fingerprint:
             return
         first = tables[0]
         for name, table, *shape in zip(self.schema.names, tables, self.schema.rows, self.schema.widths, strict=True):
@@ -61,7 +62,7 @@ class Bank:
                 raise ValueError(
                     f"tables {name!r} and {other!r} share memory. To share a table, name it twice in features"
                 )
-        self.checked = current
+        self._fingerprint, self.checked = current, repr(current)
 
     def refuse_replication(self) -> None:
         """DDP averages gradients after the backward. By then each rank would have updated its copy in its own way."""
@@ -76,8 +77,8 @@ class Bank:
             )
 
 
-def fingerprint(tensors: Sequence[Tensor]) -> Hashable:
-    return tuple([(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()) for tensor in tensors])
+def _fingerprint(tensors: Sequence[Tensor]) -> object:
+    return [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()) for tensor in tensors]
 
 
 def bank_of(handle: Tensor) -> Bank:

@@ -42,7 +42,7 @@ class Faults:
     def announce(self, wait: bool = False) -> None:
         """Raise for whatever kernels have reported so far, once."""
         for device, reports in self._reports.items():
-            if not (wait or reports.any()) or is_capturing(device):
+            if not (wait or np.count_nonzero(reports)) or is_capturing(device):
                 continue
             if device.type == "cuda" and (wait or reports[-1] or not self._schema.bad_ids.reads_first_row):
                 torch.cuda.synchronize(device)  # or the rest of the same batch would be reported again

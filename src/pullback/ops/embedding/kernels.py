@@ -1,7 +1,28 @@
-"""The launchers, under the names that `reference.py` has. Importing this needs Triton."""
+"""The launchers, under the names that `reference.py` has. Importing this needs Triton.
 
-from pullback.ops.embedding.backward import row_gradients, update_tables
-from pullback.ops.embedding.backward_weights import weights_gradient
-from pullback.ops.embedding.forward import forward
+They write no scripts, because the number of ids changes with nearly every batch.
+"""
 
-__all__ = ["forward", "row_gradients", "update_tables", "weights_gradient"]
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from pullback.ops.embedding import backward, backward_weights
+from pullback.ops.embedding import forward as lookup
+from pullback.ops.embedding.bank import Bank
+from pullback.runtime.device import launching_on
+
+
+def _on_their_device(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    def launch(bank: Bank, tables: Sequence[Tensor], *rest: Any) -> Any:
+        with launching_on(tables[0].device):
+            return launcher(bank, tables, *rest)
+
+    return launch
+
+
+forward = _on_their_device(lookup.forward)
+weights_gradient = _on_their_device(backward_weights.weights_gradient)
+row_gradients = _on_their_device(backward.row_gradients)
+update_tables = _on_their_device(backward.update_tables)

@@ -1,23 +1,17 @@
-"""Choose between `reference.py` and `kernels.py`, which have the same four functions."""
+"""The path that serves a set of tables, once they are checked."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from pullback.ops.embedding import reference
 from pullback.ops.embedding.bank import Bank
-from pullback.runtime.device import launching_on, runs_kernels
+from pullback.runtime.paths import Paths
+
+_PATHS = Paths(reference, "pullback.ops.embedding.kernels")
 
 
-@contextlib.contextmanager
-def path_for(bank: Bank, tables: Sequence[Tensor]) -> Iterator[ModuleType]:
+def path_for(bank: Bank, tables: Sequence[Tensor]) -> Any:
     bank.check(tables)
-    if runs_kernels(tables[0].device, tables[0].dtype):
-        from pullback.ops.embedding import kernels
-
-        with launching_on(tables[0].device):
-            yield kernels
-    else:
-        yield reference
+    return _PATHS.of(tables[0])

@@ -46,7 +46,7 @@ class Records(NamedTuple):
 class Description(NamedTuple):
     records: Records
     layout: Layout
-    kinds: list[Kind]
+    kinds: tuple[Kind, ...]
     table_kinds: list[int]
     dtypes: tuple[tl.dtype, ...]
     first_keys: list[int]  # and last, a key that no row has
@@ -57,7 +57,7 @@ def describe(
 ) -> Description:
     """A table whose states are None gets no keys."""
     own_kinds = [Kind(next_power_of_two(table.shape[1]), DTYPES[table.dtype]) for table in tables]
-    kinds = sorted(set(own_kinds), key=lambda kind: (kind.columns, kind.dtype.name))
+    kinds = tuple(sorted(set(own_kinds), key=lambda kind: (kind.columns, kind.dtype.name)))
     table_kinds = [kinds.index(kind) for kind in own_kinds]
     dtypes = tuple(dict.fromkeys(kind.dtype for kind in kinds))
     key_counts = [0 if own is None else len(table) for table, own in zip(tables, states, strict=True)]

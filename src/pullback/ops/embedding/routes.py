@@ -12,7 +12,8 @@ from torch import Tensor
 
 from pullback.ops.embedding.call import Batch, Schema
 from pullback.ops.embedding.faults import bad_bags, bad_offsets, describe_bad_id
-from pullback.runtime.device import launching_on, runs_kernels
+from pullback.runtime.device import launching_on
+from pullback.runtime.paths import runs_kernels
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import Uploads, upload
 

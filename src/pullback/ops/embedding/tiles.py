@@ -4,6 +4,7 @@ Tables of one dtype whose widths round up to the same power of two are of one *k
 tile, for each kind that it serves. Tiles are sized by what a thread holds. The interpreter gets tiny ones.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -87,7 +88,8 @@ def id_tile(widest: int, gpu: Gpu) -> tuple[int, int]:
     return (32 if gpu == INTERPRETER else min(4096 // columns, 256)), columns
 
 
-def update_tiles(kinds: Sequence[Kind], element_states: int, gpu: Gpu) -> list[UpdateTiles]:
+@functools.cache
+def update_tiles(kinds: tuple[Kind, ...], element_states: int, gpu: Gpu) -> list[UpdateTiles]:
     """A rule needs whole rows. One warp holds those of all but the widest tables, and so waits for no other."""
     narrow = sum(kind.columns <= WIDEST_FOR_ONE_WARP for kind in kinds)
     short_run, launches = 2 if gpu == INTERPRETER else SHORT_RUN, []

@@ -166,17 +166,17 @@ class Updater:
     ) -> None:
         tables, settings = bank.tables(), self.settings
         pullbacks = [pullback for pullback in pullbacks if not pullback.is_empty]
-        with path_for(bank, tables) as path:
-            states = self.trained_states(tables)
-            changed = [table for table, own in zip(tables, states, strict=True) if own is not None]
-            if not pullbacks or not changed:
-                return
-            if pullbacks[0].gradient.device != tables[0].device:
-                raise RuntimeError(f"the tables moved to {tables[0].device} between a lookup and its update")
-            values, (max_gradient, max_norm) = settings.numbers()[len(LIMITS) :], (settings[name] for name in LIMITS)
-            on_device = settings.on_device, self.clock, self.seed
-            update = Update(
-                self.rule, states, values, max_gradient, max_norm, *on_device, self.stochastic_rounding, factor, veto
-            )
-            path.update_tables(bank, tables, pullbacks, update)
+        path = path_for(bank, tables)
+        states = self.trained_states(tables)
+        changed = [table for table, own in zip(tables, states, strict=True) if own is not None]
+        if not pullbacks or not changed:
+            return
+        if pullbacks[0].gradient.device != tables[0].device:
+            raise RuntimeError(f"the tables moved to {tables[0].device} between a lookup and its update")
+        values, (max_gradient, max_norm) = settings.numbers()[len(LIMITS) :], (settings[name] for name in LIMITS)
+        on_device = settings.on_device, self.clock, self.seed
+        update = Update(
+            self.rule, states, values, max_gradient, max_norm, *on_device, self.stochastic_rounding, factor, veto
+        )
+        path.update_tables(bank, tables, pullbacks, update)
         torch.autograd.graph.increment_version(changed)  # so that autograd notices if it had saved one

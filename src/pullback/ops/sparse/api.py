@@ -9,8 +9,8 @@ from pullback.ops.sparse import autograd
 from pullback.ops.sparse.arguments import check_compressed, check_dense, describe
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Softmax
 from pullback.ops.sparse.layout import BlockLayout, check_layout
-from pullback.runtime.arguments import as_flag, autocast, check_float_dtype, check_same_device, check_tensor
-from pullback.runtime.operators import widened
+from pullback.runtime.arguments import as_flag, check_device, check_float_dtype, check_tensor, checked_alike
+from pullback.runtime.operators import narrowed, widened
 from pullback.runtime.terms import check_bias, check_bool, checked_scale, named_terms
 
 Terms = Tensor | Sequence[Tensor | None] | None
@@ -44,14 +44,14 @@ def sparse_softmax(
     biases, compressed_biases, masks = [], [], []
     for name, term in named_terms("bias", bias):
         check_bias(name, term)
-        check_same_device(name, term.device, "x", x)
+        check_device(name, term.device, "x's", x.device)
         if term.ndim in (3, 4) and term.shape[-3:] == x.shape[1:] and _broadcasts(term, x.shape):
             compressed_biases.append(_with_four_axes(term))
         else:
             biases.append(_dense_term(name, term, x, layout, f", or be compressed like x, {list(x.shape)}"))
     for name, term in named_terms("mask", mask):
         check_bool(name, term)
-        check_same_device(name, term.device, "x", x)
+        check_device(name, term.device, "x's", x.device)
         masks.append(_dense_term(name, term, x, layout))
     call = Softmax(x, biases, compressed_biases, masks, checked_scale(scale), as_flag("causal", causal))
     return autograd.softmax(call, layout._handle)
@@ -80,11 +80,7 @@ def sparse_matmul(
     if not isinstance(mode, str) or mode not in ("sdd", "dsd", "dds"):
         raise ValueError(f'mode must be "sdd", "dsd" or "dds", but got {mode!r}')
     trans_a, trans_b = as_flag("trans_a", trans_a), as_flag("trans_b", trans_b)
-    a, b = autocast("a", a), autocast("b", b)
-    check_float_dtype("a", a.dtype)
-    if b.dtype != a.dtype:
-        raise TypeError(f"b must have a's dtype, {a.dtype}, but got {b.dtype}")
-    check_same_device("b", b.device, "a", a)
+    a, b = checked_alike("ab", a, b)
 
     heads, rows, columns = layout.shape
     if mode == "sdd":
@@ -103,7 +99,8 @@ def sparse_matmul(
             raise ValueError(f"b must have a's batch size or 1, but a is {list(a.shape)} and b is {list(b.shape)}")
         batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
         first, second = first.expand(batch, -1, -1, -1), second.expand(batch, -1, -1, -1)
-    result = autograd.multiply(widened(first), widened(second), layout._handle, made, shape, mode == "dds").to(a.dtype)
+    result = autograd.multiply(widened(first), widened(second), layout._handle, made, shape, mode == "dds")
+    result = narrowed(result, a.dtype)
     return result.mT if mode == "dds" else result
 
 

@@ -1,5 +1,7 @@
 """The block-sparse family's arguments checked, and its errors worded."""
 
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 BLOCK_SIZES = (16, 32, 64, 128)
 MAX_LENGTH = 2**26  # a walk's entry holds a position and eight bits; see walks.py
+MAX_BLOCKS = 2**31  # kernels number them in 32 bits
 
 
 def checked_block_size(block_size: int, name: str = "block_size") -> int:
@@ -25,6 +28,14 @@ def counted(name: str, value: int, least: int = 1) -> int:
     if (value := as_integer(name, value)) < least:
         raise ValueError(f"{name} must be at least {least}, but got {value}")
     return value
+
+
+def check_extent(name: str, shape: Sequence[int], block: int) -> None:
+    """`shape` is in blocks."""
+    if max(shape[-2:]) * block > MAX_LENGTH:
+        raise ValueError(f"{name} must span at most {MAX_LENGTH} elements, but got {list(shape)} of size {block}")
+    if math.prod(shape) > MAX_BLOCKS:
+        raise ValueError(f"{name} must give at most {MAX_BLOCKS} blocks, stored or not, but got {list(shape)}")
 
 
 def checked_blocks(blocks: Any, block: int, name: str = "blocks") -> Array:
@@ -43,8 +54,7 @@ def checked_blocks(blocks: Any, block: int, name: str = "blocks") -> Array:
         raise TypeError(f"{name} must be a tensor, array or list of 0 and 1, but got {type(blocks).__name__}")
     if array.ndim not in (2, 3) or array.size == 0:
         raise ValueError(f"{name} must be [H, rows, columns], none of them 0, but got shape {list(array.shape)}")
-    if max(array.shape[-2:]) * block > MAX_LENGTH:
-        raise ValueError(f"{name} must span at most {MAX_LENGTH} elements, but got {list(array.shape)} of size {block}")
+    check_extent(name, array.shape, block)
     kept: Array = array.astype(bool, copy=False)
     if array.dtype != bool and (others := array[array != kept]).size > 0:
         raise ValueError(f"{name} must hold only 0 and 1, but got {others[0]}")

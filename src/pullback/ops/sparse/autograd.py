@@ -9,21 +9,26 @@ from torch import Tensor
 from pullback.ops.sparse import reference
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Product, Softmax, empty_like_compressed, empty_product
 from pullback.ops.sparse.compression import sum_into_dense
-from pullback.ops.sparse.structure import held_weakly, structure_of
-from pullback.runtime.device import launching_on, runs_kernels
-from pullback.runtime.operators import define_operator, differentiable, refuse_derivative, separate, widened
+from pullback.ops.sparse.structure import structure_of
+from pullback.runtime.operators import (
+    define_operator,
+    differentiable,
+    narrowed,
+    refuse_derivative,
+    separate,
+    untracked,
+    widened,
+)
+from pullback.runtime.paths import Paths
+
+_PATHS = Paths(reference, "pullback.ops.sparse.kernels")
 
 
 def _softmax(layout: Tensor, *arguments: Any) -> Tensor:
     call = Softmax(*arguments)
     y = empty_like_compressed(call.x)
-    if y.numel() > 0 and runs_kernels(y.device, y.dtype):
-        from pullback.ops.sparse.softmax import forward
-
-        with launching_on(y.device):
-            forward(call, y, held_weakly(layout))
-    elif y.numel() > 0:
-        reference.softmax(call, y, structure_of(layout))
+    if y.numel() > 0:
+        _PATHS.of(y).softmax(call, y, structure_of(layout))
     return y
 
 
@@ -40,15 +45,7 @@ def _softmax_backward(
     dx, *dbiases = gradients = _empty_gradients(layout, y, dy, biases, compressed_biases, scale)
     if y.numel() == 0:
         return [gradient.zero_() for gradient in gradients]
-    if runs_kernels(y.device, y.dtype):
-        from pullback.ops.sparse.softmax import backward
-
-        dscores = y.new_empty(y.shape if dbiases else 0, dtype=torch.float32)
-        with launching_on(y.device):
-            backward(y, dy, dx, dscores if dbiases else None, scale, held_weakly(layout))
-    else:
-        dscores = reference.score_gradients(y, dy, structure_of(layout))
-        dx.copy_(dscores * scale)
+    dscores = _PATHS.of(y).softmax_backward(y, dy, dx, scale, bool(dbiases), structure_of(layout))
     for dbias in dbiases[: len(biases)]:
         sum_into_dense(dbias, dscores, structure_of(layout))
     for dbias in dbiases[len(biases) :]:
@@ -80,7 +77,7 @@ class _Softmax(torch.autograd.Function):
         ctx: Any, layout: Tensor, ends: tuple[int, int], scale: float, causal: bool, x: Tensor, *terms: Tensor
     ) -> Tensor:
         lists = list(terms[: ends[0]]), list(terms[ends[0] : ends[1]]), list(terms[ends[1] :])
-        y: Tensor = _softmax_operator(layout, x, *lists, scale, causal)
+        y: Tensor = untracked(_softmax_operator, layout, x, *lists, scale, causal)
         ctx.scale, ctx.dense_count, ctx.term_count = scale, ends[0], len(terms)
         ctx.wanted = [place for place, term in enumerate(terms) if term.requires_grad]
         ctx.save_for_backward(layout, y, *[terms[place] for place in ctx.wanted])
@@ -90,7 +87,7 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         layout, y, *biases = ctx.saved_tensors
         dense = len([place for place in ctx.wanted if place < ctx.dense_count])
-        dx, *dbiases = _softmax_backward_operator(layout, y, dy, biases[:dense], biases[dense:], ctx.scale)
+        dx, *dbiases = untracked(_softmax_backward_operator, layout, y, dy, biases[:dense], biases[dense:], ctx.scale)
         gradients = dict(zip(ctx.wanted, dbiases, strict=True))
         return None, None, None, None, dx, *[gradients.get(place) for place in range(ctx.term_count)]
 
@@ -99,7 +96,7 @@ def softmax(call: Softmax, layout: Tensor) -> Tensor:
     tensors = separate([widened(own) for own in (call.x, *call.biases, *call.compressed_biases, *call.masks)])
     ends = len(call.biases), len(call.biases) + len(call.compressed_biases)
     y: Tensor = _Softmax.apply(layout, ends, call.scale, call.causal, *tensors)
-    return y.to(call.x.dtype)
+    return narrowed(y, call.x.dtype)
 
 
 def _empty_product(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: Any) -> Tensor:
@@ -113,13 +110,8 @@ def _multiply(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: A
     call = Product(tensors[SPARSE], tensors[LEFT], tensors[RIGHT], made)
     if call.sparse.numel() == 0 or call.left.numel() == 0:
         result.zero_()
-    elif runs_kernels(result.device, result.dtype):
-        from pullback.ops.sparse import matmul
-
-        with launching_on(result.device):
-            matmul.multiply(call, held_weakly(layout))
     else:
-        reference.multiply(call, structure_of(layout))
+        _PATHS.of(result).multiply(call, structure_of(layout))
     return result
 
 

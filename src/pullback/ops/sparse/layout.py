@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from pullback.ops.sparse import exchange, patterns
-from pullback.ops.sparse.arguments import check_compressed, check_dense, checked_block_size, checked_blocks, counted
+from pullback.ops.sparse.arguments import (
+    check_compressed,
+    check_dense,
+    check_extent,
+    checked_block_size,
+    checked_blocks,
+    counted,
+)
 from pullback.ops.sparse.compression import compress, to_dense
 from pullback.ops.sparse.structure import HEADER, Array, make_handle
 from pullback.runtime.arguments import as_flag, as_integer, as_number
@@ -77,7 +84,7 @@ class BlockLayout:
         causal: bool = False,
     ) -> "BlockLayout":
         """A band of `width` blocks around the diagonal; with the rows and columns in `global_blocks`, Longformer's."""
-        n = _blocks_in(length, block_size)
+        n = _blocks_in(length, block_size, heads)
         if not isinstance(global_blocks, (list, tuple, range)):
             raise TypeError(f"global_blocks must be a list of block numbers, but got {global_blocks!r}")
         places = [as_integer("each of global_blocks", place) for place in global_blocks]
@@ -85,7 +92,7 @@ class BlockLayout:
             raise ValueError(f"each of global_blocks must be {-n} to {n - 1}, but got {places}")
         blocks = _band(n, width)
         patterns.add_global(blocks, [(place % n, place % n + 1) for place in places], with_rows=True)
-        return cls._of_heads([blocks] * counted("heads", heads), block_size, causal)
+        return cls._of_heads([blocks] * heads, block_size, causal)
 
     @classmethod
     def bigbird(
@@ -101,10 +108,10 @@ class BlockLayout:
         seed: int = 0,
     ) -> "BlockLayout":
         """A band, the first `num_global` rows and columns, and `num_random` blocks a row that each head draws anew."""
-        n, generator = _blocks_in(length, block_size), np.random.default_rng(counted("seed", seed, least=0))
+        n, generator = _blocks_in(length, block_size, heads), np.random.default_rng(counted("seed", seed, least=0))
         blocks, num_random = _band(n, width), counted("num_random", num_random, least=0)
         patterns.add_global(blocks, [(0, counted("num_global", num_global, least=0))], with_rows=True)
-        drawn = [patterns.random_blocks(n, num_random, causal, generator) for _ in range(counted("heads", heads))]
+        drawn = [patterns.random_blocks(n, num_random, causal, generator) for _ in range(heads)]
         return cls._of_heads([blocks | own for own in drawn], block_size, causal)
 
     @classmethod
@@ -123,14 +130,14 @@ class BlockLayout:
 
         With `num_patterns` above 1, head h moves those columns back by `h % num_patterns` times their number.
         """
-        n, window = _blocks_in(length, block_size), counted("window", window)
+        n, window = _blocks_in(length, block_size, heads), counted("window", window)
         num_global, num_patterns = counted("num_global", num_global), counted("num_patterns", num_patterns)
         if num_global * num_patterns > window:
             raise ValueError(
                 f"num_global * num_patterns must be at most window, {window}, but got {num_global} * {num_patterns}"
             )
         kinds = [patterns.fixed(n, window, num_global, pattern, causal) for pattern in range(num_patterns)]
-        return cls._of_heads([kinds[h % num_patterns] for h in range(counted("heads", heads))], block_size, causal)
+        return cls._of_heads([kinds[h % num_patterns] for h in range(heads)], block_size, causal)
 
     @classmethod
     def _of_heads(cls, heads: list[Array], block_size: int, causal: bool) -> "BlockLayout":
@@ -202,8 +209,11 @@ def check_layout(layout: object) -> None:
         raise TypeError(f"layout must be a pullback.BlockLayout, but got {type(layout).__name__}")
 
 
-def _blocks_in(length: int, block_size: int) -> int:
-    return ceil_div(counted("length", length), checked_block_size(block_size))
+def _blocks_in(length: int, block_size: int, heads: int) -> int:
+    """Along one side. A pattern that is too large is refused before it is drawn."""
+    n = ceil_div(counted("length", length), block := checked_block_size(block_size))
+    check_extent("length and heads", (counted("heads", heads), n, n), block)
+    return n
 
 
 def _band(n: int, width: int) -> Array:

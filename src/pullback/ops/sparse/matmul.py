@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Product
 from pullback.ops.sparse.structure import StructureReference
-from pullback.ops.sparse.tiles import MatmulTiles, matmul_tiles, most_steps_for
+from pullback.ops.sparse.tiles import matmul_tiles, most_steps_for
 from pullback.ops.sparse.walks import Cut, cut_into_walks
 from pullback.ops.sparse.walks_kernel import (
     FIRST_ENTRY,
@@ -199,9 +199,9 @@ def _dense(tensor: Tensor) -> Dense:
 
 
 @scripted
-def multiply(script: Script, call: Product, layout: StructureReference, tiles: MatmulTiles | None = None) -> None:
+def multiply(script: Script, call: Product, layout: StructureReference) -> None:
     structure, gpu, (batch, heads, rows, width) = layout(), current_gpu(), call.left.shape
-    tiles = tiles or matmul_tiles(call.made == SPARSE, width, call.left.element_size(), gpu)
+    tiles = matmul_tiles(call.made == SPARSE, width, call.left.element_size(), gpu)
     sizes = (batch, heads) if call.made == SPARSE else (batch, heads, ceil_div(width, tiles.width))
     most_steps = tiles.most_steps or most_steps_for(structure, math.prod(sizes), tiles.tile, tiles.step, gpu)
     cut = Cut(call.made == RIGHT, tiles.tile, tiles.step, most_steps, (rows, call.right.shape[2]), with_blocks=True)
@@ -211,7 +211,7 @@ def multiply(script: Script, call: Product, layout: StructureReference, tiles: M
     sample, block, row, column = call.sparse.stride()
     sparse = Compressed(call.sparse, tables.blocks, sample, block, *((column, row) if cut.by_column else (row, column)))
     left, right, programs = _dense(call.left), _dense(call.right), walks.each * math.prod(sizes)
-    constants = call.left.dtype == torch.float32 and allows_tf32(), tiles._replace(most_steps=0)
+    constants = allows_tf32(call.sparse.dtype), tiles._replace(most_steps=0)
     if call.made == SPARSE:
         script.launch(to_sparse_kernel, programs, walks, left, right, sparse, sizes, *constants, **tiles.options)
         return

@@ -36,9 +36,14 @@ def softmax(call: Softmax, y: Tensor, structure: Structure) -> None:
     y.copy_(weights.div_(total.masked_fill_(total == 0, 1)))
 
 
-def score_gradients(y: Tensor, dy: Tensor, structure: Structure) -> Tensor:
+def softmax_backward(
+    y: Tensor, dy: Tensor, dx: Tensor, scale: float, has_biases: bool, structure: Structure
+) -> Tensor | None:
+    """Returns the scores' gradient, if biases need it."""
     y, dy = _widened(y), _widened(dy)
-    return (dy - _over_rows((y * dy).sum(-1), structure, "sum")).mul_(y)
+    dscores = (dy - _over_rows((y * dy).sum(-1), structure, "sum")).mul_(y)
+    dx.copy_(dscores * scale)
+    return dscores if has_biases else None
 
 
 def _over_rows(values: Tensor, structure: Structure, reduction: str) -> Tensor:

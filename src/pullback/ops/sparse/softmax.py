@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pullback.ops.sparse.call import Softmax
 from pullback.ops.sparse.structure import Structure, StructureReference
-from pullback.ops.sparse.tiles import SoftmaxTiles, softmax_tiles
+from pullback.ops.sparse.tiles import softmax_tiles
 from pullback.runtime.device import current_gpu
 from pullback.runtime.exponentials import HIDDEN, LOWEST, exp_below
 from pullback.runtime.matrices import Matrices, matrices_of, start_of_row, unravel
@@ -206,10 +206,8 @@ def softmax_backward_kernel(tensors: Gradients, records: tl.tensor, batch: tl.te
 
 
 @scripted
-def forward(
-    script: Script, call: Softmax, y: Tensor, layout: StructureReference, tiles: SoftmaxTiles | None = None
-) -> None:
-    structure, tiles = layout(), tiles or softmax_tiles(current_gpu())
+def forward(script: Script, call: Softmax, y: Tensor, layout: StructureReference) -> None:
+    structure, tiles = layout(), softmax_tiles(current_gpu())
     shares, block = structure.tables_in(script, deal_rows, tiles.elements), structure.block
     read = (tuple(map(matrices_of, own)) for own in (call.biases, call.compressed_biases, call.masks))
     diagonal = (structure.columns - structure.rows) * block if call.causal else None
@@ -220,23 +218,11 @@ def forward(
 
 @scripted
 def backward(
-    script: Script,
-    y: Tensor,
-    dy: Tensor,
-    dx: Tensor,
-    dscores: Tensor | None,
-    scale: float,
-    layout: StructureReference,
-    tiles: SoftmaxTiles | None = None,
+    script: Script, y: Tensor, dy: Tensor, dx: Tensor, dscores: Tensor | None, scale: float, layout: StructureReference
 ) -> None:
-    structure, tiles = layout(), tiles or softmax_tiles(current_gpu())
+    structure, tiles = layout(), softmax_tiles(current_gpu())
     shares = structure.tables_in(script, deal_rows, tiles.elements)
     wide = None if dscores is None else matrices_of(dscores)
     tensors = Gradients(matrices_of(y), matrices_of(dy), matrices_of(dx), wide, scale, tl.constexpr(structure.block))
     arguments = (tensors, shares.records, len(y), shares.shapes)
-    script.launch(
-        softmax_backward_kernel,
-        len(y) * len(shares.records),
-        *arguments,
-        num_warps=tiles.warps,
-    )
+    script.launch(softmax_backward_kernel, len(y) * len(shares.records), *arguments, num_warps=tiles.warps)

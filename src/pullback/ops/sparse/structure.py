@@ -92,7 +92,3 @@ def structure_of(handle: Tensor) -> Structure:
         digest = hashlib.blake2b(numbers.data).digest()
         structure = _by_storage[storage] = _by_contents[digest] = _by_contents.get(digest) or Structure(numbers)
     return structure
-
-
-def held_weakly(handle: Tensor) -> StructureReference:
-    return weakref.ref(structure_of(handle))

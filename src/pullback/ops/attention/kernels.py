@@ -1,0 +1,32 @@
+"""The launchers, under the names that `reference.py` has. Importing this needs Triton."""
+
+import weakref
+
+from pullback.ops.attention import backward as backward_pass
+from pullback.ops.attention import forward as forward_pass
+from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs
+from pullback.ops.attention.masks_kernel import pack_mask
+from pullback.ops.attention.sequences import with_bounds_on_device
+from pullback.ops.attention.tiles import Plan
+from pullback.ops.sparse.structure import structure_of
+
+__all__ = ["backward", "forward", "pack_mask"]
+
+
+def for_launchers(call: Call) -> Call:
+    call = with_bounds_on_device(call)
+    return call if call.layout is None else call._replace(layout=weakref.ref(structure_of(call.layout)))
+
+
+def forward(call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
+    """The tuner passes a `plan` of its own."""
+    forward_pass.forward(for_launchers(call), outputs, plan)
+
+
+def backward(
+    call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, plan: Plan | None = None
+) -> None:
+    # The cotangent of a sum is one expanded number, which the kernels would load element by element.
+    dout = cotangents.out if cotangents.out.stride(-1) == 1 else cotangents.out.contiguous()
+    dlse = None if cotangents.lse is None else cotangents.lse.unsqueeze(-2)
+    backward_pass.backward(for_launchers(call), outputs, dout, dlse, gradients, plan)

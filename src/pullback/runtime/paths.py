@@ -1,0 +1,38 @@
+"""Choose a family's path: `reference.py` or `kernels.py`, which have the same functions."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pullback.runtime.device import has_triton, interpreting
+
+
+def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether Triton kernels serve such a tensor. If not, PyTorch operators do."""
+    kind = device.type
+    if dtype == torch.float64 or (kind == "cpu" and not interpreting()):
+        return False
+    if kind not in ("cpu", "cuda"):
+        raise NotImplementedError(f"pullback runs on CPUs and on CUDA or ROCm GPUs, but got a tensor on {device}")
+    if not has_triton():
+        raise RuntimeError(
+            "pullback's kernels need Triton, which is not installed. The GPU builds of torch for Linux bring it."
+        )
+    return True
+
+
+class Paths:
+    """`kernels` is a module's name. It needs Triton, and so is imported at its first use."""
+
+    def __init__(self, reference: ModuleType, kernels: str) -> None:
+        self._reference, self._name = reference, kernels
+        self._kernels: ModuleType | None = None
+
+    def of(self, tensor: Tensor) -> Any:
+        if not runs_kernels(tensor.device, tensor.dtype):
+            return self._reference
+        self._kernels = self._kernels or importlib.import_module(self._name)
+        return self._kernels
