@@ -16,7 +16,7 @@ BAD_CALLS = [
     ({"q": Q.long()}, TypeError, "q must be float16, bfloat16, float32 or float64, but got torch.int64"),
     ({"q": Q[0, 0]}, ValueError, r"q must be \[..., H, Lq, D\], but got shape \[5, 8\]"),
     ({"k": KV.half()}, TypeError, "k must have q's dtype, torch.float32, but got torch.float16"),
-    ({"v": KV.to("meta")}, ValueError, "v must be on the queries' device, cpu, but is on meta"),
+    ({"v": KV.to("meta")}, ValueError, "v must be on q's device, cpu, but is on meta"),
     ({"k": KV[..., :4]}, ValueError, r"k must be \[2, Hkv, Lk, 8\].* but got \[2, 2, 7, 4\]"),
     ({"k": KV[:1]}, ValueError, r"k must be \[2, Hkv, Lk, 8\]"),
     ({"k": KV[0]}, ValueError, r"k must be \[2, Hkv, Lk, 8\]"),
