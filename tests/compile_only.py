@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from handovers import unguarded_handovers
 
 from pullback.runtime.script import forget_scripts
 
@@ -34,6 +35,7 @@ class Compiled(NamedTuple):
     shared_memory: int
     spilled_bytes: int
     is_serialised: bool  # ptxas gave up on overlapping Hopper's asynchronous products, and waits after each
+    unguarded_handovers: list
 
 
 def _inspect(kernel):
@@ -49,7 +51,9 @@ def _inspect(kernel):
         # A stack that nothing is loaded from holds no spills.
         spilled = int(re.search(r"STACK:(\d+)", listing)[1]) if "LDL" in listing else 0
         serialised = 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR")
-    return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised)
+    return Compiled(
+        kernel.name, kernel.metadata.shared, spilled, serialised, unguarded_handovers(kernel.asm.get("ptx", ""))
+    )
 
 
 def _compile(target, launch, tf32, arguments):

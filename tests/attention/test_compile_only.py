@@ -4,6 +4,7 @@ import meta_launches
 import pytest
 import torch
 from compile_only import compile_for
+from handovers import unguarded_handovers
 from tiers import OTHER_GPUS, exhaustive, sweep
 
 from pullback.runtime.device import has_hopper_gluon
@@ -61,9 +62,16 @@ def test_heaviest_calls_fit(target, size, dtype):
 def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
     options = {"size": size, "biases": biases, "masks": ["key"], "causal": size == 128, "hopper": choice}
     kernels = [own for own in compile_for("sm_90", meta_launches.attention, **options) if own.name == "hopper_kernel"]
-    assert len(kernels) == 3 and not any(kernel.is_serialised or kernel.spilled_bytes > 128 for kernel in kernels), (
-        kernels
-    )
+    assert len(kernels) == 3
+    for kernel in kernels:
+        assert not (kernel.is_serialised or kernel.spilled_bytes > 128 or kernel.unguarded_handovers), kernel
+
+
+def test_a_barrier_on_only_one_path_guards_no_handover():
+    arrive = "@%p2 mbarrier.arrive.shared::cta.b64 _, [%r1];"
+    before, after = "ld.shared.b32 %r2, [%r1];", f"bar.sync 2, 128;\n$L__BB0_1: // joined\n{arrive}\nret;"
+    assert unguarded_handovers(f"{before}\n{after}") == []
+    assert unguarded_handovers(f"{before}\n@%p1 bra $L__BB0_1;\n{after}") == [arrive]
 
 
 @pytest.mark.skipif(not has_hopper_gluon(), reason="needs Triton 3.6")
