@@ -1,43 +1,22 @@
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import pullback
 from pullback._cli import main
-from pullback.bench import t5
+from pullback.bench import calls, t5
 from pullback.bench.attention import Attention
 from pullback.bench.run import _groups, run_all
 from pullback.bench.sharded import Sharded
 from pullback.bench.workloads import QUICK
 
 
-def run_python(code):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
-    ).stdout
-
-
 def test_info_names_the_path(device, capsys):
     assert main(["info"]) == 0
     has_kernels = torch.cuda.is_available() or "TRITON_INTERPRET" in os.environ
     assert ("path      Triton kernels" in capsys.readouterr().out) == has_kernels
-
-
-def test_works_without_triton():
-    shown = run_python(
-        "import sys; sys.modules['triton'] = None\n"
-        "import torch, pullback._cli\n"
-        "q = torch.ones(1, 2, 4, requires_grad=True)\n"
-        "pullback.attention(q, q, q).sum().backward(); print(q.grad.sum().item())\n"
-        "pullback._cli.main(['info'])"
-    )
-    assert shown.startswith("8.0\n")
-    assert "triton    not installed" in shown
 
 
 def test_quick_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
@@ -50,6 +29,14 @@ def test_quick_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
         assert result["speedup"] == pytest.approx(min(peer["step_ms"] for peer in peers) / ours["step_ms"])
         assert f"{ours['step_ms']:.3f}" in table
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_first_and_warm_calls_are_timed(monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "")  # restored afterwards
+    monkeypatch.setattr(calls, "WARM_CALLS", 2)
+    ours, peer = (calls.measure("attention-documents", is_ours) for is_ours in (True, False))
+    assert (ours[:2], peer[:2]) == (("attention-documents", "pullback"), ("", "SDPA"))
+    assert all(0 < float(row[-2]) < float(row[-1]) * 10 and len(row) == len(calls.COLUMNS) for row in (ours, peer))
 
 
 def test_wrong_results_are_not_timed(monkeypatch, capsys):

@@ -1,16 +1,13 @@
-"""The Python in the docs runs."""
+"""The Python in the docs runs, and their links lead somewhere."""
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
+from pages import PAGES, ROOT, snippets_of
 
-ROOT = Path(__file__).parent.parent
 SNIPPETS = [
-    pytest.param(code, id=f"{page.name}-{number}")
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    pytest.param(code, id=f"{page.name}-{number}") for page in PAGES for number, code in enumerate(snippets_of(page))
 ]
 
 
@@ -21,3 +18,18 @@ def test_snippet_runs(code, tmp_path):
             pytest.importorskip(package)
     (script := tmp_path / "snippet.py").write_text(code, encoding="utf-8")  # Triton reads its functions' source
     runpy.run_path(str(script))
+
+
+def test_the_example_kernel_runs(kernel_device, tmp_path):
+    (code,) = snippets_of(ROOT / "docs" / "architecture.md")
+    test_snippet_runs(code.replace('"transposed"', '"transposed_again"'), tmp_path)  # a name is defined once
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pullback
-from pullback.bench.case import OURS, TOLERANCE, Case, Contender, check_close
+from pullback.bench.case import OURS, TOLERANCE, Case, Contender, check_close, float_dtype
 from pullback.bench.sparse import Pattern, layout_of, rule_of
 from pullback.ops.attention.arguments import Masks
 
@@ -74,8 +74,7 @@ class Attention:
         batch, heads, length, size = self.shape
         kv_heads, queries = self.kv_heads or heads, 1 if self.decodes else length
         generator = torch.Generator(device).manual_seed(0)
-        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        draw = functools.partial(torch.randn, dtype=dtype, device=device, generator=generator)
+        draw = functools.partial(torch.randn, dtype=float_dtype(device), device=device, generator=generator)
         bias = mask = None
         positions = torch.arange(length, device=device)
         if self.bias == "key":

@@ -1,6 +1,6 @@
 """What a family gives the benchmark, and what comes back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -69,6 +69,26 @@ class Result:
         """The best peer's step over this one's."""
         best = self.best_peer
         return best.step_ms / measurement.step_ms if best and best.step_ms and measurement.step_ms else None
+
+
+def float_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def single_pass(
+    name: str,
+    run: Callable[[], Tensor],
+    expected: Callable[[], Tensor],
+    read: Callable[[Tensor], Tensor] = Tensor.detach,
+    tolerance: Mapping[torch.dtype, float] = TOLERANCE,
+) -> Contender:
+    """`read` turns what `run` returns into the elements that are expected."""
+
+    def check() -> None:
+        result, truth = read(run()), expected()
+        check_close(["the result"], [result.reshape(truth.shape)], [truth], tolerance[result.dtype])
+
+    return Contender(name, None, lambda: [run()], check, is_peer=name != OURS)
 
 
 def check_close(names: Sequence[str], results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:

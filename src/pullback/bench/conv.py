@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,23 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pullback
-from pullback.bench.case import OURS, Case, Contender, check_close
+from pullback.bench.case import OURS, Case, float_dtype, single_pass
 from pullback.ops.conv.layout import empty_image
 
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
+_contender = functools.partial(single_pass, tolerance=TOLERANCE)
 
 
 def draw(device: torch.device, shape: Sequence[int], channels_last: bool = False) -> Tensor:
-    like = torch.empty(0, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32, device=device)
+    like = torch.empty(0, dtype=float_dtype(device), device=device)
     return empty_image(like, shape, channels_last).normal_()
-
-
-def _contender(name: str, call: Callable[[], Tensor], expected: Callable[[], Tensor]) -> Contender:
-    def check() -> None:
-        result = call()
-        check_close(["the result"], [result], [expected()], TOLERANCE[result.dtype])
-
-    return Contender(name, None, lambda: [call()], check, is_peer=name != OURS)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import pullback
 from pullback import BlockLayout
-from pullback.bench.case import OURS, TOLERANCE, Case, Contender, check_close
+from pullback.bench.case import OURS, Case, float_dtype, single_pass
 
 Pattern = Literal["bigbird-64", "fixed-16"]
 Operation = Literal["softmax", "softmax-backward", "sdd", "dsd", "dds"]
@@ -41,10 +41,7 @@ class Sparse:
 
     def prepare(self, device: torch.device) -> Case:
         batch, heads, length, _ = self.shape
-        layout, dtype = (
-            layout_of(self.pattern, length, heads),
-            torch.bfloat16 if device.type == "cuda" else torch.float32,
-        )
+        layout, dtype = layout_of(self.pattern, length, heads), float_dtype(device)
         draw = functools.partial(
             torch.randn, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0)
         )
@@ -54,16 +51,6 @@ class Sparse:
         if self.operation == "softmax-backward":
             return _softmax_backward(x, other, layout)
         return _matmul(self.operation, x, draw(self.shape), draw(self.shape), layout)
-
-
-def _contender(
-    name: str, run: Callable[[], Tensor], expected: Tensor, read: Callable[[Tensor], Tensor] = Tensor.detach
-) -> Contender:
-    def check() -> None:
-        result = read(run())
-        check_close(["the result"], [result.reshape(expected.shape)], [expected], TOLERANCE[result.dtype])
-
-    return Contender(name, None, lambda: [run()], check, is_peer=name != OURS)
 
 
 def _bsr_operators() -> Any:
@@ -76,13 +63,13 @@ def _softmax(x: Tensor, layout: BlockLayout) -> Case:
     dense = layout.to_dense(x, -math.inf)
     expected = layout.compress(dense.softmax(-1, dtype=torch.float32))
     contenders = [
-        _contender(OURS, lambda: pullback.sparse_softmax(x, layout), expected),
-        _contender("PyTorch, dense", lambda: dense.softmax(-1), expected, layout.compress),
+        single_pass(OURS, lambda: pullback.sparse_softmax(x, layout), lambda: expected),
+        single_pass("PyTorch, dense", lambda: dense.softmax(-1), lambda: expected, layout.compress),
     ]
     if x.is_cuda:
         bsr = layout.to_bsr(x)
         longest, softmax = int(layout.blocks.sum(-1).max()) * layout.block_size, _bsr_operators().bsr_softmax
-        contenders.append(_contender("PyTorch, BSR", lambda: softmax(bsr, longest).values(), expected))
+        contenders.append(single_pass("PyTorch, BSR", lambda: softmax(bsr, longest).values(), lambda: expected))
     return Case(contenders, traffic=2 * x.nbytes)
 
 
@@ -96,8 +83,8 @@ def _softmax_backward(x: Tensor, dy: Tensor, layout: BlockLayout) -> Case:
     dense, softmax = (layout.to_dense(x, -math.inf), layout.to_dense(dy)), functools.partial(torch.softmax, dim=-1)
     expected = layout.compress(backward(softmax, *(own.float() for own in dense))()).detach()
     contenders = [
-        _contender(OURS, backward(lambda x: pullback.sparse_softmax(x, layout), x, dy), expected),
-        _contender("PyTorch, dense", backward(softmax, *dense), expected, layout.compress),
+        single_pass(OURS, backward(lambda x: pullback.sparse_softmax(x, layout), x, dy), lambda: expected),
+        single_pass("PyTorch, dense", backward(softmax, *dense), lambda: expected, layout.compress),
     ]
     return Case(contenders, traffic=3 * x.nbytes)
 
@@ -109,8 +96,8 @@ def _matmul(mode: Literal["sdd", "dsd", "dds"], x: Tensor, q: Tensor, k: Tensor,
     read = layout.compress if mode == "sdd" else Tensor.detach
     expected = read(whole_a.float() @ whole_b.float())
     contenders = [
-        _contender(OURS, lambda: pullback.sparse_matmul(a, b, layout, mode), expected),
-        _contender("PyTorch, dense", lambda: whole_a @ whole_b, expected, read),
+        single_pass(OURS, lambda: pullback.sparse_matmul(a, b, layout, mode), lambda: expected),
+        single_pass("PyTorch, dense", lambda: whole_a @ whole_b, lambda: expected, read),
     ]
     if x.is_cuda:
         # It has the sparse operand on the left only, so for dds it gets both transposed beforehand.
@@ -123,5 +110,5 @@ def _matmul(mode: Literal["sdd", "dsd", "dds"], x: Tensor, q: Tensor, k: Tensor,
             product = operators.bsr_dense_mm(bsr, k, skip_checks=True)
             return product.mT if mode == "dds" else product
 
-        contenders.append(_contender("PyTorch, BSR", in_bsr, expected))
+        contenders.append(single_pass("PyTorch, BSR", in_bsr, lambda: expected))
     return Case(contenders, 2 * x.numel() * q.shape[-1], x.nbytes + 2 * q.nbytes)

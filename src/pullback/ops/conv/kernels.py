@@ -11,6 +11,8 @@ from pullback.ops.conv.depthwise import depthwise
 from pullback.ops.conv.depthwise_weight import depthwise_weight
 from pullback.runtime.device import convolutions_allow_tf32
 
+__all__ = ["backward_data", "backward_weight", "forward"]
+
 
 def forward(call: Convolution) -> Tensor:
     depthwise(call, RESPONSES)

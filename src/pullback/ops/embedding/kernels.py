@@ -13,6 +13,8 @@ from pullback.ops.embedding import forward as lookup
 from pullback.ops.embedding.bank import Bank
 from pullback.runtime.device import launching_on
 
+__all__ = ["forward", "row_gradients", "update_tables", "weights_gradient"]
+
 
 def _on_their_device(launcher: Callable[..., Any]) -> Callable[..., Any]:
     def launch(bank: Bank, tables: Sequence[Tensor], *rest: Any) -> Any:

@@ -44,6 +44,8 @@ def checked_blocks(blocks: Any, block: int, name: str = "blocks") -> Array:
         check_tensor(name, blocks)
         if blocks.is_meta:
             raise ValueError(f"{name} must hold values, but is on the meta device")
+        if blocks.ndim > 1:  # before it is copied
+            check_extent(name, blocks.shape, block)
         blocks = blocks.detach().cpu()
         blocks = (blocks.float() if blocks.is_floating_point() else blocks).numpy()
     try:

@@ -13,6 +13,8 @@ from pullback.ops.sparse import softmax as passes
 from pullback.ops.sparse.call import Product, Softmax
 from pullback.ops.sparse.structure import Structure
 
+__all__ = ["multiply", "softmax", "softmax_backward"]
+
 
 def softmax(call: Softmax, y: Tensor, structure: Structure) -> None:
     passes.forward(call, y, weakref.ref(structure))

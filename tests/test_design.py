@@ -1,0 +1,61 @@
+"""The shape that docs/architecture.md describes, and the names that must stay."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import pullback
+from pullback.runtime.memo import remembered
+
+SOURCE = Path(pullback.__file__).parent
+LAYERS = ["runtime", "coords", "ops", "functional", "nn", "optim", "distributed", "compat", "bench"]
+FAMILIES = ["attention", "sparse", "embedding", "conv"]
+PUBLIC = {
+    "": "BlockLayout attention attention_varlen compat conv_backward_data coords functional nn optim prepare_mask "
+    "sparse_matmul sparse_softmax",
+    ".functional": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d fold unfold "
+    "scaled_dot_product_attention",
+    ".nn": "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d EmbeddingTables Table "
+    "swap_convolutions",
+    ".optim": "LAMB LARS SGD Adagrad Adam FusedOptimizer PartialRowWiseAdam PartialRowWiseLAMB RowWiseAdagrad "
+    "register_rule",
+    ".coords": "Embed Freeze Merge Pad PassThrough Slice UnMerge View gather scatter_add",
+    ".distributed": "Plan RoutedBatch ShardedEmbeddingTables load_checkpoint save_checkpoint",
+    ".compat": "deepspeed fbgemm flash_attn transformers",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_names(name):
+    module = importlib.import_module(f"pullback{name}")
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert all(hasattr(module, own) for own in module.__all__)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    files = [*SOURCE.glob(f"{layer}.py"), *(SOURCE / layer).rglob("*.py")]
+    assert files
+    for file in files:
+        imported = re.findall(r"^ *(?:from|import) pullback\.(\w+)", file.read_text(encoding="utf-8"), re.MULTILINE)
+        assert set(imported) <= set(LAYERS[: LAYERS.index(layer) + 1]), file
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_both_paths_have_the_same_functions(family):
+    pytest.importorskip("triton")
+    kernels, reference = (importlib.import_module(f"pullback.ops.{family}.{own}") for own in ("kernels", "reference"))
+    assert all(inspect.isfunction(getattr(module, name)) for name in kernels.__all__ for module in (kernels, reference))
+    assert all((SOURCE / "ops" / family / f"{own}.py").exists() for own in ("api", "call", "autograd", "tiles"))
+
+
+def test_remembered_results_tell_equal_numbers_apart():
+    calls = []
+    kinds = remembered(lambda values: calls.append(values) or [type(value) for value in values])
+    given = [1], [1.0], [True], [1], torch.Size([1]), torch.Size([1])
+    assert [kinds(own) for own in given] == [[int], [float], [bool], [int], [int], [int]]
+    assert len(calls) == 5
