@@ -7,7 +7,7 @@ import torch
 from oracle import check_attention, make_qkv
 
 import pullback
-from pullback.ops.attention import masks
+from pullback.ops.attention import autograd, masks, reference
 
 
 def length_for(device, small, large):
@@ -89,9 +89,9 @@ def test_empty_tiles_are_never_read(kernel_device):
 def test_packed_masks_are_the_same_on_every_path(kernel_device, shape):
     mask = scattered(kernel_device, shape[::-1], 0.5).permute(*reversed(range(len(shape))))
     mask[..., :32, :32], mask[..., 32:, 32:] = False, True
-    bits, cells = masks.pack(mask)
+    bits, cells = autograd.pack(mask)
     expected = torch.empty_like(bits), torch.empty_like(cells)
-    masks._pack_in_pytorch(mask, *expected)
+    reference.pack_mask(mask, *expected)
     torch.testing.assert_close((bits, cells), expected)
     assert torch.equal(masks.unpack(bits, torch.arange(shape[-1], device=kernel_device)), mask)
 
