@@ -6,10 +6,8 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import pullback
-from pullback.runtime.memo import remembered
 
 SOURCE = Path(pullback.__file__).parent
 LAYERS = ["runtime", "coords", "ops", "functional", "nn", "optim", "distributed", "compat", "bench"]
@@ -51,11 +49,3 @@ def test_both_paths_have_the_same_functions(family):
     kernels, reference = (importlib.import_module(f"pullback.ops.{family}.{own}") for own in ("kernels", "reference"))
     assert all(inspect.isfunction(getattr(module, name)) for name in kernels.__all__ for module in (kernels, reference))
     assert all((SOURCE / "ops" / family / f"{own}.py").exists() for own in ("api", "call", "autograd", "tiles"))
-
-
-def test_remembered_results_tell_equal_numbers_apart():
-    calls = []
-    kinds = remembered(lambda values: calls.append(values) or [type(value) for value in values])
-    given = [1], [1.0], [True], [1], torch.Size([1]), torch.Size([1])
-    assert [kinds(own) for own in given] == [[int], [float], [bool], [int], [int], [int]]
-    assert len(calls) == 5

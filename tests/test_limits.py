@@ -5,6 +5,7 @@ import torch
 
 import pullback
 from pullback import BlockLayout, functional
+from pullback.compat.deepspeed import FixedSparsityConfig, SparseSelfAttention
 from pullback.nn import EmbeddingTables, Table
 
 
@@ -27,6 +28,9 @@ TOO_LARGE = {
     "dim must be 1 to 4096": lambda: Table(8, 4097),
     "ids must have at most": lambda: look_up(huge(2**30 + 1, dtype=torch.int64)),
     "each spatial size of input must be": lambda: functional.conv1d(huge(1, 1, 2**30 + 1), huge(1, 1, 3)),
+    "each spatial size of the output": lambda: functional.conv_transpose1d(huge(1, 1, 8), huge(1, 1, 3), stride=2**29),
+    "number of windows along an axis of input": lambda: functional.conv1d(huge(1, 1, 8), huge(1, 1, 3), padding=2**30),
+    "max_seq_length must give at most": lambda: SparseSelfAttention(FixedSparsityConfig(4), max_seq_length=2**22),
     "stride must be": lambda: functional.unfold(huge(1, 1, 8), (2,), stride=2**30 + 1),
 }
 

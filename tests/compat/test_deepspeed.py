@@ -20,6 +20,11 @@ def test_evoformer(device, given):
     torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), (Q, K, V, *present)) for x in (out, expected)))
 
 
+def test_evoformer_output_is_contiguous_for_any_query():
+    Q = torch.randn(1, 5, 3, 2, 8).transpose(1, 2)  # as in attention around the ending node
+    assert DS4Sci_EvoformerAttention(Q, Q, Q, []).is_contiguous()
+
+
 def test_errors():
     Q = torch.zeros(1, 2, 5, 2, 8)
     with pytest.raises(ValueError, match="up to two tensors, but got 3"):

@@ -42,6 +42,14 @@ def test_compiled_with_repeated_lookups(device):
         assert twice() == -32
 
 
+def test_compiled_with_a_tied_weight_and_a_deferred_update(device):
+    tables, batch = holding(device, torch.ones(2, 4)), as_batch(device, [[0]])
+    optimizer, x = pullback.optim.SGD(tables, lr=1, in_backward=False), torch.ones(4, device=device, requires_grad=True)
+    torch.compile(lambda: (tables["t"].weight @ x).sum() + tables(*batch).sum(), fullgraph=True)().backward()
+    optimizer.step()
+    assert x.grad.tolist() == [2] * 4 and tables["t"].weight[:, 0].tolist() == [0, 1]
+
+
 def test_compiled_with_a_batch_size_per_feature(device):
     shadow = Shadow(two_tables(device), "row-wise")
     compiled = torch.compile(shadow.tables, fullgraph=True, backend="aot_eager")

@@ -42,10 +42,10 @@ def _gpu() -> str:
 
 
 def _hopper_path() -> str:
-    if has_triton() and not has_hopper_gluon():
-        return "off, as its kernel needs the Gluon of Triton 3.6; the portable attention kernels run"
     if not (has_triton() and torch.cuda.is_available() and current_gpu().is_hopper):
         return "off, as there is no Hopper GPU"
+    if not has_hopper_gluon():
+        return "off, as its kernel needs the Gluon of Triton 3.6; the portable attention kernels run"
     return "on, for large attention calls"
 
 

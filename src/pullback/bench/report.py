@@ -27,6 +27,8 @@ def as_text(results: Sequence[Result], machine: Mapping[str, str]) -> str:
                 failures.append(f"{result.workload}, {m.name}: {m.failure}")
     legend = "Each result was checked before it was timed. A step is forward and backward, or the one pass named."
     lines = [heading(machine), "", *table(COLUMNS, rows), "", legend, "Speed-up is the best peer's step over ours."]
+    if machine.get("gpu") == "none":
+        lines.append("With no GPU these times say nothing of the kernels' speed.")
     return "\n".join(lines + failures)
 
 

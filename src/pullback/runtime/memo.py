@@ -28,7 +28,16 @@ def remembered(function: Function) -> Function:
         if (result := results.get(key)) is None:
             if len(results) >= RESULTS_KEPT:
                 results.clear()
-            result = results[key] = function(*arguments)
+            result = function(*arguments)
+            if _is_plain(arguments):
+                results[key] = result
         return result
 
     return cast(Function, recall)
+
+
+def _is_plain(value: object) -> bool:
+    """NumPy's values are marshalled as their bytes, without dtype or shape."""
+    if isinstance(value, (tuple, list)):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)

@@ -29,13 +29,30 @@ def define_operator(name: str, schema: str, compute: Function, fake: Function, t
     return getattr(torch.ops.pullback, name).default
 
 
-def refuse_derivative(backward: Any, message: str) -> None:
-    """Under create_graph=True this ties gradients to a node that raises; without it they would pass for constants."""
+def refuse_derivative(operator: Any, message: str) -> None:
+    """Tie the operator's results to a node that raises. Without it they would pass for constants."""
 
     def refuse(ctx: Any, *cotangents: Any) -> None:
         raise NotImplementedError(message)
 
-    torch.library.register_autograd(backward, refuse, lib=_library)
+    torch.library.register_autograd(operator, refuse, lib=_library)
+
+
+def is_exporting() -> bool:
+    """torch 2.11's own says so under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
+def track_through(operator: Any, tracked: Function) -> None:
+    """An exported program cannot hold an autograd function, and calls its operator. `tracked` applies the function."""
+
+    def dispatch(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            return tracked(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    _library.impl(operator, dispatch, "Autograd")
 
 
 def widened(tensor: Any) -> Any:

@@ -81,10 +81,16 @@ class Script:
     def _filler(self, value: Any) -> Fill:
         """A function from the real tensors to `value` with them in place of their stand-ins."""
         if isinstance(value, Tensor):
-            return operator.itemgetter([id(tensor) for tensor in self._stand_ins].index(id(value)))
+            if id(value) not in (known := [id(tensor) for tensor in self._stand_ins]):
+                raise ValueError(
+                    "a step's tensors must be the launcher's own arguments or buffers, and no views of them"
+                )
+            return operator.itemgetter(known.index(id(value)))
         if isinstance(value, Deferred):
             tensor = self._filler(value.tensor)
             return lambda tensors: value.make(tensor(tensors))
+        if isinstance(value, list):
+            raise TypeError("a step's tensors must be in tuples, but some are in a list")
         kind, template = type(value), list(value)
         holes = [(place, self._filler(item)) for place, item in enumerate(value) if _holds_tensor(item)]
 
@@ -160,4 +166,4 @@ def _layout_of(items: Sequence[Any], tensors: list[Tensor]) -> Hashable:
 
 
 def _holds_tensor(value: object) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, tuple) and any(map(_holds_tensor, value)))
+    return isinstance(value, Tensor) or (isinstance(value, (tuple, list)) and any(map(_holds_tensor, value)))

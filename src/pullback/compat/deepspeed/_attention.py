@@ -11,7 +11,7 @@ from pullback.compat.deepspeed._corners import Corners
 from pullback.compat.deepspeed._operators import MatMul, Softmax
 from pullback.compat.deepspeed._terms import Scores, biases_and_masks, check_modes
 from pullback.ops.attention.api import attention
-from pullback.ops.sparse.arguments import checked_block_size
+from pullback.ops.sparse.arguments import check_extent, checked_block_size
 from pullback.ops.sparse.layout import BlockLayout
 from pullback.runtime.arguments import check_tensor, checked_alike
 
@@ -39,7 +39,9 @@ class SparseSelfAttention(nn.Module):
         if not hasattr(sparsity_config, "make_layout"):
             raise TypeError(f"sparsity_config must be a SparsityConfig, but got {type(sparsity_config).__name__}")
         check_modes(key_padding_mask_mode, attn_mask_mode)
-        whole_blocks("max_seq_length", max_seq_length, checked_block_size(sparsity_config.block, "block"))
+        block = checked_block_size(sparsity_config.block, "block")
+        side = whole_blocks("max_seq_length", max_seq_length, block)
+        check_extent("max_seq_length", (getattr(sparsity_config, "num_heads", 1), side, side), block)
         self.sparsity_config = sparsity_config
         self.key_padding_mask_mode, self.attn_mask_mode = key_padding_mask_mode, attn_mask_mode
         self._corners = Corners()

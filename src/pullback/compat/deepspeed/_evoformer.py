@@ -32,4 +32,4 @@ def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[
         if bias is not None:
             check_tensor(f"biases[{place}]", bias)
             check_term(f"biases[{place}]", bias, Call(q, k, v))
-    return attention(q, k, v, bias=biases).transpose(-3, -2)
+    return attention(q, k, v, bias=biases).transpose(-3, -2).contiguous()  # as DeepSpeed's is, whatever Q's strides

@@ -10,7 +10,16 @@ from torch import Tensor
 from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.masks import empty_packed, unexpanded
-from pullback.runtime.operators import define_operator, narrowed, refuse_derivative, separate, untracked, widened
+from pullback.runtime.operators import (
+    define_operator,
+    is_exporting,
+    narrowed,
+    refuse_derivative,
+    separate,
+    track_through,
+    untracked,
+    widened,
+)
 from pullback.runtime.paths import Paths
 
 _PATHS = Paths(reference, "pullback.ops.attention.kernels")
@@ -100,11 +109,12 @@ class _Attention(torch.autograd.Function):
         ctx.options, ctx.counts = options, counts
         out, statistics = untracked(_forward_operator, *_regroup(tensors, counts), *options)
         ctx.save_for_backward(out, statistics, *tensors)
-        return out, statistics.sum(-2) if return_lse else None
+        return out, statistics if return_lse else None
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor, dstatistics: Tensor | None) -> tuple[Tensor | None, ...]:
         out, statistics, *tensors = ctx.saved_tensors
+        dlse = None if dstatistics is None else dstatistics.select(-2, 0)  # only their sum is ever used
         places = [Call._fields.index("sinks"), *range(_SINGLES, _SINGLES + ctx.counts[0])]
         wanted = [ctx.needs_input_grad[3 + place] for place in places]
         computed = untracked(
@@ -123,11 +133,27 @@ def _regroup(tensors: Sequence[Any], counts: Sequence[int]) -> list[Any]:
     return fields
 
 
-def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    """Differentiable attention for a checked call."""
+def _in_a_row(call: Call) -> tuple[tuple[Any, ...], tuple[int, ...], list[Any]]:
+    """Its options, the lengths of its lists, and its tensors."""
     fields: list[Any] = list(call)
     lists, options = fields[_SINGLES : _SINGLES + _LISTS], tuple(fields[_SINGLES + _LISTS :])
     tensors = fields[:_SINGLES] + [tensor for own in lists for tensor in own]
-    tensors = separate([widened(x) for x in tensors] if call.q.is_cpu else tensors)
-    out, lse = _Attention.apply(options, tuple([len(own) for own in lists]), return_lse, *tensors)
-    return narrowed(out, call.q.dtype), lse
+    return options, tuple([len(own) for own in lists]), [widened(x) for x in tensors] if call.q.is_cpu else tensors
+
+
+def _tracked(*arguments: Any) -> Any:
+    options, counts, tensors = _in_a_row(Call(*arguments))
+    return _Attention.apply(options, counts, True, *tensors)
+
+
+track_through(_forward_operator, _tracked)
+
+
+def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """Differentiable attention for a checked call."""
+    options, counts, tensors = _in_a_row(call)
+    if is_exporting():
+        out, statistics = _forward_operator(*_regroup(tensors, counts), *options)
+    else:
+        out, statistics = _Attention.apply(options, counts, return_lse, *separate(tensors))
+    return narrowed(out, call.q.dtype), statistics.sum(-2) if return_lse else None

@@ -112,6 +112,7 @@ def convolve_transposed(
             raise ValueError(
                 f"input must be at least {least} long on spatial axis {axis} to leave any output, but is {count}"
             )
+    per_axis("each spatial size of the output, which input and stride set,", shape[2:], rank, 1)
     result = _run(IMAGE, responses, weight, bias, shape, _wants_channels_last(responses, weight), windows, groups)
     return result if input.ndim == weight.ndim else result.squeeze(0)
 

@@ -32,7 +32,7 @@ class Windows(NamedTuple):
                     f"{name} must be at least {size - room} long on spatial axis {axis}, for a window that spans "
                     f"{self.span(axis)} with padding {(self.left[axis], self.right[axis])}, but is {size}"
                 )
-            counts.append(room // self.stride[axis] + 1)
+            counts.append(_size(f"the number of windows along an axis of {name}", room // self.stride[axis] + 1, 1))
         return counts
 
     def check_fit(self, name: str, pixels: Sequence[int], other: str, positions: Sequence[int]) -> None:

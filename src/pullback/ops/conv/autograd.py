@@ -46,7 +46,8 @@ def _compute(made: int, first: Tensor, second: Tensor, *rest: Any) -> Tensor:
     path = _PATHS.of(result) if made == IMAGE or call.is_depthwise else reference
     found: Tensor = getattr(path, _NAMES[made])(call)
     if found is result or (found.dtype, found.stride()) == (result.dtype, result.stride()):
-        return found
+        # torch's 1-D results are views, which autograd would not let an activation change in place.
+        return found.detach() if found._is_view() else found
     return result.copy_(found)
 
 

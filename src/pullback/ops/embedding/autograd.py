@@ -10,7 +10,7 @@ from torch import Tensor
 from pullback.ops.embedding.bank import bank_of
 from pullback.ops.embedding.call import Batch, Pullback
 from pullback.ops.embedding.paths import path_for
-from pullback.runtime.operators import define_operator, untracked
+from pullback.runtime.operators import define_operator, is_exporting, refuse_derivative, untracked
 
 _BATCH = "Tensor ids, Tensor offsets, Tensor? weights, SymInt[] sizes"
 # Both do a little on the host at every call, which the graphs of torch.compile's "reduce-overhead" would skip.
@@ -50,6 +50,7 @@ def _backward(handle: Tensor, gradient: Tensor, updates: bool, weights_wanted: b
 
 _forward_operator = define_operator("embedding_forward", _FORWARD, _forward, empty_output, _TAGS)
 _backward_operator = define_operator("embedding_backward", _BACKWARD, _backward, empty_weights_gradient, _TAGS)
+refuse_derivative(_forward_operator, "a program from torch.export can look EmbeddingTables up, but cannot train them")
 
 
 def _refuse_second_derivative() -> None:
@@ -124,6 +125,9 @@ def look_up(
     """A differentiable lookup of a checked batch."""
     trains = torch.is_grad_enabled() and any([table.requires_grad for table in tables])  # noqa: C419
     out: Tensor
+    if is_exporting():
+        exported: Tensor = _forward_operator(handle, tables, shape, dtype, *batch)
+        return exported
     if trains and not is_fused:
         sparse_lookup = _SparseLookup.apply
         if torch.compiler.is_compiling():

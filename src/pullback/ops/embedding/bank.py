@@ -1,6 +1,7 @@
 """All that the operators know of one set of tables. An operator's schema cannot carry it, so a handle stands for it."""
 
 import itertools
+import secrets
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -15,7 +16,7 @@ from pullback.runtime.arguments import check_float_dtype
 from pullback.runtime.uploads import Uploads
 
 _banks: "weakref.WeakValueDictionary[int, Bank]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+_numbers = itertools.count(secrets.randbits(62))  # so that another process's handle stands for nothing here
 
 
 class Receiver(Protocol):
@@ -82,4 +83,8 @@ def _fingerprint(tensors: Sequence[Tensor]) -> object:
 
 
 def bank_of(handle: Tensor) -> Bank:
-    return _banks[int(handle)]
+    if (bank := _banks.get(int(handle))) is None:
+        raise RuntimeError(
+            "a program that was exported or traced from EmbeddingTables needs that module in its process"
+        )
+    return bank

@@ -13,9 +13,11 @@ from pullback.ops.sparse.structure import structure_of
 from pullback.runtime.operators import (
     define_operator,
     differentiable,
+    is_exporting,
     narrowed,
     refuse_derivative,
     separate,
+    track_through,
     untracked,
     widened,
 )
@@ -92,11 +94,20 @@ class _Softmax(torch.autograd.Function):
         return None, None, None, None, dx, *[gradients.get(place) for place in range(ctx.term_count)]
 
 
-def softmax(call: Softmax, layout: Tensor) -> Tensor:
-    tensors = separate([widened(own) for own in (call.x, *call.biases, *call.compressed_biases, *call.masks)])
+def _tracked(layout: Tensor, *arguments: Any) -> Any:
+    call = Softmax(*arguments)
+    tensors = separate([call.x, *call.biases, *call.compressed_biases, *call.masks])
     ends = len(call.biases), len(call.biases) + len(call.compressed_biases)
-    y: Tensor = _Softmax.apply(layout, ends, call.scale, call.causal, *tensors)
-    return narrowed(y, call.x.dtype)
+    return _Softmax.apply(layout, ends, call.scale, call.causal, *tensors)
+
+
+track_through(_softmax_operator, _tracked)
+
+
+def softmax(call: Softmax, layout: Tensor) -> Tensor:
+    biases = [[widened(bias) for bias in own] for own in (call.biases, call.compressed_biases)]
+    apply = _softmax_operator if is_exporting() else _tracked
+    return narrowed(apply(layout, widened(call.x), *biases, list(call.masks), call.scale, call.causal), call.x.dtype)
 
 
 def _empty_product(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: Any) -> Tensor:

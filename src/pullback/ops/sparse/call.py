@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -41,5 +42,5 @@ def empty_product(first: Tensor, second: Tensor, shape: Sequence[int], transpose
     batch, width = second.shape[0], second.shape[-1]
     if len(shape) == 3:
         return first.new_empty((batch, *shape))
-    heads, length = shape
-    return first.new_empty((batch, heads, width, length)).mT if transposed else first.new_empty((batch, *shape, width))
+    order = (0, 1, 3, 2) if transposed else (0, 1, 2, 3)  # a view could not be changed in place
+    return torch.empty_permuted((batch, *shape, width), order, dtype=first.dtype, device=first.device)
