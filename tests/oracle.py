@@ -152,7 +152,7 @@ def check_attention(
     results = run(ours)
     floors = [0.0] * len(names)
     if allow_rounded_out:
-        floors[-len(inputs) :] = effect_of_rounded_out(plain, inputs, dout)
+        floors[-len(inputs) :] = effect_of_rounded_out(plain, inputs, results[0], dout)
     for compared in zip(names, results, run(plain), run(plain, torch.float64), floors, strict=True):
         assert_accurate(*compared)
     return dict(zip(names, results, strict=True))
@@ -175,16 +175,17 @@ def check_varlen(q, k, v, query_lengths, key_lengths, bounds_device=None, **opti
     return check_attention(*(x.transpose(0, 1) for x in (q, k, v)), **options)
 
 
-def effect_of_rounded_out(plain, inputs, dout):
-    """How far each gradient moves when sum(out * dout) is off by one rounding of out, as it is in the kernels.
+def effect_of_rounded_out(plain, inputs, rounded_out, dout):
+    """How far each gradient moves when sum(out * dout) is summed in float32 from `rounded_out`, as in the kernels.
 
     That is the choice described under Accuracy in docs/attention.md. An error there acts as a cotangent of the
     log-sum-exp. It stands out only where the true gradient cancels, as when a row has one key.
     """
     leaves = [x.detach().double().requires_grad_() for x in inputs]
     out, lse = plain(*leaves)
-    error = torch.finfo(dout.dtype).eps * (out.detach() * dout).norm(dim=-1)
-    moves = torch.autograd.grad(lse, leaves, error * torch.randn_like(error).sign(), materialize_grads=True)
+    summing = torch.finfo(torch.float32).eps * (out.detach() * dout).norm(dim=-1)
+    error = ((rounded_out - out.detach()) * dout).sum(-1) + summing * torch.randn_like(summing).sign()
+    moves = torch.autograd.grad(lse, leaves, error, materialize_grads=True)
     return [move.abs().max().item() for move in moves]
 
 
