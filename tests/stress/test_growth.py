@@ -1,5 +1,6 @@
 """Memory over 1,000 steps, and time and memory at ten times the usual size."""
 
+import functools
 import gc
 import time
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 from stress.draws import is_interpreted
 from stress.workloads import WORKLOADS
+
+from pullback.runtime import script
 
 pytestmark = pytest.mark.parametrize("make", WORKLOADS)
 BLOCK = 512  # the least that a GPU's allocator gives
@@ -44,10 +47,13 @@ def test_1000_equal_steps(device, make):
 
 
 @pytest.mark.stress
-def test_1000_new_shapes(device, make):
-    """Launch scripts are kept for 512 layouts. They hold meta tensors, which must level off, and no real ones."""
+def test_1000_new_shapes(device, make, monkeypatch):
+    """Launch scripts hold meta tensors, which must level off, and no real ones."""
     if is_interpreted():
         pytest.skip("the interpreter would take hours")
+    assert script._write.cache_info().maxsize == script.SCRIPTS_KEPT
+    # These shapes would not fill a cache of that size.
+    monkeypatch.setattr(script, "_write", functools.lru_cache(maxsize=512)(script._write.__wrapped__))
     workload, sizes = make(device), []
     # Falling, so that the GPU's allocator can reuse its blocks.
     shapes = range(workload.n + 1000, workload.n, -1)
