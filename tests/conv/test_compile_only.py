@@ -26,3 +26,9 @@ def test_hopper_overlaps_its_products_and_does_not_spill():
     )
     assert not kernel.is_serialised
     assert kernel.spilled_bytes == 0
+
+
+def test_a_tile_shorter_than_a_vector():
+    """This weight is copied in tiles of 2 by 256, though 8 of its rows are contiguous."""
+    layer = {"shape": (2, 136, 303), "weight": (40, 136, 8), "stride": 3, "padding": [(5, 0)], "dilation": 3}
+    assert compile_for("sm_90", meta_launches.convolution, **layer, channels_last=False)[0].name == "move_kernel"

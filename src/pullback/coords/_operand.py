@@ -72,15 +72,17 @@ def locate(operand: Operand, uppers: tl.tuple) -> tl.tuple:
         valid = tl.full([1, 1], True, tl.int1)
     elif len(valid.shape) == 0:
         valid &= tl.full([1, 1], True, tl.int1)
+    # Triton believes a hint, even of a vector that is longer than the tile.
+    VECTOR: tl.constexpr = min(operand.vector, max(offset.shape[operand.axis], valid.shape[operand.axis]))
     if offset.shape[operand.axis] > 1:
         # A run of 2 with no alignment makes no vector, but it does lay the threads along that axis.
-        RUN: tl.constexpr = 2 if operand.vector == 1 else operand.vector
+        RUN: tl.constexpr = 2 if VECTOR == 1 else VECTOR
         if operand.axis == 0:
-            offset = tl.max_contiguous(tl.multiple_of(offset, [operand.vector, 1]), [RUN, 1])
+            offset = tl.max_contiguous(tl.multiple_of(offset, [VECTOR, 1]), [RUN, 1])
         else:
-            offset = tl.max_contiguous(tl.multiple_of(offset, [1, operand.vector]), [1, RUN])
+            offset = tl.max_contiguous(tl.multiple_of(offset, [1, VECTOR]), [1, RUN])
     if valid.shape[operand.axis] > 1:
-        valid = tl.max_constancy(valid, [operand.vector, 1] if operand.axis == 0 else [1, operand.vector])
+        valid = tl.max_constancy(valid, [VECTOR, 1] if operand.axis == 0 else [1, VECTOR])
     return operand.pointer + offset, valid
 
 
