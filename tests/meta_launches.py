@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import pullback
+from pullback.compat.fbgemm._module import _Tables as FbgemmsTables
 from pullback.nn import EmbeddingTables, Table
 from pullback.ops.attention.arguments import Options, checked_qkv, checked_sequences, with_options
 from pullback.ops.attention.call import Cotangents, empty_gradients, empty_outputs
@@ -117,7 +118,8 @@ def embedding(
     from pullback.ops.embedding import kernels
 
     specs = {f"t{n}": Table(rows, width, pooling, dtype=dtypes[n % len(dtypes)]) for n, width in enumerate(widths)}
-    tables = EmbeddingTables(specs, bad_ids=bad_ids, output_dtype=torch.float32, device="cpu")
+    module = FbgemmsTables if bad_ids in FbgemmsTables._BAD_IDS else EmbeddingTables
+    tables = module(specs, bad_ids=bad_ids, output_dtype=torch.float32, device="cpu")
     updater = getattr(pullback.optim, optimizer)(tables, **options)._updater
     bank, weights = tables._bank, tables.to("meta")._bank.tables()
     ids, offsets = (torch.empty(size, dtype=ids_dtype, device="meta") for size in (5000, 100 * len(widths) + 1))

@@ -93,5 +93,6 @@ def test_embeddings(target):
     groups = [1, 2, 4, 8], [16, 32, 64, 128], [256, 512, 1024], [2048, 4096]
     rules = {"optimizer": "RowWiseAdagrad"}, {"optimizer": "LAMB", "dtypes": [torch.bfloat16]}
     cases = [{"widths": widths, **rule} for widths in groups for rule in rules]
+    cases += [{"widths": widths, "bad_ids": "WARNING"} for widths in groups]
     cases.append({"widths": [4096], "pooling": "none", "weighted": True, "weights_gradient": True})
     check_all(target, meta_launches.embedding, cases)

@@ -178,3 +178,12 @@ def test_host_memory_caches_raise_by_name():
         ours.SplitTableBatchedEmbeddingBagsCodegen(
             [(3, 4, ours.EmbeddingLocation.MANAGED_CACHING, ours.ComputeDevice.CUDA)]
         )
+
+
+@pytest.mark.parametrize("width", [12, 16, 32])
+@pytest.mark.parametrize("precision", ["FP32", "FP16"])
+def test_narrow_rows_with_a_bad_id(device, width, precision):
+    mine = build(ours, device, [(5, width)], [0], weights_precision=precision, bounds_check_mode="IGNORE")
+    table = mine.split_embedding_weights()[0].float()
+    expected = torch.stack([table[0] + table[2], table[4]])
+    torch.testing.assert_close(mine(*as_batch(device, [[9, 2], [4]])), expected)

@@ -33,3 +33,7 @@ def test_every_option_at_once(target):
 def test_one_table_on_hopper_spills_little(pooling):
     for kernel in compile_for("sm_90", meta_launches.embedding, widths=[128], pooling=pooling):
         assert kernel.spilled_bytes <= 64, kernel
+
+
+def test_narrow_rows_as_fbgemms_drop_in_reads_them():
+    assert compile_for("sm_90", meta_launches.embedding, widths=[16], bad_ids="WARNING")[0].name == "pool_kernel"

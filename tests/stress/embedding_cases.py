@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from embedding_oracle import OPTIMIZERS, Shadow, draw_batch
 from stress.draws import fenced
 
+from pullback.compat.fbgemm._module import _Tables as FbgemmsTables
 from pullback.nn import EmbeddingTables, Table
 
 FORMS = list(OPTIMIZERS)
@@ -12,11 +13,12 @@ MOST_ROWS = 700
 
 
 class SkippingShadow(Shadow):
-    """A bad id reads a row of zeros, whose gradient is dropped."""
+    """A bad id reads a row of zeros, whose gradient is dropped; or row 0, in FBGEMM's drop-in."""
 
     def run(self, ids, *rest):
         values, self.values = self.values, [F.pad(table, (0, 0, 0, 1)) for table in self.values]
-        results = super().run(ids.where((ids >= 0) & (ids < MOST_ROWS), -1), *rest)
+        stand_in = 0 if isinstance(self.tables, FbgemmsTables) else -1
+        results = super().run(ids.where((ids >= 0) & (ids < MOST_ROWS), stand_in), *rest)
         self.values, self.sums = values, {key: g for key, g in self.sums.items() if key[1] >= 0}
         return results
 
@@ -37,7 +39,10 @@ def draw_tables(draws, skips):
         *(draws.fixed(f"feature {n}", list(specs)) for n in range(1, draws.fixed("features", range(1, 5)))),
     ]
     options = {"output_dtype": draws.fixed("output dtype", [None, torch.float32]), "device": draws.device}
-    tables = EmbeddingTables(specs, features, bad_ids="skip" if skips else "error", **options)
+    if draws.flag("reads row 0", 3):
+        tables = FbgemmsTables(specs, features, bad_ids="IGNORE" if skips else "WARNING", **options)
+    else:
+        tables = EmbeddingTables(specs, features, bad_ids="skip" if skips else "error", **options)
     if draws.flag("a is misaligned", 6):
         tables["a"].weight.data = fenced(tables["a"].weight.data, offset=1)
     return tables, len(features)

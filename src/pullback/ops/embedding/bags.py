@@ -120,7 +120,8 @@ def vet(given: tl.tensor, rows: tl.tensor, present: tl.tensor, LAYOUT: tl.conste
     """The row for each id, whether to use it, and whether the id is bad."""
     is_bad = given.to(tl.int64).to(tl.uint64) >= rows.to(tl.uint64)
     if LAYOUT.reads_first_row:
-        return tl.where(is_bad, 0, given).to(tl.int64), present, is_bad
+        row = tl.where(is_bad, 0, given).to(tl.int64)
+        return row, present & (row < rows), is_bad  # with `present` alone, Triton 3.6 fails to lay out narrow rows
     else:
         return given.to(tl.int64), present & ~is_bad, is_bad
 
