@@ -193,3 +193,11 @@ def test_new_lengths_and_rates_compile_little(monkeypatch):
         )
     assert 0 < compiled.count("forward_kernel") <= 4
     assert len(compiled) <= 20
+
+
+def test_one_key_gives_q_and_k_no_gradient_in_float32():
+    q, k, v = (x.requires_grad_() for x in make_qkv("cuda", (2, 3), 64, 11, size=100, v_size=192, dtype=torch.float32))
+    out = pullback.attention(q, k, v, mask=torch.arange(11, device="cuda") == 4)
+    dq, dk = torch.autograd.grad(out, (q, k), torch.randn_like(out))
+    assert not dq.any()
+    assert not dk.any()

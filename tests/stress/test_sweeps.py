@@ -24,12 +24,17 @@ def check(family, draws):
         raise
 
 
+@pytest.fixture
+def without_cudnn():
+    """Some of its algorithms for the passes that torch supplies are less exact than the tolerance."""
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+        yield
+
+
 @pytest.mark.stress
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kind", range(KINDS), ids="{:02}".format)
-def test_sweep(device, family, kind, request, monkeypatch):
-    # Some of cuDNN's algorithms for the passes that torch supplies are less exact than the tolerance.
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+def test_sweep(device, family, kind, request, without_cudnn):
     forms = FAMILIES[family].FORMS
     if device.type == "cuda" and forms[kind % len(forms)] == "hopper":
         with contextlib.suppress(pytest.skip.Exception):  # other GPUs run the portable kernels

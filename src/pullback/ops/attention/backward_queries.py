@@ -72,7 +72,7 @@ def terms_of_rows(
     # An absent row's largest score is +inf, which makes all its weights 0.
     largest = tl.load(row_pointers(saved.statistics, index, 0, queries), present, other=float("inf"))
     log_total = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=0)
-    delta = row_products(load_rows(saved.out, index, query, present, problem.v_size), dout)
+    delta = row_products(load_rows(saved.out, index, query, present, problem.v_size), dout, problem.tf32)
     if saved.dlse is not None:
         delta -= tl.load(row_pointers(saved.dlse, index, 0, queries), present, other=0)
     empty = log_total == HIDDEN

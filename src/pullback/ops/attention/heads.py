@@ -69,12 +69,16 @@ def all_products(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """The diagonal of a @ b.T"""
-    total = tl.full([a[0].shape[0]], 0, tl.float32)
-    for part in tl.static_range(len(a)):
-        total += tl.sum(a[part].to(tl.float32) * b[part].to(tl.float32), 1)
-    return total
+def row_products(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
+    """The diagonal of a @ b.T. In float32 it is rounded just as `all_products` is, so that the two can cancel."""
+    if a[0].dtype == tl.float32:
+        rows = tl.arange(0, a[0].shape[0])
+        return tl.sum(tl.where(rows[:, None] == rows[None, :], all_products(a, b, TF32), 0.0), 1)
+    else:
+        total = tl.full([a[0].shape[0]], 0, tl.float32)
+        for part in tl.static_range(len(a)):
+            total += tl.sum(a[part].to(tl.float32) * b[part].to(tl.float32), 1)
+        return total
 
 
 @triton.jit
