@@ -9,19 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from pullback.ops.attention.hopper.pipeline import (
-    EDGE,
-    MATRICES,
-    ROWS,
-    SUMS,
-    VECTORS,
-    Pipes,
-    Scoring,
-    acquire,
-    noted,
-    pass_over,
-    release,
-)
+from pullback.ops.attention.hopper.notes import EDGE, MATRICES, SUMS, VECTORS, noted, take_note
+from pullback.ops.attention.hopper.pipeline import ROWS, Pipes, Scoring, acquire, pass_over, release
 from pullback.ops.attention.hopper.tensors import (
     Job,
     as_operand,
@@ -53,8 +42,8 @@ def _vector(
 ) -> gl.tuple:
     """Pointers to the first number of each owned row, and which of those rows exist."""
     rows = job.row + gl.arange(0, ROWS, row_layout(STEP))
-    pointers = scoring.vectors + (noted(pipes, job.note, VECTORS) + MATRIX * scoring.vector_steps[0] + rows * SPACING)
-    return pointers, (rows < scoring.length) & (noted(pipes, job.note, MATRICES) > MATRIX)
+    offsets = noted(pipes.notes, job.note, VECTORS) + MATRIX * scoring.vector_steps[0] + rows * SPACING
+    return scoring.vectors + offsets, (rows < scoring.length) & (noted(pipes.notes, job.note, MATRICES) > MATRIX)
 
 
 @gluon.jit
@@ -62,9 +51,9 @@ def forward(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.cons
     STEP: gl.constexpr = TILES.step
     SIZE: gl.constexpr = targets[0].block_type.shape[4]
     number, turn = gl.cast(0, gl.int32), gl.cast(0, gl.int32)
-    note = acquire(pipes.notes, number)
-    while noted(pipes, note, MATRICES) > 0:
-        job, edge = open_job(pipes, scoring, note, number, CONSUMER, STEP), noted(pipes, note, EDGE)
+    note = take_note(number, CONSUMER)
+    while noted(pipes.notes, note, MATRICES) > 0:
+        job, edge = open_job(pipes, scoring, note, number, CONSUMER, STEP), noted(pipes.notes, note, EDGE)
         qs = owned_tiles(pipes, job, 0, CONSUMER, TILES)
         states = [
             (gl.full([ROWS], LOWEST, gl.float32, row_layout(STEP)), thread_sums(zeros(STEP)), zeros(SIZE)) for _ in qs
@@ -101,7 +90,7 @@ def forward(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.cons
             outs += (states[m][2] * by_row(1 / gl.where(total == 0, 1.0, total), SIZE),)
         close_job(pipes, targets, job, (outs,), CONSUMER, TILES)
         number += 1
-        note = acquire(pipes.notes, number)
+        note = take_note(number, CONSUMER)
 
 
 @gluon.jit
@@ -118,9 +107,9 @@ def queries(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.cons
     STEP: gl.constexpr = TILES.step
     SIZE: gl.constexpr = targets[0].block_type.shape[4]
     number, turn = gl.cast(0, gl.int32), gl.cast(0, gl.int32)
-    note = acquire(pipes.notes, number)
-    while noted(pipes, note, MATRICES) > 0:
-        job, edge = open_job(pipes, scoring, note, number, CONSUMER, STEP), noted(pipes, note, EDGE)
+    note = take_note(number, CONSUMER)
+    while noted(pipes.notes, note, MATRICES) > 0:
+        job, edge = open_job(pipes, scoring, note, number, CONSUMER, STEP), noted(pipes.notes, note, EDGE)
         qs, douts = owned_tiles(pipes, job, 0, CONSUMER, TILES), owned_tiles(pipes, job, 1, CONSUMER, TILES)
         terms = ()
         for m in gl.static_range(len(qs)):
@@ -130,7 +119,7 @@ def queries(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.cons
             terms += (
                 (largest, log2_total, gl.load(pointers + 2 * scoring.vector_steps[1], present, other=0)[:, None]),
             )
-        strip = (noted(pipes, note, SUMS) + job.row // ROWS * scoring.sum_steps[1]) // 16 * 16
+        strip = (noted(pipes.notes, note, SUMS) + job.row // ROWS * scoring.sum_steps[1]) // 16 * 16
         dqs = [zeros(SIZE) for _ in qs]
         turn = pass_over(pipes.walked, turn, job.before)
         for at in range(job.start * STEP, job.end * STEP, STEP):
@@ -163,7 +152,7 @@ def queries(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.cons
         turn = pass_over(pipes.walked, turn, job.after)
         close_job(pipes, targets, job, ([dq * scoring.scale for dq in dqs],), CONSUMER, TILES)
         number += 1
-        note = acquire(pipes.notes, number)
+        note = take_note(number, CONSUMER)
 
 
 @gluon.jit
@@ -173,8 +162,8 @@ def keys(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.constex
     SIZE: gl.constexpr = targets[0].block_type.shape[4]
     IS_WIDE: gl.constexpr = SIZE > 64  # then products bind, and each starts as soon as it can
     number, turn = gl.cast(0, gl.int32), gl.cast(0, gl.int32)
-    note = acquire(pipes.notes, number)
-    while noted(pipes, note, MATRICES) > 0:
+    note = take_note(number, CONSUMER)
+    while noted(pipes.notes, note, MATRICES) > 0:
         job = open_job(pipes, scoring, note, number, CONSUMER, STEP)
         ks, vs = owned_tiles(pipes, job, 0, CONSUMER, TILES), owned_tiles(pipes, job, 1, CONSUMER, TILES)
         sums = [(zeros(SIZE), zeros(SIZE)) for _ in ks]
@@ -219,14 +208,14 @@ def keys(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.constex
                 turn += 1
             turn = pass_over(pipes.walked, turn, job.after)
             for m in gl.static_range(len(ks) * (scoring.sums is not None)):
-                at_head = noted(pipes, note, SUMS) + m * scoring.sum_steps[0] + head * scoring.sum_steps[1]
+                at_head = noted(pipes.notes, note, SUMS) + m * scoring.sum_steps[0] + head * scoring.sum_steps[1]
                 pointers = scoring.sums + (at_head + job.row + gl.arange(0, ROWS, row_layout(STEP)))
                 gl.store(pointers, row_sums(key_sums[m], STEP), key_terms[m] != HIDDEN)
 
         dks, dvs = [own[0] * scoring.scale for own in sums], [own[1] for own in sums]
         close_job(pipes, targets, job, (_where_kept(dks, key_terms), _where_kept(dvs, key_terms)), CONSUMER, TILES)
         number += 1
-        note = acquire(pipes.notes, number)
+        note = take_note(number, CONSUMER)
 
 
 @gluon.jit

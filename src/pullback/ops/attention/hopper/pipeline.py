@@ -3,7 +3,7 @@
 Each processor runs one program to the end. Its producer draws *jobs* from a counter. A job is a tile of *owned* rows in
 a few matrices, 64 for each consumer, and a range of steps along the *walked* axis. Three rings carry them:
 
-    notes    the job, as the fields below
+    notes    the job, as the fields in notes.py
     owned    each consumer's rows. Its results take their place, and are copied out from there
     walked   for each step: two tiles of rows, vectors of terms, and each consumer's tile of the bias
 
@@ -17,14 +17,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from pullback.ops.attention.hopper.notes import INDEX, MATRICES, allocate_notes, post_note, wait_until_free
 from pullback.ops.attention.hopper.tiles import ROWS as _ROWS
 from pullback.runtime.matrices import Matrices, offset_of, row_pointers, unravel
 
 ROWS = gl.constexpr(_ROWS)
-# The index has three fields. MATRICES counts those from it on, and is 0 after the last job. VECTORS and SUMS are
-# offsets into those of a `Scoring`.
-INDEX, MATRICES, ROW, START, END, EDGE, VECTORS, SUMS, FIELDS = map(gl.constexpr, (0, *range(3, 11)))
-NOTES = gl.constexpr(2)
 
 
 class Scoring(NamedTuple):
@@ -59,10 +56,9 @@ class Ring(NamedTuple):
 
 
 class Pipes(NamedTuple):
-    notes: Ring
+    notes: Any
     owned: Ring
     walked: Ring
-    fields: Any
     owned_tiles: gl.tuple
     walked_tiles: gl.tuple
     terms: gl.tuple  # () or one buffer, as is the next
@@ -104,20 +100,6 @@ def pass_over(ring: Ring, turn: gl.tensor, count: gl.tensor) -> gl.tensor:
     for passed in range(count):
         release(ring, acquire(ring, turn + passed))
     return turn + count
-
-
-@gluon.jit
-def noted(pipes: Pipes, slot: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
-    return gl.max(pipes.fields.index(slot * FIELDS + FIELD).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-
-
-@gluon.jit
-def _post(pipes: Pipes, turn: gl.tensor, FIRST: gl.constexpr, values: gl.tuple) -> None:
-    slot = _wait(pipes.notes.empty, turn, 1)
-    for n in gl.static_range(len(values)):
-        value = gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [4], [0])) + gl.cast(values[n], gl.int32)
-        pipes.fields.index(slot * FIELDS + FIRST + n).store(value)
-    mbarrier.arrive(pipes.notes.full.index(slot))
 
 
 @gluon.jit
@@ -218,7 +200,8 @@ def _produce(
         start, end = steps_in_band(scoring, row, row + ROWS * CONSUMERS - 1, 0, gl.cdiv(end, STEP), STEP)
         copy = index[1] // TILES.matrices % schedule.copies
         offsets = offset_of(index, schedule.vector_strides), offset_of(index + (copy,), schedule.sum_strides)
-        _post(pipes, job, INDEX, index + (schedule.sizes[1] - index[1], row, start, end, edge) + offsets)
+        fields = index + (schedule.sizes[1] - index[1], row, start, end, edge) + offsets
+        post_note(pipes.notes, job, INDEX, fields, TILES.consumers)
 
         _copy_owned(pipes, sources[0], job, index, row, TILES.consumers)
         for head in range(scoring.heads):
@@ -229,7 +212,8 @@ def _produce(
         job += 1
         number = gl.num_programs(0) + gl.atomic_add(schedule.counters + 1 * schedule.by_key, 1, sem="relaxed")
         index, tile, is_past = _job_of(number, schedule, scoring, section, TILES)
-    _post(pipes, job, MATRICES, (0,))
+    post_note(pipes.notes, job, MATRICES, (0,), TILES.consumers)
+    wait_until_free(job + 1, TILES.consumers)  # or the last job's barrier would be left half met
 
 
 @gluon.jit
@@ -292,10 +276,9 @@ def hopper_kernel(
         _given(first_result, second_result),
     )
     pipes = Pipes(
-        _ring(NOTES, CONSUMERS),
+        allocate_notes(),
         _ring(TILES.owned_stages, CONSUMERS),
         _ring(STAGES, CONSUMERS),
-        gl.allocate_shared_memory(gl.int32, [NOTES * FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         [_buffer(own, TILES.owned_stages * CONSUMERS) for own in owned],
         [_buffer(own, STAGES) for own in walked],
         [_buffer(own, STAGES * (3 if schedule.by_key else 1)) for own in _given(terms, None)],

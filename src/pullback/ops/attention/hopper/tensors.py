@@ -6,20 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
-from pullback.ops.attention.hopper.pipeline import (
-    END,
-    INDEX,
-    MATRICES,
-    ROW,
-    ROWS,
-    START,
-    Pipes,
-    Scoring,
-    acquire,
-    noted,
-    release,
-    steps_in_band,
-)
+from pullback.ops.attention.hopper.notes import END, INDEX, MATRICES, ROW, START, free_note, noted
+from pullback.ops.attention.hopper.pipeline import ROWS, Pipes, Scoring, acquire, release, steps_in_band
 from pullback.runtime.exponentials import HIDDEN
 
 
@@ -72,7 +60,8 @@ def term_in(pipes: Pipes, slot: gl.tensor, MATRIX: gl.constexpr, STEP: gl.conste
 def open_job(
     pipes: Pipes, scoring: Scoring, note: gl.tensor, turn: gl.tensor, CONSUMER: gl.constexpr, STEP: gl.constexpr
 ) -> Job:
-    row, first, last = noted(pipes, note, ROW) + CONSUMER * ROWS, noted(pipes, note, START), noted(pipes, note, END)
+    row = noted(pipes.notes, note, ROW) + CONSUMER * ROWS
+    first, last = noted(pipes.notes, note, START), noted(pipes.notes, note, END)
     start, end = steps_in_band(scoring, row, row + ROWS - 1, first, gl.where(row < scoring.length, last, first), STEP)
     return Job(note, acquire(pipes.owned, turn), row, start, end, start - first, last - end)
 
@@ -97,9 +86,9 @@ def close_job(
             owned_tiles(pipes, job, n, CONSUMER, TILES)[m].store(results[n][m].to(targets[n].dtype))
     fence_async_shared()
     corner = [
-        noted(pipes, job.note, INDEX),
-        noted(pipes, job.note, INDEX + 1),
-        noted(pipes, job.note, INDEX + 2),
+        noted(pipes.notes, job.note, INDEX),
+        noted(pipes.notes, job.note, INDEX + 1),
+        noted(pipes.notes, job.note, INDEX + 2),
         job.row,
         0,
     ]
@@ -109,7 +98,7 @@ def close_job(
         )
     tma.store_wait(0)
     release(pipes.owned, job.owned)
-    release(pipes.notes, job.note)
+    free_note(job.note, TILES.consumers)
 
 
 @gluon.jit
@@ -196,7 +185,8 @@ def scores_of_queries(
         scores += term_in(pipes, slot, MATRIX, scores.shape[1])
     if len(pipes.terms) > 0 and at + scores.shape[1] > edge:
         # A matrix past the last has zeros for terms, and would let a hidden NaN into the bias's gradient.
-        kept = (term_in(pipes, slot, MATRIX, scores.shape[1]) != HIDDEN) & (noted(pipes, job.note, MATRICES) > MATRIX)
+        kept = term_in(pipes, slot, MATRIX, scores.shape[1]) != HIDDEN
+        kept &= noted(pipes.notes, job.note, MATRICES) > MATRIX
         scores = gl.where(kept, scores, HIDDEN)
     if (scoring.low is not None or scoring.high is not None) and is_on_band(scoring, job.row, at, scores.shape[1]):
         scores = within_band(scores, scoring, job.row, at)
