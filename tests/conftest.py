@@ -150,6 +150,13 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def without_cudnn():
+    """Some of its algorithms for the passes that torch supplies are less exact than the tolerance."""
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
 def deterministic():
     torch.use_deterministic_algorithms(True)
     yield

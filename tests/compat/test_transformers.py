@@ -112,8 +112,7 @@ def test_pretrained_gpt2_generates_the_same_tokens():
     assert torch.equal(ours.sequences, eager.sequences)
 
 
-def test_float_mask_gets_its_gradient_in_swin(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # its TF32 would blur the patch embedding's gradient
+def test_float_mask_gets_its_gradient_in_swin(device, without_cudnn):
     config = transformers.SwinConfig(
         image_size=16, patch_size=2, embed_dim=16, depths=[2], num_heads=[2], window_size=4
     )

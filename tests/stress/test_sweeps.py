@@ -24,13 +24,6 @@ def check(family, draws):
         raise
 
 
-@pytest.fixture
-def without_cudnn():
-    """Some of its algorithms for the passes that torch supplies are less exact than the tolerance."""
-    with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
-        yield
-
-
 @pytest.mark.stress
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kind", range(KINDS), ids="{:02}".format)
