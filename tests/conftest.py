@@ -78,7 +78,7 @@ def pytest_addoption(parser):
     parser.addoption("--hopper", action="store_true", help="send even small attention calls to the Hopper kernel")
 
     parser.addoption(
-        "--sanitizer", action="store_true", help="compile the Hopper kernel so that compute-sanitizer can run it"
+        "--sanitizer", action="store_true", help="compile the Hopper kernel for compute-sanitizer before 2026.1"
     )
 
 
