@@ -3,6 +3,8 @@
 With a GPU the kernels run on it. Without one they run in Triton's interpreter.
 """
 
+import dataclasses
+import functools
 import importlib
 import math
 import os
@@ -37,17 +39,25 @@ torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would be held
 
 
 def _speed_up_interpreter():
-    """It patches all of triton.language again at every call of a helper, though the launch has done so."""
-    from triton.runtime.interpreter import InterpretedFunction
+    """Skip work of the interpreter's that changes no result."""
+    from triton.runtime import interpreter
 
-    call = InterpretedFunction.__call__
+    call = interpreter.InterpretedFunction.__call__
 
     def call_directly(function, *args, **kwargs):
+        """It patches all of triton.language again at every call of a helper, though the launch has done so."""
         if function.fn.__module__.startswith("pullback."):
             return function.rewrite()(*args, **kwargs)
         return call(function, *args, **kwargs)
 
-    InterpretedFunction.__call__ = call_directly
+    interpreter.InterpretedFunction.__call__ = call_directly
+    # It checks integer arithmetic for overflow, and outside its debug mode drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    # It builds a table of all dtypes to look up one. Those of tensors and pointers cannot be hashed.
+    look_up = interpreter._get_np_dtype
+    cached = functools.cache(look_up)
+    interpreter._get_np_dtype = lambda kind: (cached if type(kind) is interpreter.tl.dtype else look_up)(kind)
 
 
 def _mend_interpreter():
