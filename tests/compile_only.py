@@ -15,17 +15,20 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from handovers import unguarded_handovers
 
 from pullback.runtime.script import forget_scripts
 
 # backend, architecture, threads in a warp, shared memory for one program
 TARGETS = {
+    "sm_75": ("cuda", 75, 32, 65536),
     "sm_80": ("cuda", 80, 32, 166912),
     "sm_89": ("cuda", 89, 32, 101376),
     "sm_90": ("cuda", 90, 32, 232448),
     "sm_100": ("cuda", 100, 32, 232448),
+    "gfx90a": ("hip", "gfx90a", 64, 65536),
     "gfx942": ("hip", "gfx942", 64, 65536),
+    "gfx950": ("hip", "gfx950", 64, 163840),
+    "gfx1100": ("hip", "gfx1100", 32, 65536),
 }
 PROCESSORS = 100
 
@@ -35,7 +38,6 @@ class Compiled(NamedTuple):
     shared_memory: int
     spilled_bytes: int
     is_serialised: bool  # ptxas gave up on overlapping Hopper's asynchronous products, and waits after each
-    unguarded_handovers: list
 
 
 def _inspect(kernel):
@@ -51,9 +53,7 @@ def _inspect(kernel):
         # A stack that nothing is loaded from holds no spills.
         spilled = int(re.search(r"STACK:(\d+)", listing)[1]) if "LDL" in listing else 0
         serialised = 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR")
-    return Compiled(
-        kernel.name, kernel.metadata.shared, spilled, serialised, unguarded_handovers(kernel.asm.get("ptx", ""))
-    )
+    return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised)
 
 
 def _compile(target, launch, tf32, arguments):
@@ -70,11 +70,17 @@ def _compile(target, launch, tf32, arguments):
     )
     triton.runtime.driver.set_active(driver)
     forget_scripts()
-    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "tf32" if tf32 else "ieee"
+    # By default torch allows TF32 in convolutions alone.
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    torch.backends.cudnn.conv.fp32_precision = "ieee" if tf32 is False else "tf32"
     kernels, run = [], triton.JITFunction.run
 
     def compile_without_launching(function, *args, warmup, **kwargs):
-        kernels.append(_inspect(run(function, *args, warmup=True, **kwargs)))
+        compiled = run(function, *args, warmup=True, **kwargs)
+        assert kwargs["enable_fp_fusion"]  # asked for, whatever this Triton's default is
+        if warmup:
+            return compiled
+        kernels.append(_inspect(compiled))
 
     with mock.patch.object(triton.JITFunction, "run", compile_without_launching):
         launch(**arguments)
@@ -84,7 +90,7 @@ def _compile(target, launch, tf32, arguments):
 _process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def compile_for(target, launch, tf32=False, **arguments):
+def compile_for(target, launch, tf32=None, **arguments):
     """The kernels of `launch(**arguments)`, after checking that each fits the target's shared memory."""
     assert "TRITON_INTERPRET" not in os.environ
     kernels = _process.submit(_compile, target, launch, tf32, arguments).result()

@@ -11,6 +11,7 @@ import os
 import pkgutil
 import re
 
+import hints
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -21,7 +22,7 @@ from pullback.ops.attention import autograd
 from pullback.ops.conv import autograd as conv_autograd
 from pullback.ops.embedding import autograd as embedding_autograd
 from pullback.ops.sparse import autograd as sparse_autograd
-from pullback.runtime.device import current_gpu, has_hopper_gluon, has_triton
+from pullback.runtime.device import current_gpu, has_triton
 from pullback.runtime.script import forget_scripts
 
 HAS_GPU = torch.cuda.is_available()
@@ -34,6 +35,7 @@ if HAS_GPU:
     # Each step of shrinking a failure would compile kernels of its own.
     settings.register_profile("seeded", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
+os.environ["PULLBACK_TRUST_TRITON"] = "1"  # these tests are what earns a Triton that trust
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would be held to TF32's error
 
@@ -60,19 +62,6 @@ def _speed_up_interpreter():
     interpreter._get_np_dtype = lambda kind: (cached if type(kind) is interpreter.tl.dtype else look_up)(kind)
 
 
-def _mend_interpreter():
-    """It labels a comparison with its operands' dtype. Broadcast, that is no bool, and Triton 3.9 refuses the mask."""
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    splat = InterpreterBuilder.create_splat
-
-    def splat_bools_as_bools(builder, kind, scalar):
-        return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
-
-    InterpreterBuilder.create_splat = splat_bools_as_bools
-
-
 if not HAS_GPU and has_triton():
     # A kernel is bound to the interpreter when it is defined, and pullback picks its path at each call.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -80,7 +69,7 @@ if not HAS_GPU and has_triton():
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
     _speed_up_interpreter()
-    _mend_interpreter()
+    hints.check_in_interpreter()
 os.environ.pop("TRITON_INTERPRET", None)
 
 
@@ -141,8 +130,8 @@ def on_hopper(monkeypatch):
     """Every call that the Hopper kernel has the features for goes there, however small. Returns its launches."""
     from pullback.ops.attention.hopper import passes, tiles
 
-    if not (current_gpu().is_hopper and has_hopper_gluon()):
-        pytest.skip("needs a Hopper GPU and Triton 3.6")
+    if not current_gpu().is_hopper:
+        pytest.skip("needs a Hopper GPU")
     launches, launch = [], passes.launch
     monkeypatch.setattr(tiles, "pays", lambda *_: True)
     monkeypatch.setattr(passes, "launch", lambda kernel, *rest: (launches.append(kernel), launch(kernel, *rest)))

@@ -6,7 +6,7 @@ import os
 import meta_launches
 
 ARGUMENTS = {
-    "attention": {"size": 32, "biases": ["shared"], "masks": ["key"], "hopper": 1},
+    "attention": {"size": 32, "biases": ["shared"], "masks": ["key"], "hopper": 0},
     "sparse": {"block": 64, "length": 512},
     "embedding": {"widths": [16]},
     "convolution": {"shape": (4, 32, 8), "weight": (32, 1, 2), "groups": 32},

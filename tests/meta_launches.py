@@ -59,8 +59,8 @@ def attention_call(
     return with_options(call, Options(**options, layout=block and _layout(length, block)))
 
 
-def attention(hopper=0, **arguments):
-    """`hopper` is for `only_choice`, and the rest for `attention_call`."""
+def attention(hopper=None, **arguments):
+    """`hopper` is a choice of the Hopper kernel's tiles, or None for the portable ones."""
     from pullback.ops.attention import kernels
     from pullback.ops.attention.hopper import tiles
 
@@ -68,22 +68,9 @@ def attention(hopper=0, **arguments):
     for bits, cells in zip(call.bits, call.cells, strict=True):
         kernels.pack_mask(bits.new_empty((*bits.shape[:-2], *call.shape[-2:]), dtype=torch.bool), bits, cells)
     outputs, gradients = empty_outputs(call), empty_gradients(call, [True] * (1 + len(call.biases)))
-    with (
-        mock.patch.object(tiles, "pays", return_value=bool(hopper)),
-        mock.patch.dict(tiles._TUNED, only_choice(hopper)),
-    ):
+    with mock.patch.object(tiles, "pays", return_value=False) if hopper is None else tiles.forcing(hopper):
         kernels.forward(call, outputs)
         kernels.backward(call, outputs, Cotangents(outputs.out, None), gradients)
-
-
-def only_choice(number):
-    """The Hopper kernel's table with only the first of each choice of tiles, or the second."""
-    from pullback.ops.attention.hopper.tiles import _TUNED
-
-    return {
-        kind: {kernel: {list(own)[: number or 1][-1]: 1} for kernel, own in kernels.items()}
-        for kind, kernels in _TUNED.items()
-    }
 
 
 def sparse(block, width=64, length=8192, dtype=torch.bfloat16, with_terms=False):

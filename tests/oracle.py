@@ -10,18 +10,26 @@ import pullback
 from pullback.runtime.random import draw_seed, random_words
 
 
-def assert_accurate(name, ours, plain, exact, extra_floor=0.0):
-    """Every element is within twice plain PyTorch's worst error in the same dtype, plus a rounding floor."""
+def assert_accurate(name, ours, plain, exact, expected_error=None):
+    """The error is within twice plain PyTorch's in the same dtype, plus a rounding: in its worst element, and in norm.
+
+    The norm's bound has no absolute floor, so a result that is small throughout must still be right.
+    """
     assert ours.shape == exact.shape, name
     assert ours.dtype == plain.dtype, name
     finite = exact.isfinite()
     assert torch.equal(ours[~finite].double(), exact[~finite]), f"{name} differs where it should be infinite"
     if finite.any():
         ours, plain, exact, epsilon = ours[finite], plain[finite], exact[finite], torch.finfo(ours.dtype).eps
-        floor = (epsilon + 16 * torch.finfo(torch.float32).eps) * max(exact.abs().max().item(), 1)
-        allowed = 2 * (plain - exact).abs().max().item() + floor + extra_floor
-        error = (ours - exact).abs().max().item()
-        assert error <= allowed, f"{name} is wrong by {error:.3g}, where {allowed:.3g} is allowed"
+        summing = 16 * torch.finfo(torch.float32).eps
+        for order, floor in (
+            (math.inf, (epsilon + summing) * max(exact.abs().max().item(), 1)),
+            (2, (epsilon / 2 + summing) * exact.norm().item()),
+        ):
+            allowed = 2 * (plain - exact).norm(order).item() + floor
+            allowed += 0 if expected_error is None else expected_error.flatten().norm(order).item()
+            error = (ours - exact).norm(order).item()
+            assert error <= allowed, f"{name} is wrong by {error:.3g} in norm {order}, where {allowed:.3g} is allowed"
 
 
 def as_tuple(terms):
@@ -150,7 +158,7 @@ def check_attention(
     names = ["out", *["lse"] * with_lse, "dq", "dk", "dv", *(f"dbias{n}" for n in range(biases))]
     names += ["dsinks"] * (sinks is not None)
     results = run(ours)
-    floors = [0.0] * len(names)
+    floors = [None] * len(names)
     if allow_rounded_out:
         floors[-len(inputs) :] = effect_of_rounded_out(plain, inputs, results[0], dout)
     for compared in zip(names, results, run(plain), run(plain, torch.float64), floors, strict=True):
@@ -185,8 +193,7 @@ def effect_of_rounded_out(plain, inputs, rounded_out, dout):
     out, lse = plain(*leaves)
     summing = torch.finfo(torch.float32).eps * (out.detach() * dout).norm(dim=-1)
     error = ((rounded_out - out.detach()) * dout).sum(-1) + summing * torch.randn_like(summing).sign()
-    moves = torch.autograd.grad(lse, leaves, error, materialize_grads=True)
-    return [move.abs().max().item() for move in moves]
+    return torch.autograd.grad(lse, leaves, error, materialize_grads=True)
 
 
 def make_qkv(device, batch, queries, keys=None, size=16, v_size=None, kv_heads=None, dtype=torch.float16):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.stress
 
 PRECISIONS = {
     "bf16": {"dtype": torch.bfloat16},
-    "fp32": {"dtype": torch.float32},
+    "fp32": {"dtype": torch.float32, "tf32": False},
     "tf32": {"dtype": torch.float32, "tf32": True},
 }
 BIASES = [{}, {"biases": ["shared"]}, {"biases": ["own"]}, {"biases": ["own"], "bias_dtype": torch.float32}]

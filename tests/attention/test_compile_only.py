@@ -1,13 +1,14 @@
 """The kernels compile for GPUs that are not here, within their shared memory."""
 
+from types import SimpleNamespace
+
 import meta_launches
 import pytest
 import torch
 from compile_only import compile_for
-from handovers import unguarded_handovers
 from tiers import OTHER_GPUS, exhaustive, sweep
 
-from pullback.runtime.device import has_hopper_gluon
+from pullback.ops.attention.hopper.hazards import OWN_MARK, clashing_barriers, refuse_hazards, unguarded_handovers
 
 pytest.importorskip("triton")
 
@@ -56,15 +57,38 @@ def test_heaviest_calls_fit(target, size, dtype):
     assert names == {f"{name}_kernel" for name in ("pack", "list", "stage", "forward", "queries", "bias", "keys")}
 
 
-@pytest.mark.skipif(not has_hopper_gluon(), reason="needs Triton 3.6")
-@pytest.mark.parametrize("choice", [1, *exhaustive(2)])
+@pytest.mark.parametrize("choice", [0, *exhaustive(1)])
 @pytest.mark.parametrize(("size", "biases"), [(32, ["shared"]), (64, ["shared"]), (128, []), (128, ["key"])], ids=str)
 def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
+    """Its launcher also refuses PTX with a hazard."""
     options = {"size": size, "biases": biases, "masks": ["key"], "causal": size == 128, "hopper": choice}
     kernels = [own for own in compile_for("sm_90", meta_launches.attention, **options) if own.name == "hopper_kernel"]
     assert len(kernels) == 3
     for kernel in kernels:
-        assert not (kernel.is_serialised or kernel.spilled_bytes > 128 or kernel.unguarded_handovers), kernel
+        assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
+
+
+@pytest.mark.parametrize(
+    ("line", "clashes"),
+    [
+        ("bar.sync 4, 128;", False),
+        ("barrier.sync 1;", False),
+        ("bar.warp.sync -1;", False),
+        ("mbarrier.arrive.shared::cta.b64 _, [%r7];", False),
+        (f"bar.sync %r7, 256; {OWN_MARK}", False),
+        ("bar.sync 5, 128;", True),
+        ("@%p1 barrier.cta.arrive.aligned 12, 256;", True),
+        ("bar.red.or.pred %p1, 6, 128, %p2;", True),
+        ("bar.sync %r7, 128;", True),
+    ],
+)
+def test_named_barriers_that_meet_ours(line, clashes):
+    assert clashing_barriers(f"mov.b32 %r7, 5;\n\t{line}\nret;") == [line] * clashes
+
+
+def test_a_hazard_is_refused():
+    with pytest.raises(RuntimeError, match=r"takes a named barrier that the kernel uses, at `bar\.sync 5, 128;`"):
+        refuse_hazards(SimpleNamespace(asm={"ptx": "bar.sync 5, 128;"}))
 
 
 def test_a_barrier_on_only_one_path_guards_no_handover():
@@ -74,11 +98,10 @@ def test_a_barrier_on_only_one_path_guards_no_handover():
     assert unguarded_handovers(f"{before}\n@%p1 bra $L__BB0_1;\n{after}") == [arrive]
 
 
-@pytest.mark.skipif(not has_hopper_gluon(), reason="needs Triton 3.6")
 @pytest.mark.parametrize(("size", "biases"), [(32, ["shared", "key"]), (128, ["key"])], ids=str)
 def test_heaviest_hopper_calls_fit(size, biases):
     """Their arguments pass through the last bytes of shared memory."""
-    options = {"size": size, "biases": biases, "masks": ["key"], "window": (9, 9), "kv_heads": 2, "hopper": 1}
+    options = {"size": size, "biases": biases, "masks": ["key"], "window": (9, 9), "kv_heads": 2, "hopper": 0}
     assert [own.name for own in compile_for("sm_90", meta_launches.attention, **options)].count("hopper_kernel") == 3
 
 

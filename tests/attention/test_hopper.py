@@ -3,7 +3,6 @@
 import math
 import random
 
-import meta_launches
 import pytest
 import torch
 from oracle import check_attention, make_qkv, padding_mask
@@ -18,10 +17,12 @@ def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, device="cuda").to(dtype)
 
 
-@pytest.fixture(params=[1, 2])
-def each_choice(request, on_hopper, monkeypatch):
-    monkeypatch.setattr("pullback.ops.attention.hopper.tiles._TUNED", meta_launches.only_choice(request.param))
-    yield
+@pytest.fixture(params=[0, 1])
+def each_choice(request, on_hopper):
+    from pullback.ops.attention.hopper.tiles import forcing
+
+    with forcing(request.param):
+        yield
     assert set(on_hopper) == set(ALL)
 
 

@@ -74,7 +74,6 @@ def check_part(results, inputs, dout, **options):
     plain, exact = run(dout.dtype), run(torch.float64)
     for name, result in results.items():
         assert_accurate(name, result.detach(), plain[name], exact[name])
-        # Over many keys, results lie far below the floor of that tolerance.
         assert (result - exact[name]).norm() < 0.02 * exact[name].norm(), name
 
 

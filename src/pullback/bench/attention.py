@@ -232,7 +232,8 @@ def _flex(x: Inputs, documents: Sequence[Sequence[int]], pattern: Pattern | None
                 return score + table[b, h // (heads // table.shape[1]), key]
             return score + (table[h, query, key] if table.ndim == 3 else table[b, h, query, key])
 
-        return cast(Tensor, flex_attention(q, k, v, add_bias, blocks, enable_gqa=k.shape[1] != heads))
+        out: Any = flex_attention(q, k, v, add_bias, blocks, enable_gqa=k.shape[1] != heads)
+        return cast(Tensor, out)
 
     compiled = torch.compile(attend, mode="max-autotune-no-cudagraphs", dynamic=False)
     return lambda: compiled(x.q, x.k, x.v, x.bias)

@@ -6,7 +6,10 @@ import platform
 import torch
 
 import pullback
-from pullback.runtime.device import current_gpu, has_hopper_gluon, has_triton, interpreting
+from pullback.bench.selftest import CASES
+from pullback.runtime import selftest
+from pullback.runtime._triton_compat import triton_release
+from pullback.runtime.device import current_gpu, has_triton, interpreting
 
 
 def default_device() -> torch.device:
@@ -28,9 +31,11 @@ def describe_machine() -> dict[str, str]:
 def _triton_version() -> str:
     if not has_triton():
         return "not installed"
-    import triton
-
-    return str(triton.__version__)
+    if interpreting() or not torch.cuda.is_available() or selftest.is_trusted():
+        return triton_release()
+    verdicts = {name: selftest.verdict_on(name) for name in CASES if name != "hopper"}
+    faults = [f"{name} {own.outcome} ({own.reason})" for name, own in verdicts.items() if own.outcome != "passed"]
+    return f"{triton_release()}, self-test: {', '.join(faults) or 'passed'}"
 
 
 def _gpu() -> str:
@@ -44,8 +49,8 @@ def _gpu() -> str:
 def _hopper_path() -> str:
     if not (has_triton() and torch.cuda.is_available() and current_gpu().is_hopper):
         return "off, as there is no Hopper GPU"
-    if not has_hopper_gluon():
-        return "off, as its kernel needs the Gluon of Triton 3.6; the portable attention kernels run"
+    if not selftest.is_trusted() and (verdict := selftest.verdict_on("hopper")).outcome != "passed":
+        return f"off, as its self-test {verdict.outcome} ({verdict.reason}); the portable attention kernels run"
     return "on, for large attention calls"
 
 

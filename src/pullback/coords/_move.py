@@ -16,6 +16,7 @@ from torch import Tensor
 from pullback.coords._index import Index, Trace
 from pullback.coords._program import ADD, DIVIDE, MULTIPLY, IndexMap, Program, compile_map
 from pullback.runtime.paths import runs_kernels
+from pullback.runtime.selftest import require
 
 ELEMENTS_AT_ONCE = 2**20
 
@@ -69,6 +70,7 @@ def move(source: Tensor, target: Tensor, planner: Planner, *settings: object) ->
     if not runs_kernels(source.device, source.dtype):
         move_in_pytorch(source, target, planner(source.shape, target.shape, *settings))
         return
+    require("coords", source.device)
     from pullback.coords._move_kernel import move_as_planned
 
     move_as_planned(source, target, planner, *settings)

@@ -5,17 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.coords._move import Move, Planner
-from pullback.coords._operand import (
-    Operand,
-    as_operand,
-    fastest_axis,
-    load,
-    locate,
-    spread,
-    store,
-    tile_columns,
-    tile_rows,
-)
+from pullback.coords._operand import Operand, as_operand, fastest_axis, load, store, tile_columns, tile_rows
 from pullback.coords._program import Program
 from pullback.runtime.script import Script, scripted
 from pullback.runtime.sizes import ceil_div, next_power_of_two
@@ -42,11 +32,7 @@ def move_kernel(
         total = tl.zeros([ROWS, COLUMNS], tl.float32 if source.pointer.dtype.element_ty.is_floating() else tl.int64)
         for term in range(terms):
             total += load(source, (rows, columns, term)).to(total.dtype)
-    if ADDS:
-        pointers, valid = locate(target, (rows, columns))
-        tl.atomic_add(spread(pointers, total), total.to(pointers.dtype.element_ty), valid, sem="relaxed")
-    else:
-        store(target, (rows, columns), total)
+    store(target, (rows, columns), total, ADDS)
 
 
 def _tile(plan: Move, source: Program, target: Program) -> tuple[tuple[int, int], int]:
@@ -74,7 +60,9 @@ def add_move(script: Script, source: Tensor, target: Tensor, plan: Move) -> None
     axis = fastest_axis(reading)
     is_lopsided = axis == fastest_axis(writing) and 1 in (reading.vectors[axis], writing.vectors[axis])
     longest = 2 if is_lopsided else 8
-    operands = as_operand(source, reading, longest), as_operand(target, writing, longest)
+    operands = [as_operand(source, reading, longest), as_operand(target, writing, longest)]
+    if is_lopsided and any(own.is_turned for own in operands):  # both turn, or they would not share a layout
+        operands = [own._replace(is_turned=tl.constexpr(True)) for own in operands]
     row_tiles, column_tiles = map(ceil_div, sizes, tile)
     arguments = (*operands, column_tiles, terms if terms > 1 else None, *tile, plan.adds)
     script.launch(move_kernel, row_tiles * column_tiles, *arguments, num_warps=warps)

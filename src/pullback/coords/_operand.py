@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pullback.coords import _program
 from pullback.coords._program import Program
+from pullback.runtime._triton_compat import default_coalescing_axis
 
 ADD, MULTIPLY, DIVIDE, CHECK = map(tl.constexpr, (_program.ADD, _program.MULTIPLY, _program.DIVIDE, _program.CHECK))
 LIFT = tl.constexpr(2**61)
@@ -21,6 +22,7 @@ class Operand(NamedTuple):
     is_wide: tl.constexpr
     axis: tl.constexpr  # of a tile, along which neighbouring threads should lie
     vector: tl.constexpr
+    is_turned: tl.constexpr  # accessed as its transpose: with no vector, only that lays the threads along `axis`
 
 
 def fastest_axis(program: Program) -> int:
@@ -30,7 +32,9 @@ def fastest_axis(program: Program) -> int:
 
 def as_operand(tensor: Tensor, program: Program, longest_vector: int = 8, axis: int | None = None) -> Operand:
     axis = fastest_axis(program) if axis is None else axis
-    constants = program.code, len(program.code), program.is_wide, axis, min(program.vectors[axis], longest_vector)
+    vector = min(program.vectors[axis], longest_vector)
+    is_turned = vector == 1 and axis != default_coalescing_axis()
+    constants = program.code, len(program.code), program.is_wide, axis, vector, is_turned
     # Triton compiles anew for a number that is 1, a multiple of 16, or of another width. These are all odd and long.
     numbers = tuple(2 * (number + LIFT.value) + 1 for number in program.numbers)
     return Operand(tensor, numbers, *map(tl.constexpr, constants))
@@ -75,35 +79,50 @@ def locate(operand: Operand, uppers: tl.tuple) -> tl.tuple:
     # Triton believes a hint, even of a vector that is longer than the tile.
     VECTOR: tl.constexpr = min(operand.vector, max(offset.shape[operand.axis], valid.shape[operand.axis]))
     if offset.shape[operand.axis] > 1:
-        # A run of 2 with no alignment makes no vector, but it does lay the threads along that axis.
-        RUN: tl.constexpr = 2 if VECTOR == 1 else VECTOR
-        if operand.axis == 0:
-            offset = tl.max_contiguous(tl.multiple_of(offset, [VECTOR, 1]), [RUN, 1])
-        else:
-            offset = tl.max_contiguous(tl.multiple_of(offset, [1, VECTOR]), [1, RUN])
+        offset = tl.max_contiguous(offset, [VECTOR, 1] if operand.axis == 0 else [1, VECTOR])
+        offset = tl.multiple_of(offset, [VECTOR, 1] if operand.axis == 0 else [1, VECTOR])
     if valid.shape[operand.axis] > 1:
         valid = tl.max_constancy(valid, [VECTOR, 1] if operand.axis == 0 else [1, VECTOR])
     return operand.pointer + offset, valid
 
 
 @triton.jit
-def load(operand: Operand, uppers: tl.tuple) -> tl.tensor:
+def _turned(tile: tl.tensor, IS_TURNED: tl.constexpr) -> tl.tensor:
+    if IS_TURNED and min(tile.shape[0], tile.shape[1]) > 1:
+        tile = tl.trans(tile)
+    return tile
+
+
+@triton.jit
+def load_at(pointers: tl.tensor, valid: tl.tensor, IS_TURNED: tl.constexpr) -> tl.tensor:
     """Zero where an element is not valid. An axis on which nothing depends has size 1."""
-    pointers, valid = locate(operand, uppers)
     pointers, valid = tl.broadcast(pointers, valid)
-    return tl.load(pointers, valid, 0)
+    return _turned(tl.load(_turned(pointers, IS_TURNED), _turned(valid, IS_TURNED), 0), IS_TURNED)
 
 
 @triton.jit
-def spread(pointers: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """A pointer for each element of the tile. The interpreter cannot write through a mere broadcast."""
-    return pointers + tl.zeros(tile.shape, tl.int32)
+def store_at(
+    pointers: tl.tensor, valid: tl.tensor, tile: tl.tensor, IS_TURNED: tl.constexpr, ADDS: tl.constexpr = False
+) -> None:
+    # The interpreter cannot write through a mere broadcast.
+    pointers, valid = tl.broadcast(pointers + tl.zeros(tile.shape, tl.int32), valid)
+    pointers, valid, tile = _turned(pointers, IS_TURNED), _turned(valid, IS_TURNED), _turned(tile, IS_TURNED)
+    if ADDS:
+        tl.atomic_add(pointers, tile.to(pointers.dtype.element_ty), valid, sem="relaxed")
+    else:
+        tl.store(pointers, tile, valid)
 
 
 @triton.jit
-def store(operand: Operand, uppers: tl.tuple, tile: tl.tensor) -> None:
+def load(operand: Operand, uppers: tl.tuple) -> tl.tensor:
     pointers, valid = locate(operand, uppers)
-    tl.store(spread(pointers, tile), tile, valid)
+    return load_at(pointers, valid, operand.is_turned)
+
+
+@triton.jit
+def store(operand: Operand, uppers: tl.tuple, tile: tl.tensor, ADDS: tl.constexpr = False) -> None:
+    pointers, valid = locate(operand, uppers)
+    store_at(pointers, valid, tile, operand.is_turned, ADDS)
 
 
 @triton.jit

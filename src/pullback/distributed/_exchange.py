@@ -20,6 +20,7 @@ from torch import Tensor
 from pullback.distributed._collectives import Splits, Transfer, all_to_all, reordered, unordered
 from pullback.ops.embedding.call import Batch
 from pullback.ops.embedding.routes import Routed, Routes
+from pullback.runtime._torch_compat import all_gather_single
 from pullback.runtime.uploads import upload
 
 SAMPLES, IS_REFUSED, WEIGHTS, FIRST_ID, FAULTS = range(5)  # of a header; counts by slot follow the faults
@@ -82,7 +83,7 @@ class RoutedBatch:
             known = upload([self._routed.lengths.shape[1], False, weights], device)
             header = torch.cat([known, batch.offsets[:1], self._routed.faults, self._routed.lengths.sum(1)])
         headers = header.new_empty((slots.world_size, len(header)))
-        dist.all_gather_into_tensor(headers.view(-1), header, group)
+        all_gather_single(headers.view(-1), header, group)
         self._headers, self._arrival = headers.to("cpu", non_blocking=True), None
         if device.type == "cuda":
             self._arrival = torch.cuda.current_stream(device).record_event()

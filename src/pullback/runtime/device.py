@@ -34,14 +34,6 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-@functools.cache
-def has_hopper_gluon() -> bool:
-    """Gluon's interface moves between Triton's releases, and the Hopper kernel is written against that of 3.6."""
-    import triton
-
-    return str(triton.__version__).startswith("3.6.")
-
-
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, which need not be the tensors' own."""
     return torch.cuda.device(device.index) if device.type == "cuda" else _STAY

@@ -141,6 +141,7 @@ def row_pointers(matrices: Matrices, index: tl.tuple, row: tl.tensor, columns: t
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """Triton's own default is TF32 on the GPUs that have it. Asking for it by name fails on the others."""
     if b.dtype == tl.float32 and not TF32:
         return tl.dot(a, b, total, input_precision="ieee")
     else:

@@ -38,11 +38,6 @@ def refuse_derivative(operator: Any, message: str) -> None:
     torch.library.register_autograd(operator, refuse, lib=_library)
 
 
-def is_exporting() -> bool:
-    """torch 2.11's own says so under torch.compile too."""
-    return torch.compiler._is_exporting_flag
-
-
 def track_through(operator: Any, tracked: Function) -> None:
     """An exported program cannot hold an autograd function, and calls its operator. `tracked` applies the function."""
 

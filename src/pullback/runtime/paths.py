@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pullback.runtime.device import has_triton, interpreting
+from pullback.runtime.selftest import require
 
 
 def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
@@ -25,14 +26,16 @@ def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class Paths:
-    """`kernels` is a module's name. It needs Triton, and so is imported at its first use."""
+    """The family's `kernels` module needs Triton, and so is imported at its first use."""
 
-    def __init__(self, reference: ModuleType, kernels: str) -> None:
-        self._reference, self._name = reference, kernels
+    def __init__(self, reference: ModuleType, family: str) -> None:
+        self._reference, self._family = reference, family
         self._kernels: ModuleType | None = None
 
     def of(self, tensor: Tensor) -> Any:
         if not runs_kernels(tensor.device, tensor.dtype):
             return self._reference
-        self._kernels = self._kernels or importlib.import_module(self._name)
+        if self._kernels is None:
+            require(self._family, tensor.device)
+            self._kernels = importlib.import_module(f"pullback.ops.{self._family}.kernels")
         return self._kernels

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pullback.runtime.device import allows_tf32, interpreting, launching_on
+from pullback.runtime.launch import launch
 
 SCRIPTS_KEPT = 2048
 MAX_PROGRAMS = 2**31 - 1
@@ -60,23 +61,31 @@ class Script:
         """A step in PyTorch. Its tensors, in tuples or not, are the launcher's arguments or buffers, never views."""
         self._steps.append((function, self._filler(arguments)))
 
-    def launch(self, kernel: Any, programs: int, *arguments: object, **options: object) -> None:
-        """A step in Triton, with every argument of the kernel given by position."""
+    def launch(
+        self, kernel: Any, programs: int, *arguments: object, check: Callable[[Any], None] | None = None, **options: Any
+    ) -> None:
+        """A step in Triton, with every argument of the kernel given by position.
+
+        `check` is shown the compiled kernel before it first runs, and may raise.
+        """
         if programs > MAX_PROGRAMS:
             raise ValueError(
                 f"the tensors' shapes need {programs} tiles in one launch, but a GPU takes at most {MAX_PROGRAMS}. "
                 "Split the batch over several calls"
             )
-        grid, launch_compiled = (programs, 1, 1), None
+        launch_compiled = None
 
-        def launch(*filled: object) -> None:
+        def step(*filled: object) -> None:
             nonlocal launch_compiled
             if launch_compiled is not None:
                 launch_compiled(*filled)
-            elif (compiled := kernel[grid](*filled, **options)) is not None:  # the interpreter compiles nothing
-                launch_compiled = compiled[grid]
+                return
+            if check is not None:
+                check(launch(kernel, programs, *filled, warmup=True, **options))
+            if (compiled := launch(kernel, programs, *filled, **options)) is not None:
+                launch_compiled = compiled[programs, 1, 1]
 
-        self.call(launch, *arguments)
+        self.call(step, *arguments)
 
     def _filler(self, value: Any) -> Fill:
         """A function from the real tensors to `value` with them in place of their stand-ins."""

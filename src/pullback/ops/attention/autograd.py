@@ -10,9 +10,9 @@ from torch import Tensor
 from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.masks import empty_packed, unexpanded
+from pullback.runtime._torch_compat import is_exporting
 from pullback.runtime.operators import (
     define_operator,
-    is_exporting,
     narrowed,
     refuse_derivative,
     separate,
@@ -22,7 +22,7 @@ from pullback.runtime.operators import (
 )
 from pullback.runtime.paths import Paths
 
-_PATHS = Paths(reference, "pullback.ops.attention.kernels")
+_PATHS = Paths(reference, "attention")
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
     "Tensor? key_bounds, Tensor? layout, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, "

@@ -18,7 +18,7 @@ from pullback.ops.conv.layout import empty_image, is_channels_last
 from pullback.runtime.operators import define_operator, differentiable
 from pullback.runtime.paths import Paths
 
-_PATHS = Paths(reference, "pullback.ops.conv.kernels")
+_PATHS = Paths(reference, "conv")
 _NAMES = ("backward_data", "backward_weight", "forward")  # by what they make
 # Each pass takes its two tensors in the order image, weight, responses; and the shape and layout of the third.
 _REST = "Tensor? bias, SymInt[] shape, bool channels_last, int[] stride, int[] dilation, SymInt[] left, int groups"

@@ -7,6 +7,7 @@ bits repeat. A phase with no taps writes zeros, or the bias.
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,6 +23,7 @@ from pullback.ops.conv.products import Indices, Products
 from pullback.ops.conv.staging import image_buffer
 from pullback.ops.conv.tiles import ProductTiles, choose_products, product_tiles
 from pullback.runtime.device import current_gpu
+from pullback.runtime.matrices import dot
 from pullback.runtime.script import Script, scripted
 from pullback.runtime.sizes import ceil_div, round_up
 
@@ -36,7 +38,7 @@ class Walk(NamedTuple):
     phases: tuple[int, ...]
     periods: tuple[int, ...]
     taps: tuple[int, ...]
-    precision: str
+    tf32: bool
     is_biased: bool  # Triton cannot compare an operand with None
 
 
@@ -73,7 +75,7 @@ def backward_data_kernel(
         a = load(responses, (rows, tile_columns(depth_tile, DEPTH, False)) + scalars)
         b = load(weight, (tile_rows(depth_tile, DEPTH, False), columns) + scalars)
         a, b = tl.broadcast_to(a, [ROWS, DEPTH]), tl.broadcast_to(b, [DEPTH, COLUMNS])
-        total = tl.dot(a, b, total, input_precision=WALK.precision)
+        total = dot(a, b, total, WALK.tf32)
 
     if INTERLEAVED > 1:
         total = total.reshape(ROWS, COLUMNS // INTERLEAVED, INTERLEAVED).permute(0, 2, 1)
@@ -119,7 +121,7 @@ def multiply(script: Script, call: Convolution, allows_tf32: bool) -> None:
     tiles = product_tiles(products, image.itemsize, current_gpu())
     column_tiles, depth_tiles = ceil_div(products.columns, tiles.columns), ceil_div(products.depth, tiles.depth)
     counts = products.bundles, products.interleaved, products.phases, products.periods, products.taps
-    walk = Walk(column_tiles, depth_tiles, *counts, "tf32" if allows_tf32 else "ieee", call.bias is not None)
+    walk = Walk(column_tiles, depth_tiles, *counts, allows_tf32 and image.dtype == torch.float32, call.bias is not None)
     stored_columns = column_tiles * tiles.columns // products.interleaved
 
     weight, bias = _weight_operand(script, call.weight, products, tiles), None

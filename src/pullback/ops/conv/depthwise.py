@@ -14,13 +14,13 @@ import triton.language as tl
 from pullback.coords._index import Index, Trace
 from pullback.coords._move import Move, as_it_is
 from pullback.coords._move_kernel import add_move
-from pullback.coords._operand import Operand, load, spread, tile_columns, tile_rows
+from pullback.coords._operand import Operand, load, tile_columns, tile_rows
 from pullback.ops.conv.call import IMAGE, Convolution
 from pullback.ops.conv.geometry import Cells
 from pullback.ops.conv.layout import is_channels_last
 from pullback.ops.conv.products import Indices
 from pullback.ops.conv.staging import in_layout
-from pullback.ops.conv.stencils import Stencil, at_row, load_block, open_rows
+from pullback.ops.conv.stencils import Stencil, load_block, open_rows, store_row
 from pullback.runtime.script import Script, scripted
 from pullback.runtime.sizes import ceil_div
 
@@ -58,7 +58,8 @@ def depthwise_kernel(
         totals += (start,)
 
     for read in range(READS):
-        values = load_block(open_rows(source, (pixels, channels, read), source_rows, source_stride), block, BLOCK)
+        rows = open_rows(source, (pixels, channels, read), source_rows, source_stride)
+        values = load_block(rows, block, BLOCK, source.is_turned)
         for tap in tl.static_range(TAPS):
             factor = load(weight, (pixels, channels, read, tap))
             advanced = ()
@@ -71,8 +72,7 @@ def depthwise_kernel(
 
     results = open_rows(target, (pixels, channels), target_rows, target_stride)
     for row in tl.static_range(ROWS):
-        pointers, valid = at_row(results, block * ROWS + row)
-        tl.store(spread(pointers, start), totals[row], valid)
+        store_row(results, block * ROWS + row, totals[row], target.is_turned)
 
 
 @scripted

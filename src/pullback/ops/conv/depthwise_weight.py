@@ -65,11 +65,11 @@ def depthwise_weight_kernel(
         own_rows = open_rows(responses, (positions, channels), response_rows, response_stride)
         gradients = ()
         for row in tl.static_range(ROWS):
-            gradients += (load_row(own_rows, block * ROWS + row),)
+            gradients += (load_row(own_rows, block * ROWS + row, responses.is_turned),)
         advanced = ()
         for read in tl.static_range(READS):
             rows = open_rows(image, (positions, channels, first_read + read), image_rows, image_stride)
-            values = load_block(rows, block, BLOCK)
+            values = load_block(rows, block, BLOCK, image.is_turned)
             for tap in tl.static_range(TAPS):
                 total = totals[read * TAPS + tap]
                 for row in tl.static_range(ROWS):

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.coords._index import Index
-from pullback.coords._operand import Operand, as_operand, locate
+from pullback.coords._operand import Operand, as_operand, load_at, locate, store_at
 from pullback.coords._program import IndexMap, compile_map
 from pullback.ops.conv.call import IMAGE, Convolution
 from pullback.ops.conv.geometry import Axis
@@ -113,23 +113,30 @@ class Rows(NamedTuple):
 def open_rows(operand: Operand, uppers: tl.tuple, total: tl.tensor, stride: tl.tensor) -> Rows:
     pointers, valid = locate(operand, uppers)
     pointers, valid = tl.broadcast(pointers, valid)
-    return Rows(pointers, valid, total, stride // operand.vector * operand.vector)  # tells the compiler that it divides
+    stride = stride // operand.vector * operand.vector  # tells the compiler that it divides
+    return Rows(pointers, valid, total, stride)
 
 
 @triton.jit
-def at_row(rows: Rows, row: tl.tensor) -> tl.tuple:
+def _at_row(rows: Rows, row: tl.tensor) -> tl.tuple:
     return rows.pointers + row.to(tl.int64) * rows.stride, rows.valid & (row.to(tl.uint32) < rows.total.to(tl.uint32))
 
 
 @triton.jit
-def load_row(rows: Rows, row: tl.tensor) -> tl.tensor:
-    pointers, valid = at_row(rows, row)
-    return tl.load(pointers, valid, 0).to(tl.float32)
+def load_row(rows: Rows, row: tl.tensor, IS_TURNED: tl.constexpr) -> tl.tensor:
+    pointers, valid = _at_row(rows, row)
+    return load_at(pointers, valid, IS_TURNED).to(tl.float32)
 
 
 @triton.jit
-def load_block(rows: Rows, block: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def store_row(rows: Rows, row: tl.tensor, tile: tl.tensor, IS_TURNED: tl.constexpr) -> None:
+    pointers, valid = _at_row(rows, row)
+    store_at(pointers, valid, tile, IS_TURNED)
+
+
+@triton.jit
+def load_block(rows: Rows, block: tl.tensor, BLOCK: tl.constexpr, IS_TURNED: tl.constexpr) -> tl.tuple:
     values = ()
     for place in tl.static_range(len(BLOCK.loaded)):
-        values += (load_row(rows, block * BLOCK.advance + BLOCK.loaded[place]),)
+        values += (load_row(rows, block * BLOCK.advance + BLOCK.loaded[place], IS_TURNED),)
     return values

@@ -10,7 +10,8 @@ from torch import Tensor
 from pullback.ops.embedding.bank import bank_of
 from pullback.ops.embedding.call import Batch, Pullback
 from pullback.ops.embedding.paths import path_for
-from pullback.runtime.operators import define_operator, is_exporting, refuse_derivative, untracked
+from pullback.runtime._torch_compat import is_exporting
+from pullback.runtime.operators import define_operator, refuse_derivative, untracked
 
 _BATCH = "Tensor ids, Tensor offsets, Tensor? weights, SymInt[] sizes"
 # Both do a little on the host at every call, which the graphs of torch.compile's "reduce-overhead" would skip.
@@ -124,7 +125,6 @@ def look_up(
 ) -> Tensor:
     """A differentiable lookup of a checked batch."""
     trains = torch.is_grad_enabled() and any([table.requires_grad for table in tables])  # noqa: C419
-    out: Tensor
     if is_exporting():
         exported: Tensor = _forward_operator(handle, tables, shape, dtype, *batch)
         return exported
@@ -132,11 +132,12 @@ def look_up(
         sparse_lookup = _SparseLookup.apply
         if torch.compiler.is_compiling():
             sparse_lookup = torch.compiler.disable(sparse_lookup, reason="sparse gradients cannot be compiled")
-        out = sparse_lookup((handle, shape, dtype, batch), batch.weights, *tables)
-        return out
+        sparse: Tensor = sparse_lookup((handle, shape, dtype, batch), batch.weights, *tables)
+        return sparse
     if torch.compiler.is_compiling():
         # torch 2.11 does not compile anew when a parameter is unfrozen, so the update itself must look.
         tables, trains = [table.detach() for table in tables], is_fused and torch.is_grad_enabled()
     ids, offsets, weights, sizes = batch
-    out = _FusedLookup.apply(anchor if trains else None, weights, ids, offsets, sizes, handle, tables, shape, dtype)
-    return out
+    arguments = (anchor if trains else None, weights, ids, offsets, sizes, handle, tables, shape, dtype)
+    fused: Tensor = _FusedLookup.apply(*arguments)
+    return fused

@@ -20,6 +20,7 @@ from pullback.ops.embedding.records import Description, describe
 from pullback.ops.embedding.rows import Form, Optimizer
 from pullback.ops.embedding.rules import RULES
 from pullback.runtime.device import current_gpu
+from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
 
 WIDEST_VECTOR = 4  # what fp32 gradients allow; 16-bit rows follow, or threads would hold them in another order
@@ -53,7 +54,7 @@ def _apply(entries: Sorted, description: Description, update: Update) -> None:
     arguments = (entries, count, length, description.records, optimizer, scratch, rule, form)
     launches = tiles.update_tiles(description.kinds, form.states - form.row_states.bit_count(), gpu)
     for kernel, own_tiles in itertools.product((runs_kernel, seams_kernel), launches):
-        kernel[(programs,)](*arguments, own_tiles, description.layout, **own_tiles.options(gpu))
+        launch(kernel, programs, *arguments, own_tiles, description.layout, **own_tiles.options(gpu))
 
 
 def update_tables(bank: Bank, tables: Sequence[Tensor], pullbacks: Sequence[Pullback], update: Update) -> None:

@@ -17,6 +17,7 @@ from pullback.ops.embedding.call import Pullback
 from pullback.ops.embedding.forward import prepare_lookup
 from pullback.ops.embedding.records import Records, width_of
 from pullback.runtime.device import current_gpu
+from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
 
 
@@ -53,6 +54,5 @@ def weights_gradient(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, d
     gradient = readable(pullback.gradient, description.layout.alignment)
     bags = bags_of(bank, pullback.batch, gradient)
     ids, columns = tiles.id_tile(max(bank.schema.widths), current_gpu())
-    weights_gradient_kernel[(ceil_div(bags.id_count, ids),)](
-        *bags, description.records, gradient, dweights, ids, columns, description.dtypes, description.layout
-    )
+    arguments = (*bags, description.records, gradient, dweights, ids, columns, description.dtypes, description.layout)
+    launch(weights_gradient_kernel, ceil_div(bags.id_count, ids), *arguments)

@@ -20,6 +20,7 @@ from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import MAX_IDS, Pullback
 from pullback.ops.embedding.records import Description, Records, key_of_no_row, of_table
 from pullback.ops.embedding.tiles import IDS_TO_LOCATE
+from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
 
 VETO = tl.constexpr(-1)
@@ -99,9 +100,8 @@ def sort_entries(bank: Bank, description: Description, pullbacks: Sequence[Pullb
     for pullback, part in zip(pullbacks, parts, strict=True):
         bags = bags_of(bank, pullback.batch, part)
         programs = ceil_div(bags.id_count, IDS_TO_LOCATE)
-        entries_kernel[(programs,)](
-            *bags, description.records, (keys, sources, scales), first_entry, first_source, veto, layout
-        )
+        arguments = (*bags, description.records, (keys, sources, scales), first_entry, first_source, veto, layout)
+        launch(entries_kernel, programs, *arguments)
         first_entry += bags.id_count + programs
         first_source += part.numel()
     return Sorted(*keys.sort(stable=True), sources, scales, gradient)

@@ -43,6 +43,7 @@ from pullback.ops.embedding.records import (
     width_of,
 )
 from pullback.runtime.device import current_gpu
+from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import upload
 
@@ -206,9 +207,9 @@ def forward(bank: Bank, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> 
     bags, faults = bags_of(bank, batch, out), bank.faults.buffers(out.device)
     if layout.is_pooled:
         programs = len(jobs) * ceil_div(bags.batch_size, own_tiles.block)
-        pool_kernel[(programs,)](*bags, records, jobs, faults, out, own_tiles, layout, num_warps=own_tiles.warps)
+        launch(pool_kernel, programs, *bags, records, jobs, faults, out, own_tiles, layout, num_warps=own_tiles.warps)
     else:
         width = out.shape[1]
         ids, columns = tiles.id_tile(width, gpu)
         programs = max(ceil_div(bags.id_count, ids), 1)  # the offsets are checked even if there are no ids
-        gather_kernel[(programs,)](*bags, records, faults, out, ids, columns, width, description.dtypes, layout)
+        launch(gather_kernel, programs, *bags, records, faults, out, ids, columns, width, description.dtypes, layout)

@@ -9,7 +9,7 @@ from pullback.ops.embedding import reference
 from pullback.ops.embedding.bank import Bank
 from pullback.runtime.paths import Paths
 
-_PATHS = Paths(reference, "pullback.ops.embedding.kernels")
+_PATHS = Paths(reference, "embedding")
 
 
 def path_for(bank: Bank, tables: Sequence[Tensor]) -> Any:

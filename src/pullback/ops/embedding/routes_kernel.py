@@ -8,6 +8,7 @@ from torch import Tensor
 from pullback.ops.embedding import routes
 from pullback.ops.embedding.bags import Bags, bags_kernel, find_bad_bag, find_bags
 from pullback.ops.embedding.routes import Assignment
+from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
 
 ROWS, SHARD_ROWS, FIRST_SLOT, IS_MEAN = map(
@@ -60,4 +61,4 @@ def assign(
 ) -> None:
     layout, programs = Layout(fields.shape[1], len(lengths), assignment is not None), ceil_div(len(ids), IDS.value)
     results = (*(assignment or [None] * 3), lengths, faults)
-    assign_kernel[(max(programs, 1),)](ids, offsets, len(ids), lengths.shape[1], fields, *results, layout)
+    launch(assign_kernel, max(programs, 1), ids, offsets, len(ids), lengths.shape[1], fields, *results, layout)

@@ -10,10 +10,10 @@ from pullback.ops.sparse import reference
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Product, Softmax, empty_like_compressed, empty_product
 from pullback.ops.sparse.compression import sum_into_dense
 from pullback.ops.sparse.structure import structure_of
+from pullback.runtime._torch_compat import is_exporting
 from pullback.runtime.operators import (
     define_operator,
     differentiable,
-    is_exporting,
     narrowed,
     refuse_derivative,
     separate,
@@ -23,7 +23,7 @@ from pullback.runtime.operators import (
 )
 from pullback.runtime.paths import Paths
 
-_PATHS = Paths(reference, "pullback.ops.sparse.kernels")
+_PATHS = Paths(reference, "sparse")
 
 
 def _softmax(layout: Tensor, *arguments: Any) -> Tensor:

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from pullback.ops.attention.hopper import consumers
+from pullback.ops.attention.hopper.hazards import refuse_hazards
 from pullback.ops.attention.hopper.pipeline import Schedule, Scoring, hopper_kernel
 from pullback.ops.attention.hopper.prepare import Keys
 from pullback.ops.attention.hopper.tiles import ROWS, SECTION_BYTES, Tiles, three_axes, width_of
@@ -53,7 +54,8 @@ def launch(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, tiles: 
     arguments = (*descriptors, schedule, scoring, min(section, 64), getattr(consumers, kernel), tiles)
     # Every thread starts with an equal share of the registers, and the producer then gives most of its own away.
     registers = 2**16 // (128 * (1 + tiles.consumers)) // 8 * 8
-    setup.script.launch(hopper_kernel, min(jobs, current_gpu().processors), *arguments, num_warps=4, maxnreg=registers)
+    programs = min(jobs, current_gpu().processors)
+    setup.script.launch(hopper_kernel, programs, *arguments, check=refuse_hazards, num_warps=4, maxnreg=registers)
 
 
 def _chosen(values: Sequence[Any], setup: Setup, otherwise: Any) -> tuple[Any, ...]:

@@ -7,12 +7,15 @@ processor's numbered barriers. Gluon's mbarriers have one thread speak for the r
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from pullback.ops.attention.hopper.hazards import FIRST_OWN_BARRIER, OWN_MARK
+
 # The index has three fields. MATRICES counts those from it on, and is 0 after the last job. VECTORS and SUMS are
 # offsets into those of a `Scoring`.
 INDEX, MATRICES, ROW, START, END, EDGE, VECTORS, SUMS, FIELDS = map(gl.constexpr, (0, *range(3, 11)))
 SLOTS = gl.constexpr(2)
-# Triton has barriers 0 to 4. Each slot has one that frees it, and one for each consumer that says it is posted.
-FREED, POSTED = gl.constexpr(5), gl.constexpr(7)
+# Each slot has a barrier that frees it, and one for each consumer that says it is posted.
+FREED, POSTED = gl.constexpr(FIRST_OWN_BARRIER), gl.constexpr(FIRST_OWN_BARRIER + SLOTS.value)
+SYNC, ARRIVE = (gl.constexpr(f"bar.{kind} $1, $2; {OWN_MARK}") for kind in ("sync", "arrive"))
 
 
 @gluon.jit
@@ -22,7 +25,7 @@ def allocate_notes() -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def _meet(barrier: gl.tensor, WARPGROUPS: gl.constexpr, WAITS: gl.constexpr) -> None:
-    code: gl.constexpr = "bar.sync $1, $2;" if WAITS else "bar.arrive $1, $2;"
+    code: gl.constexpr = SYNC if WAITS else ARRIVE
     gl.inline_asm_elementwise(code, "=r,r,n", [barrier, 128 * WARPGROUPS], gl.int32, is_pure=False, pack=1)
 
 

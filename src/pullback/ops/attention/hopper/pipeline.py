@@ -19,9 +19,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from pullback.ops.attention.hopper.notes import INDEX, MATRICES, allocate_notes, post_note, wait_until_free
 from pullback.ops.attention.hopper.tiles import ROWS as _ROWS
+from pullback.runtime._triton_compat import first_of
 from pullback.runtime.matrices import Matrices, offset_of, row_pointers, unravel
 
 ROWS = gl.constexpr(_ROWS)
+async_load = first_of(tma, "async_load", "async_copy_global_to_shared")
 
 
 class Scoring(NamedTuple):
@@ -124,7 +126,7 @@ def _copy_in(
     target: gl.shared_memory_descriptor,
 ) -> None:
     """Whatever lies outside the tensor arrives as zeros."""
-    tma.async_copy_global_to_shared(source, [index[0], index[1], index[2], row, column], barrier, target)
+    async_load(source, [index[0], index[1], index[2], row, column], barrier, target)
 
 
 @gluon.jit

@@ -8,7 +8,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from pullback.ops.attention.hopper.notes import END, INDEX, MATRICES, ROW, START, free_note, noted
 from pullback.ops.attention.hopper.pipeline import ROWS, Pipes, Scoring, acquire, release, steps_in_band
+from pullback.runtime._triton_compat import first_of
 from pullback.runtime.exponentials import HIDDEN
+
+async_store = first_of(tma, "async_store", "async_copy_shared_to_global")
+reinterpret = first_of(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 
 
 class Job(NamedTuple):
@@ -45,14 +49,14 @@ def matrix_in(
 ) -> gl.shared_memory_descriptor:
     box = buffer.index(slot)
     shape: gl.constexpr = [box.shape[1], box.shape[3], box.shape[4]]
-    return box._reinterpret(box.dtype, shape, _matrix_layout(box.layout)).index(MATRIX)
+    return reinterpret(box, box.dtype, shape, _matrix_layout(box.layout)).index(MATRIX)
 
 
 @gluon.jit
 def term_in(pipes: Pipes, slot: gl.tensor, MATRIX: gl.constexpr, STEP: gl.constexpr) -> gl.tensor:
     """`[1, STEP]`"""
     box = pipes.terms[0].index(slot)
-    vectors = box._reinterpret(gl.float32, [box.shape[1], STEP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    vectors = reinterpret(box, gl.float32, [box.shape[1], STEP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return vectors.index(MATRIX).load(gl.SliceLayout(0, product_layout(STEP)))[None, :]
 
 
@@ -93,9 +97,7 @@ def close_job(
         0,
     ]
     for n in gl.static_range(len(targets)):
-        tma.async_copy_shared_to_global(
-            targets[n], corner, pipes.owned_tiles[n].index(job.owned * TILES.consumers + CONSUMER)
-        )
+        async_store(targets[n], corner, pipes.owned_tiles[n].index(job.owned * TILES.consumers + CONSUMER))
     tma.store_wait(0)
     release(pipes.owned, job.owned)
     free_note(job.note, TILES.consumers)
@@ -166,8 +168,11 @@ def is_on_band(scoring: Scoring, row: gl.tensor, at: gl.tensor, STEP: gl.constex
 @gluon.jit
 def within_band(scores: gl.tensor, scoring: Scoring, row: gl.tensor, at: gl.tensor) -> gl.tensor:
     layout: gl.constexpr = scores.type.layout
-    rows = (row - at + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
     columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, layout))[None, :]
+    # Only these two bits of a column depend on the thread. Moved across the comparison, they leave it a constant;
+    # or else ptxas 13 keeps every column in a register of its own, and spills.
+    rows = (row - at + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None] - (columns & 6)
+    columns &= ~6
     if scoring.low is not None:
         scores = gl.where(columns >= rows + scoring.low, scores, HIDDEN)
     if scoring.high is not None:

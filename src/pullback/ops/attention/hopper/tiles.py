@@ -3,7 +3,9 @@
 The rule: a call goes there if the kernel has its features, and is expected to win by a tenth.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,9 @@ from torch import Tensor
 from pullback.ops.attention.call import is_pair_term, varies
 from pullback.ops.attention.problem import Setup
 from pullback.ops.attention.tiles import Kernel
-from pullback.runtime.device import current_gpu, has_hopper_gluon
+from pullback.runtime.device import current_gpu
+from pullback.runtime.script import forget_scripts
+from pullback.runtime.selftest import may_run
 from pullback.runtime.sizes import ceil_div
 
 ROWS = 64  # of a consumer
@@ -48,6 +52,7 @@ _TUNED: dict[tuple[int, str], dict[Kernel, dict[Tiles, float]]] = {
     (128, "none"): {"forward": {Tiles(128, 1, 3, 2): 1.38, Tiles(128, 1, 2, 2): 1.25}, **_BACKWARD_128},
     (128, "key"): {"forward": {Tiles(128, 1, 2, 2): 1.38}, **_BACKWARD_128},
 }
+_forced: int | None = None
 
 
 def width_of(size: int) -> int:
@@ -60,13 +65,28 @@ def tiles_for(setup: Setup, kernel: Kernel, *others: Tensor) -> Tiles | None:
     call = setup.call
     kind = "pair" if any(map(is_pair_term, call.biases)) else "key" if call.biases else "none"
     tuned = _TUNED.get((width_of(call.q.shape[-1]), kind))
-    if tuned is None or not (current_gpu().is_hopper and has_hopper_gluon() and _has_features(setup)):
+    if tuned is None or not (current_gpu().is_hopper and _has_features(setup)):
         return None
     # A stride of 0 within one copy works, but is not documented.
     if not all(can_copy(own) and 0 not in own.stride() for own in (call.q, call.k, call.v, *others)):
         return None
+    if _forced is not None:
+        return list(tuned[kernel])[_forced % len(tuned[kernel])]
     gain, tiles = max((gain * _fill(setup, kernel, tiles), tiles) for tiles, gain in tuned[kernel].items())
-    return tiles if pays(setup, gain) else None
+    return tiles if pays(setup, gain) and may_run("hopper") else None
+
+
+@contextlib.contextmanager
+def forcing(choice: int) -> Iterator[None]:
+    """Every call that the kernel can serve goes there, however small, with the first (0) or second of its tiles."""
+    global _forced
+    _forced = choice
+    forget_scripts()
+    try:
+        yield
+    finally:
+        _forced = None
+        forget_scripts()
 
 
 def pays(setup: Setup, gain: float) -> bool:
