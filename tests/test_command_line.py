@@ -31,6 +31,13 @@ def test_quick_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_without_peers(tmp_path):
+    assert main(["bench", "--quick", "--no-peers", "conv-strided", "--json", str(tmp_path / "r.json")]) == 0
+    (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert [(own["name"], own["step_ms"] > 0) for own in result["measurements"]] == [("pullback", True)]
+    assert result["speedup"] is None
+
+
 def test_first_and_warm_calls_are_timed(monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", "")  # restored afterwards
     monkeypatch.setattr(calls, "WARM_CALLS", 2)
@@ -59,6 +66,7 @@ def test_one_broken_workload_does_not_stop_the_others():
         (["--quick", "nope"], "unknown workload 'nope'"),
         (["--quick", "--json", "missing/r.json"], "folder that exists"),
         (["--quick", "--plot", "r.txt"], "must end in .png"),
+        (["--quick", "--plot", "r.png", "--no-peers"], "cannot go with --no-peers"),
         (["--quick", "--jobs", "0"], "at least 1"),
     ],
 )

@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="also draw them (.png, .svg or .pdf)")
     bench.add_argument("--jobs", type=int, default=9, help="workloads to compile at once (default: 9)")
+    bench.add_argument("--no-peers", action="store_true", help="check and time pullback alone")
     options = parser.parse_args(arguments)
 
     if options.command == "info":
@@ -48,6 +49,8 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
             parser.error(f"{flag} must name a file in a folder that exists, but got {path}")
     if options.plot is not None and options.plot.suffix not in (".png", ".svg", ".pdf"):
         parser.error(f"--plot must end in .png, .svg or .pdf, but got {options.plot}")
+    if options.plot is not None and options.no_peers:
+        parser.error("--plot draws speed-ups over the peers, so it cannot go with --no-peers")
     if options.plot is not None and importlib.util.find_spec("matplotlib") is None:
         parser.error("--plot needs matplotlib: pip install matplotlib")
 
@@ -55,7 +58,8 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
 def _bench(options: argparse.Namespace) -> int:
     known = QUICK if options.quick else FULL
     workloads = [known[name] for name in dict.fromkeys(options.workloads or known)]
-    results = run_all(workloads, default_device(), jobs=1 if options.quick else options.jobs)
+    jobs = 1 if options.quick else options.jobs
+    results = run_all(workloads, default_device(), jobs, with_peers=not options.no_peers)
     machine = describe_machine()
     print(report.as_text(results, machine))
     if options.json is not None:

@@ -1,6 +1,7 @@
 """Check every contender, then time it. Peers compile for minutes, so workloads do that in parallel processes."""
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import multiprocessing
@@ -16,19 +17,19 @@ from pullback.bench import timing
 from pullback.bench.case import OURS, Case, Contender, Measurement, Result, Workload, first_line
 
 
-def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int) -> list[Result]:
+def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int, with_peers: bool = True) -> list[Result]:
     results = []
     with tqdm(total=len(workloads), unit="workload", leave=False, disable=None) as progress:
         for group in _groups(workloads, jobs):
             progress.set_description(", ".join(workload.name for workload in group))
             if jobs == 1:
-                results.append(_run(group[0], device, threading.Barrier(1), threading.Lock()))
+                results.append(_run(group[0], device, with_peers, threading.Barrier(1), threading.Lock()))
                 progress.update()
                 continue
             context = multiprocessing.get_context("spawn")
             with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
                 all_compiled, turn = manager.Barrier(len(group)), manager.Lock()
-                futures = [pool.submit(_run, workload, device, all_compiled, turn) for workload in group]
+                futures = [pool.submit(_run, workload, device, with_peers, all_compiled, turn) for workload in group]
                 for future in futures:
                     future.add_done_callback(lambda _: progress.update())
                 results += [future.result() for future in futures]
@@ -41,9 +42,11 @@ def _groups(workloads: Sequence[Workload], jobs: int) -> Iterator[Sequence[Workl
         yield from (own[start : start + size] for start in range(0, len(own), size))
 
 
-def _run(workload: Workload, device: torch.device, all_compiled: Any, turn: Any) -> Result:
+def _run(workload: Workload, device: torch.device, with_peers: bool, all_compiled: Any, turn: Any) -> Result:
     try:
         case = workload.prepare(device)
+        if not with_peers:
+            case = dataclasses.replace(case, contenders=case.contenders[:1], recorded=())
         measurements = [Measurement(contender.name, contender.is_peer) for contender in case.contenders]
         for contender, measurement in zip(case.contenders, measurements, strict=True):
             with _noting_failure(measurement, device):

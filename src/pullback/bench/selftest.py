@@ -56,12 +56,6 @@ CASES: dict[str, list[Workload]] = {
 }
 
 
-def check(workload: Workload, device: torch.device) -> None:
-    ours = workload.prepare(device).contenders[0]
-    for _ in range(2):  # a second call takes another way to the driver
-        ours.check()
-
-
 def _choices(name: str) -> list[contextlib.AbstractContextManager[None]]:
     if name != "hopper":
         return [contextlib.nullcontext()]
@@ -70,19 +64,29 @@ def _choices(name: str) -> list[contextlib.AbstractContextManager[None]]:
     return [forcing(0), forcing(1)]
 
 
+def first_fault(name: str, device: torch.device) -> tuple[str, Exception] | None:
+    """The case that fails, and how."""
+    for workload in CASES[name]:
+        try:
+            ours = workload.prepare(device).contenders[0]
+            for choice in _choices(name):
+                with choice:
+                    ours.check()
+                    ours.check()  # a second call takes another way to the driver
+        except Exception as error:
+            return workload.name, error
+    return None
+
+
 def main(name: str, index: str) -> int:
     device = torch.zeros(1, device=f"cuda:{index}").device
     torch.cuda.set_device(device)
     print(STARTED, flush=True)
-    for choice in _choices(name):
-        with choice:
-            for workload in CASES[name]:
-                try:
-                    check(workload, device)
-                except Exception as error:
-                    print(f"in the case '{workload.name}', {first_line(error)}", flush=True)
-                    return INTERRUPTED if _is_shortage(error) else 1
-    return 0
+    if (fault := first_fault(name, device)) is None:
+        return 0
+    case, error = fault
+    print(f"in the case '{case}', {first_line(error)}", flush=True)
+    return INTERRUPTED if _is_shortage(error) else 1
 
 
 def _is_shortage(error: Exception) -> bool:

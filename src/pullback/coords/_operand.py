@@ -42,7 +42,7 @@ def as_operand(tensor: Tensor, program: Program, longest_vector: int = 8, axis: 
 
 @triton.jit
 def locate(operand: Operand, uppers: tl.tuple) -> tl.tuple:
-    """Pointers, and which are valid. The first two upper coordinates are `[rows, 1]` and `[1, columns]`."""
+    """Pointers and their mask, both turned if the operand is. `uppers` starts with `[rows, 1]` and `[1, columns]`."""
     CODE: tl.constexpr = operand.code
     SIGNED: tl.constexpr = tl.int64 if operand.is_wide else tl.int32
     UNSIGNED: tl.constexpr = tl.uint64 if operand.is_wide else tl.uint32
@@ -83,12 +83,12 @@ def locate(operand: Operand, uppers: tl.tuple) -> tl.tuple:
         offset = tl.multiple_of(offset, [VECTOR, 1] if operand.axis == 0 else [1, VECTOR])
     if valid.shape[operand.axis] > 1:
         valid = tl.max_constancy(valid, [VECTOR, 1] if operand.axis == 0 else [1, VECTOR])
-    return operand.pointer + offset, valid
+    return operand.pointer + _turned(offset, operand.is_turned), _turned(valid, operand.is_turned)
 
 
 @triton.jit
 def _turned(tile: tl.tensor, IS_TURNED: tl.constexpr) -> tl.tensor:
-    if IS_TURNED and min(tile.shape[0], tile.shape[1]) > 1:
+    if IS_TURNED:
         tile = tl.trans(tile)
     return tile
 
@@ -97,16 +97,15 @@ def _turned(tile: tl.tensor, IS_TURNED: tl.constexpr) -> tl.tensor:
 def load_at(pointers: tl.tensor, valid: tl.tensor, IS_TURNED: tl.constexpr) -> tl.tensor:
     """Zero where an element is not valid. An axis on which nothing depends has size 1."""
     pointers, valid = tl.broadcast(pointers, valid)
-    return _turned(tl.load(_turned(pointers, IS_TURNED), _turned(valid, IS_TURNED), 0), IS_TURNED)
+    return _turned(tl.load(pointers, valid, 0), IS_TURNED)
 
 
 @triton.jit
 def store_at(
     pointers: tl.tensor, valid: tl.tensor, tile: tl.tensor, IS_TURNED: tl.constexpr, ADDS: tl.constexpr = False
 ) -> None:
-    # The interpreter cannot write through a mere broadcast.
-    pointers, valid = tl.broadcast(pointers + tl.zeros(tile.shape, tl.int32), valid)
-    pointers, valid, tile = _turned(pointers, IS_TURNED), _turned(valid, IS_TURNED), _turned(tile, IS_TURNED)
+    tile = _turned(tile, IS_TURNED)
+    pointers += tl.zeros(tile.shape, tl.int32)  # the interpreter cannot write through a mere broadcast
     if ADDS:
         tl.atomic_add(pointers, tile.to(pointers.dtype.element_ty), valid, sem="relaxed")
     else:

@@ -4,6 +4,7 @@ It runs in a process of its own (`bench/selftest.py`), because a miscompiled ker
 The verdict is kept beside Triton's compiled kernels, so a machine pays for it once.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -64,7 +65,7 @@ def verdict_on(name: str) -> Verdict:
 
     file = _file_of(name)
     with FileLock(file.with_suffix(".lock")):
-        if file.exists():
+        with contextlib.suppress(FileNotFoundError, ValueError):
             return Verdict(*json.loads(file.read_bytes()))
         logging.getLogger("pullback").warning(
             "pullback has not been tested with Triton %s. Checking its %s kernels, once for this machine.",
@@ -72,8 +73,7 @@ def verdict_on(name: str) -> Verdict:
         )
         verdict = _run(name, file.parent)
         if verdict.outcome != "could not run":
-            file.with_suffix(".part").write_text(json.dumps(verdict), encoding="utf-8")
-            file.with_suffix(".part").replace(file)
+            file.write_text(json.dumps(verdict), encoding="utf-8")
         return verdict
 
 
@@ -87,25 +87,32 @@ def _explain(name: str, verdict: Verdict) -> str:
 
 def _file_of(name: str) -> Path:
     """Its name changes with anything that the verdict rests on."""
-    from triton import knobs
-
     digest = hashlib.sha256(repr((triton_release(), torch.__version__, current_gpu())).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
+    return _folder() / f"{name}-{digest.hexdigest()[:16]}.json"
+
+
+def _folder() -> Path:
+    from triton import knobs
+
     folder = Path(knobs.cache.dir, "pullback").absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    return folder / f"{name}-{digest.hexdigest()[:16]}.json"
+    return folder
 
 
 def _run(name: str, folder: Path) -> Verdict:
     """With this process's own packages, and away from its working folder, whose files could shadow them."""
-    settings = {TRUST: "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    from triton import knobs
+
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    settings = {TRUST: "1", "PYTHONPATH": paths, "TRITON_CACHE_DIR": os.path.abspath(knobs.cache.dir)}
     command = [*COMMAND, name, str(torch.cuda.current_device())]
     try:
         ended = subprocess.run(
             command,
             cwd=folder,
-            env=os.environ | settings | {"TRITON_CACHE_DIR": str(folder.parent)},
+            env=os.environ | settings,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
