@@ -13,4 +13,4 @@ sweep = functools.partial(_marked, pytest.mark.sweep)
 exhaustive = functools.partial(_marked, pytest.mark.exhaustive)
 
 # The GPUs with the least shared memory stand for the others.
-OTHER_GPUS = [*sweep("sm_89", "gfx942"), *exhaustive("sm_80", "sm_100")]
+OTHER_GPUS = [*sweep("sm_75", "gfx942"), *exhaustive("sm_80", "sm_89", "sm_100")]

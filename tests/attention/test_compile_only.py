@@ -41,7 +41,7 @@ def test_hopper_plans_keep_their_pace(size, terms):
         assert kernel.spilled_bytes <= 128, kernel
 
 
-@pytest.mark.parametrize("target", ["sm_100", *sweep("sm_80"), *exhaustive("sm_89", "gfx942")])
+@pytest.mark.parametrize("target", ["sm_75", "sm_100", *sweep("sm_80"), *exhaustive("sm_89", "gfx942")])
 @pytest.mark.parametrize("size", [128, *exhaustive(64)])
 def test_safe_plans_barely_spill(target, size):
     for kernel in compile_for(target, meta_launches.attention, size=size, **USUAL["shared"]):
@@ -49,8 +49,9 @@ def test_safe_plans_barely_spill(target, size):
 
 
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
-@pytest.mark.parametrize(("size", "dtype"), [(256, torch.float16), *exhaustive([256, torch.float32])], ids=str)
-def test_heaviest_calls_fit(target, size, dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, *exhaustive(torch.float32)], ids=str)
+def test_heaviest_calls_fit(target, dtype):
+    size = 192 if (target, dtype) == ("sm_75", torch.float32) else 256  # the widest that has backward kernels
     names = {
         kernel.name for kernel in compile_for(target, meta_launches.attention, size=size, dtype=dtype, **EVERYTHING)
     }

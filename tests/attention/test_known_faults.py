@@ -7,6 +7,7 @@ import torch
 from oracle import check_attention, formula, make_qkv
 
 import pullback
+from pullback.runtime.device import Gpu
 
 
 def zeros(device, *shape, dtype=torch.float32):
@@ -145,3 +146,23 @@ def test_sharp_softmax_is_as_accurate_as_the_efficient_kernel():
     for ours, theirs, truth in zip(gradients(pullback.attention, torch.bfloat16), efficient, exact, strict=True):
         assert (ours - truth).abs().max() <= 2 * (theirs - truth).abs().max()
         assert (ours - truth).norm() <= 2 * (theirs - truth).norm()
+
+
+def test_a_t4_takes_the_widest_float32_backward_from_pytorch(kernel_device, monkeypatch):
+    from pullback.ops.attention import backward, kernels
+
+    monkeypatch.setattr(kernels, "current_gpu", lambda: Gpu("cuda", 75, 65536, 40))
+    monkeypatch.delattr(backward, "backward")
+    qkv = make_qkv(kernel_device, (1, 2), 20, size=200, dtype=torch.float32)
+    check_attention(*qkv, bias=torch.randn(20, 20, device=kernel_device), causal=True, dropout=0.2, with_lse=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_oracle_refuses_zeros_for_the_small_gradients_of_long_decoding(dtype):
+    def without_dk(q, k, v, **options):
+        return pullback.attention(q, k.detach() + 0 * k, v, **options)
+
+    qkv = make_qkv("cpu", (1, 1), 1, 200_000, size=64, dtype=dtype)
+    check_attention(*qkv)
+    with pytest.raises(AssertionError, match=r"dk is wrong by \S+ in norm 2"):
+        check_attention(*qkv, attention=without_dk)

@@ -223,3 +223,9 @@ def test_graph_replay_follows_a_new_mask(shape):
     graph.replay()
     torch.testing.assert_close(replayed, step(), rtol=0, atol=0)
     assert replayed[0].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_gradients_of_long_decoding(dtype):
+    check_attention(*make_qkv("cuda", (2, 4), 1, 200_000, size=64, kv_heads=2, dtype=dtype))

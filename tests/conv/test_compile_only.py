@@ -4,12 +4,12 @@ import meta_launches
 import pytest
 import torch
 from compile_only import compile_for
-from tiers import OTHER_GPUS
+from tiers import OTHER_GPUS, sweep
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS, *sweep("gfx90a", "gfx950", "gfx1100")])
 def test_every_kernel(target):
     dense = {"shape": (4, 128, 16, 16), "weight": (256, 128, 4, 4), "stride": 2, "padding": 1, "bias": True}
     kernels = compile_for(target, meta_launches.convolution, **dense, channels_last=False)
@@ -26,6 +26,21 @@ def test_hopper_overlaps_its_products_and_does_not_spill():
     )
     assert not kernel.is_serialised
     assert kernel.spilled_bytes == 0
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx950", "gfx1100"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_gpus_without_tf32_at_torchs_default_settings(target, dtype):
+    assert compile_for(target, meta_launches.convolution, shape=(4, 16, 8, 8), weight=(16, 16, 1, 1), dtype=dtype)
+
+
+def test_threads_lie_along_memory_where_there_is_no_vector():
+    """Releases of Triton differ in where they would lay them. Laid wrongly, fold passes through shared memory."""
+    kernels = compile_for("sm_90", meta_launches.columns, shape=(64, 64, 56, 56), taps=(3, 3), padding=1)
+    assert [kernel.shared_memory for kernel in kernels] == [0, 0]
+    # And this copy to channels-last, which must, would not.
+    layer = {"shape": (16, 64, 33, 33), "weight": (64, 64, 3, 3), "padding": 1, "channels_last": False}
+    assert compile_for("sm_90", meta_launches.convolution, **layer)[-2].shared_memory > 0
 
 
 def test_a_tile_shorter_than_a_vector():

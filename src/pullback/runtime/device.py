@@ -20,6 +20,14 @@ class Gpu:
     def is_hopper(self) -> bool:
         return (self.backend, self.architecture) == ("cuda", 90)
 
+    @property
+    def is_before_ampere(self) -> bool:
+        return self.backend == "cuda" and int(self.architecture) < 80
+
+    def operand_size(self, itemsize: int) -> int:
+        """In a matrix product. Before Ampere, Triton uses no tensor cores, and widens operands to float32."""
+        return 4 if self.is_before_ampere else itemsize
+
 
 _STAY = contextlib.nullcontext()
 INTERPRETER = Gpu("interpreter", 0, shared_memory=2**30, processors=2)

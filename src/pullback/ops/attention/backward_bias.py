@@ -18,7 +18,7 @@ from pullback.ops.attention.heads import all_products, load_rows
 from pullback.ops.attention.layouts import stored_blocks
 from pullback.ops.attention.problem import Problem, Setup
 from pullback.ops.attention.row_terms import load_row_terms
-from pullback.ops.attention.scores import dropout_stream, pull_back
+from pullback.ops.attention.scores import dropout_stream, load_staged, pull_back
 from pullback.ops.attention.visit import Place, Step, band_of_queries, load_keys
 from pullback.runtime.device import current_gpu
 from pullback.runtime.matrices import Matrices, load_tile, store_tile, unravel
@@ -70,9 +70,10 @@ def bias_kernel(
 
             # Finding out what this tile has to check would cost more than checking everything.
             place = Place(index, extent, query, (key,), Step((key,), (), yes, yes), yes)
+            staged = load_staged(problem, place, TILES, BY_KEY=False)
             products, dweights = all_products(q, k, problem.tf32), all_products(do, v, problem.tf32)
             stream = dropout_stream(problem, index)
-            dscores = pull_back(products, dweights, terms, problem, place, stream, TILES, BY_KEY=False)[1]
+            dscores = pull_back(products, dweights, staged, terms, problem, place, stream, TILES, BY_KEY=False)[1]
             dbias += dscores if blocks is None else tl.where(stored, dscores, 0.0)
 
     store_tile(partial_sums, (own_slice,) + own, query, key, (problem.queries, problem.keys), dbias)

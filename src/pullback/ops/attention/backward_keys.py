@@ -14,7 +14,7 @@ from pullback.ops.attention.heads import add_weighted, all_products, load_rows, 
 from pullback.ops.attention.layouts import is_part, part_of
 from pullback.ops.attention.problem import Problem
 from pullback.ops.attention.row_terms import load_row_terms
-from pullback.ops.attention.scores import dropout_gain, dropout_stream, pull_back, through_cap
+from pullback.ops.attention.scores import dropout_gain, dropout_stream, load_staged, pull_back, through_cap
 from pullback.ops.attention.visit import (
     Place,
     kept_keys,
@@ -99,7 +99,10 @@ def keys_kernel(
                 terms = load_row_terms(row_terms, problem, indices[m], extent, query, TILES.queries)
 
                 products, dweights = all_products(k, q, problem.tf32), all_products(v, do, problem.tf32)
-                weights, dscores = pull_back(products, dweights, terms, problem, place, streams[m], TILES, BY_KEY=True)
+                staged = load_staged(problem, place, TILES, BY_KEY=True)
+                weights, dscores = pull_back(
+                    products, dweights, staged, terms, problem, place, streams[m], TILES, BY_KEY=True
+                )
                 dv_sum = add_weighted(sums[m][1], weights, do, problem.tf32)
                 dk_sum = add_weighted(sums[m][0], through_cap(dscores, products, problem), q, problem.tf32)
                 advanced += ((dk_sum, dv_sum),)

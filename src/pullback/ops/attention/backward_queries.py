@@ -30,6 +30,7 @@ from pullback.ops.attention.scores import (
     RowTerms,
     dropout_stream,
     load_for_head,
+    load_staged,
     pull_back,
     through_cap,
     weights_of,
@@ -145,8 +146,11 @@ def queries_kernel(
             place = Place(indices[m], extent, query, step.starts, step, on_edge)
             k, v = load_keys(problem, indices[m], extent, key, on_edge, TILES.keys)
 
-            products, dweights = all_products(q, k, problem.tf32), all_products(dout, v, problem.tf32)
-            _weights, dscores = pull_back(products, dweights, terms, problem, place, streams[m], TILES, BY_KEY=False)
+            # If the shared bias were loaded after the first matrix's products, Triton would lay that one's scores out
+            # otherwise than the rest, and compute them twice to add them up.
+            dweights, staged = all_products(dout, v, problem.tf32), load_staged(problem, place, TILES, BY_KEY=False)
+            products = all_products(q, k, problem.tf32)
+            dscores = pull_back(products, dweights, staged, terms, problem, place, streams[m], TILES, BY_KEY=False)[1]
             advanced += (add_weighted(dqs[m], through_cap(dscores, products, problem), k, problem.tf32),)
             all_dscores += (dscores,)
         dqs = advanced

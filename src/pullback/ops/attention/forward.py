@@ -25,6 +25,7 @@ from pullback.ops.attention.scores import (
     dropout_gain,
     dropout_stream,
     load_for_head,
+    load_staged,
     scores_from,
 )
 from pullback.ops.attention.splits import empty_partials, merge
@@ -118,7 +119,8 @@ def forward_kernel(
             place = Place(indices[m], extent, query, step.starts, step, on_edge)
             k, v = load_keys(problem, indices[m], extent, key, on_edge, TILES.keys)
 
-            scores = scores_from(all_products(qs[m], k, problem.tf32), problem, place, TILES, BY_KEY=False)
+            products, staged = all_products(qs[m], k, problem.tf32), load_staged(problem, place, TILES, BY_KEY=False)
+            scores = scores_from(products, staged, problem, place, TILES, BY_KEY=False)
             new_largest = tl.maximum(largest, tl.max(scores, 1))
             weights = exp_below(scores, new_largest[:, None])
             decay = exp_below(largest, new_largest)

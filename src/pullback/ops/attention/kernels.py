@@ -4,11 +4,13 @@ import weakref
 
 from pullback.ops.attention import backward as backward_pass
 from pullback.ops.attention import forward as forward_pass
+from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs
 from pullback.ops.attention.masks_kernel import pack_mask
 from pullback.ops.attention.sequences import with_bounds_on_device
 from pullback.ops.attention.tiles import Plan
 from pullback.ops.sparse.structure import structure_of
+from pullback.runtime.device import current_gpu, launching_on
 
 __all__ = ["backward", "forward", "pack_mask"]
 
@@ -23,9 +25,20 @@ def forward(call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
     forward_pass.forward(for_launchers(call), outputs, plan)
 
 
+def _is_too_wide(call: Call) -> bool:
+    """For the backward kernels on a T4, where 16 rows each of q, k, v and dout would fill shared memory."""
+    if call.q.itemsize < 4 or min(call.q.shape[-1], call.v.shape[-1]) <= 192:
+        return False
+    with launching_on(call.q.device):
+        return current_gpu().is_before_ampere
+
+
 def backward(
     call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, plan: Plan | None = None
 ) -> None:
+    if _is_too_wide(call):
+        reference.backward(call, outputs, cotangents, gradients)
+        return
     # The cotangent of a sum is one expanded number, which the kernels would load element by element.
     dout = cotangents.out if cotangents.out.stride(-1) == 1 else cotangents.out.contiguous()
     dlse = None if cotangents.lse is None else cotangents.lse.unsqueeze(-2)

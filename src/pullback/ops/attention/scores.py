@@ -65,11 +65,15 @@ def _load_term(term: Matrices, problem: Problem, place: Place, TILES: tl.constex
 
 
 @triton.jit
-def _load_staged(bias: Matrices, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
-    if BY_KEY:
-        return load_fragments(bias, place.matrix, (place.key_starts[0], place.query), TILES.keys, TILES.queries)
-    else:
-        return load_fragments(bias, place.matrix, (place.query, place.key_starts[0]), TILES.queries, TILES.keys)
+def load_staged(problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
+    """A tile of each staged bias."""
+    index, query, key, tiles = place.matrix, place.query, place.key_starts[0], ()
+    for n in tl.static_range(len(problem.staged_biases)):
+        if BY_KEY:
+            tiles += (load_fragments(problem.staged_biases[n], index, (key, query), TILES.keys, TILES.queries),)
+        else:
+            tiles += (load_fragments(problem.staged_biases[n], index, (query, key), TILES.queries, TILES.keys),)
+    return tiles
 
 
 @triton.jit
@@ -112,7 +116,7 @@ def _share_of_cap(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> 
 
 @triton.jit
 def scores_from(
-    products: tl.tensor, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr
+    products: tl.tensor, staged: tl.tuple, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
     """The softmax's input, from q @ k.T. A term that a program's matrices share is loaded once, by CSE.
 
@@ -122,8 +126,8 @@ def scores_from(
         scores = products * problem.scale
     else:
         scores = _share_of_cap(products, problem.scale, problem.softcap) * problem.softcap
-    for n in tl.static_range(len(problem.staged_biases)):
-        scores += _load_staged(problem.staged_biases[n], place, TILES, BY_KEY).to(tl.float32)
+    for n in tl.static_range(len(staged)):
+        scores += staged[n].to(tl.float32)
     for n in tl.static_range(len(problem.biases)):
         scores += _load_term(problem.biases[n], problem, place, TILES, BY_KEY).to(tl.float32)
     if problem.slopes is not None:
@@ -228,6 +232,7 @@ def drop(
 def pull_back(
     products: tl.tensor,
     dweights: tl.tensor,
+    staged: tl.tuple,
     terms: RowTerms,
     problem: Problem,
     place: Place,
@@ -236,7 +241,7 @@ def pull_back(
     BY_KEY: tl.constexpr,
 ) -> tl.tuple:
     """From q @ k.T and dout @ v.T: the weights after dropout, less its gain, and the gradient of the scores."""
-    scores = scores_from(products, problem, place, TILES, BY_KEY)
+    scores = scores_from(products, staged, problem, place, TILES, BY_KEY)
     weights = weights_of(scores, along_queries(terms.largest, BY_KEY), along_queries(terms.log2_total, BY_KEY))
     delta = along_queries(terms.delta, BY_KEY)
     if problem.dropout is None:

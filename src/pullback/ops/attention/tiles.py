@@ -98,6 +98,7 @@ def plan_for(traits: Traits, gpu: Gpu) -> Plan:
         # Small and unequal, so that small tests cross every kind of tile boundary.
         matrices = 2 if traits.alike else 1
         return Plan(Tiles(32, 16, matrices), Tiles(32, 16, matrices), Tiles(16, 32, matrices))
+    traits = traits._replace(itemsize=gpu.operand_size(traits.itemsize))
     size = max(traits.qk_size, traits.v_size)
     if gpu.is_hopper and traits.itemsize == 2:
         kinds = ["shared" if traits.shared else "own" if traits.pair_bytes else "nothing"] + ["short"] * traits.short

@@ -48,7 +48,7 @@ def _cost(products: Products) -> float:
 def product_tiles(products: Products, itemsize: int, gpu: Gpu) -> ProductTiles:
     if gpu == INTERPRETER:
         return ProductTiles(16, max(16, products.interleaved), 16, 4, 1)
-    columns = min(max(next_power_of_two(products.columns), 16), 128)
+    columns, itemsize = min(max(next_power_of_two(products.columns), 16), 128), gpu.operand_size(itemsize)
     depth = min(max(next_power_of_two(products.depth), 16), 128 // itemsize)
     whole_depth = products.depth * math.prod(products.taps) // math.prod(products.phases)
     if whole_depth <= depth:  # in one step, nothing would be loaded ahead

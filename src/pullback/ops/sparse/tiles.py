@@ -36,7 +36,7 @@ def matmul_tiles(makes_sparse: bool, width: int, itemsize: int, gpu: Gpu) -> Mat
     width = max(next_power_of_two(width), 16)
     if gpu.backend == "interpreter":
         return MatmulTiles(32, 32, min(width, 32))
-    if itemsize > 2:  # exact products use no matrix unit
+    if gpu.operand_size(itemsize) > 2:  # exact products use no matrix unit
         return MatmulTiles(32, 32, min(width, 32 if makes_sparse else 64), stages=2)
     if makes_sparse:  # cutting a walk that only stores costs nothing
         return MatmulTiles(64, 64, min(width, 128), stages=2, most_steps=8)
