@@ -22,10 +22,10 @@ def assert_accurate(name, ours, plain, exact, expected_error=None):
     if finite.any():
         ours, plain, exact, epsilon = ours[finite], plain[finite], exact[finite], torch.finfo(ours.dtype).eps
         summing = 16 * torch.finfo(torch.float32).eps
-        for order, floor in (
-            (math.inf, (epsilon + summing) * max(exact.abs().max().item(), 1)),
-            (2, (epsilon / 2 + summing) * exact.norm().item()),
-        ):
+        floors = {math.inf: (epsilon + summing) * max(exact.abs().max().item(), 1)}
+        if exact.abs().max() > 1e-12:  # or else it is 0, by terms that cancel, and no error is small beside it
+            floors[2] = (epsilon / 2 + summing) * exact.norm().item()
+        for order, floor in floors.items():
             allowed = 2 * (plain - exact).norm(order).item() + floor
             allowed += 0 if expected_error is None else expected_error.flatten().norm(order).item()
             error = (ours - exact).norm(order).item()

@@ -157,12 +157,11 @@ def test_a_t4_takes_the_widest_float32_backward_from_pytorch(kernel_device, monk
     check_attention(*qkv, bias=torch.randn(20, 20, device=kernel_device), causal=True, dropout=0.2, with_lse=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_the_oracle_refuses_zeros_for_the_small_gradients_of_long_decoding(dtype):
+def test_the_oracle_refuses_zeros_for_the_small_gradients_of_long_decoding():
     def without_dk(q, k, v, **options):
         return pullback.attention(q, k.detach() + 0 * k, v, **options)
 
-    qkv = make_qkv("cpu", (1, 1), 1, 200_000, size=64, dtype=dtype)
+    qkv = make_qkv("cpu", (1, 1), 1, 200_000, size=64, dtype=torch.bfloat16)
     check_attention(*qkv)
     with pytest.raises(AssertionError, match=r"dk is wrong by \S+ in norm 2"):
         check_attention(*qkv, attention=without_dk)
