@@ -1,27 +1,35 @@
-# Each target makes the virtual environment that it needs.
-# For another torch: make test VENV=.venv-2.11 TORCH=torch==2.11.0
-# ALSO names more packages to test beside.
+# Each target makes the virtual environment that it needs, with the newest torch that pip gives.
+# TESTS is passed to pytest. ALSO names more packages to install.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
 ALSO ?=
 TESTS ?=
+PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test stress lint
+# pip leaves the bytecode to the first import. Unless that keeps it, each process of the tests compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test sweep stress lint test-oldest
 
 run: $(VENV)/.installed
 	$(VENV)/bin/pullback bench --quick
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest -n auto --maxprocesses 8 $(TESTS)
+	$(PYTEST) $(TESTS)
 
-stress: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest -n auto -m stress $(TESTS)
+sweep stress: $(VENV)/.installed-dev
+	$(PYTEST) -m $@ $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# Triton 3.6's interpreter fails under NumPy 2.4. Each release of FBGEMM, which some tests compare with, fits one torch.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 ALSO="'numpy<2.4' fbgemm-gpu-cpu==1.6.0"
+	.venv-oldest/bin/python -c "import fbgemm_gpu"  # or its tests were skipped
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -38,6 +38,7 @@ class Compiled(NamedTuple):
     shared_memory: int
     spilled_bytes: int
     is_serialised: bool  # ptxas gave up on overlapping Hopper's asynchronous products, and waits after each
+    fences: int
 
 
 def _inspect(kernel):
@@ -53,7 +54,8 @@ def _inspect(kernel):
         # A stack that nothing is loaded from holds no spills.
         spilled = int(re.search(r"STACK:(\d+)", listing)[1]) if "LDL" in listing else 0
         serialised = 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR")
-    return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised)
+    fences = kernel.asm.get("ptx", "").count("fence.proxy.async")
+    return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised, fences)
 
 
 def _compile(target, launch, tf32, arguments):

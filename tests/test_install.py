@@ -30,7 +30,7 @@ def git_url(folder):
 
 @pytest.mark.network
 @pytest.mark.parametrize(
-    ("source", "with_triton"), [(built_wheel, False), pytest.param(git_url, True, marks=pytest.mark.exhaustive)]
+    ("source", "with_triton"), [(built_wheel, False), pytest.param(git_url, True, marks=pytest.mark.sweep)]
 )
 def test_installed_package_works(source, with_triton, tmp_path):
     site = tmp_path / "site"

@@ -6,7 +6,7 @@ import meta_launches
 import pytest
 import torch
 from compile_only import compile_for
-from tiers import OTHER_GPUS, exhaustive, sweep
+from tiers import OTHER_GPUS, sweep
 
 from pullback.ops.attention.hopper.hazards import OWN_MARK, clashing_barriers, refuse_hazards, unguarded_handovers
 
@@ -33,7 +33,7 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("terms", USUAL)
-@pytest.mark.parametrize("size", [64, *sweep(32, 128), *exhaustive(48, 256)])
+@pytest.mark.parametrize("size", [64, *sweep(32, 128, 48, 256)])
 def test_hopper_plans_keep_their_pace(size, terms):
     for kernel in compile_for("sm_90", meta_launches.attention, size=size, **USUAL[terms]):
         assert not kernel.is_serialised, kernel
@@ -41,15 +41,15 @@ def test_hopper_plans_keep_their_pace(size, terms):
         assert kernel.spilled_bytes <= 128, kernel
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_100", *sweep("sm_80"), *exhaustive("sm_89", "gfx942")])
-@pytest.mark.parametrize("size", [128, *exhaustive(64)])
+@pytest.mark.parametrize("target", ["sm_75", "sm_100", *sweep("sm_80", "sm_89", "gfx942")])
+@pytest.mark.parametrize("size", [128, *sweep(64)])
 def test_safe_plans_barely_spill(target, size):
     for kernel in compile_for(target, meta_launches.attention, size=size, **USUAL["shared"]):
         assert kernel.spilled_bytes <= 128, kernel
 
 
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
-@pytest.mark.parametrize("dtype", [torch.float16, *exhaustive(torch.float32)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, *sweep(torch.float32)], ids=str)
 def test_heaviest_calls_fit(target, dtype):
     size = 192 if (target, dtype) == ("sm_75", torch.float32) else 256  # the widest that has backward kernels
     names = {
@@ -58,7 +58,7 @@ def test_heaviest_calls_fit(target, dtype):
     assert names == {f"{name}_kernel" for name in ("pack", "list", "stage", "forward", "queries", "bias", "keys")}
 
 
-@pytest.mark.parametrize("choice", [0, *exhaustive(1)])
+@pytest.mark.parametrize("choice", [0, *sweep(1)])
 @pytest.mark.parametrize(("size", "biases"), [(32, ["shared"]), (64, ["shared"]), (128, []), (128, ["key"])], ids=str)
 def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
     """Its launcher also refuses PTX with a hazard."""
@@ -123,7 +123,7 @@ def test_long_contexts_keep_their_pace(kind):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", ["gfx942", *exhaustive("sm_89")])
+@pytest.mark.parametrize("target", ["gfx942", *sweep("sm_89")])
 @pytest.mark.parametrize("kind", ["compacted", "packed", "decoding"])
 def test_long_contexts_fit_small_gpus(target, kind):
     assert compile_for(target, meta_launches.attention, size=128, length=4096, **LONG[kind])

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from oracle import check_attention
-from tiers import exhaustive, sweep
+from tiers import sweep
 
 
 def strided(data, shape, fill):
@@ -17,7 +17,7 @@ def strided(data, shape, fill):
     return tensor.permute([list(order).index(axis) for axis in range(len(shape))])
 
 
-@pytest.mark.parametrize("batch_of_examples", [0, *sweep(1, 2), *exhaustive(*range(3, 8))])
+@pytest.mark.parametrize("batch_of_examples", [0, *sweep(*range(1, 8))])
 def test_random_cases(device, batch_of_examples):
     longest = 300 if device.type == "cuda" else 50
 

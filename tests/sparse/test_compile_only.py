@@ -4,7 +4,7 @@ import meta_launches
 import pytest
 import torch
 from compile_only import compile_for
-from tiers import exhaustive, sweep
+from tiers import sweep
 
 pytest.importorskip("triton")
 
@@ -22,8 +22,7 @@ def test_hopper_plans_keep_their_pace(block):
     ("target", "dtype"),
     [
         ("sm_89", torch.float32),
-        *exhaustive(["sm_100", torch.float16], ["sm_80", torch.float16]),
-        ("gfx942", torch.float16),
+        *((target, torch.float16) for target in ("sm_75", "sm_80", "sm_100", "gfx942")),
     ],
     ids=str,
 )

@@ -111,7 +111,8 @@ class Attention:
             contenders.append(_contender(f"{OURS}, all keys", lambda: _ours(x, None), x, _expected(whole), False))
         contenders.append(_contender("SDPA", _sdpa(x), x, expected))
         if self.with_flex:
-            contenders.append(_contender("FlexAttention", _flex(x, self.documents, self.pattern), x, expected))
+            flex = functools.cache(lambda: _flex(x, self.documents, self.pattern))  # spares --no-peers its block mask
+            contenders.append(_contender("FlexAttention", lambda: flex()(), x, expected))
         if self.with_flex and x.bias is not None:
             bare = x._replace(bias=None, mask=None)
             contenders.append(_contender("cuDNN, no bias", _cudnn(bare), bare, _expected(bare), is_peer=False))

@@ -2,7 +2,13 @@
 
 import functools
 import importlib.metadata
+import inspect
+import re
+import tempfile
+import zlib
 from typing import Any
+
+from pullback.runtime import fences
 
 
 @functools.cache
@@ -38,3 +44,33 @@ def mend_interpreter() -> None:
         return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
     InterpreterBuilder.create_splat = splat_bools_as_bools
+
+
+@functools.cache
+def fence_options() -> dict[str, str]:
+    """Launch options under which Triton 3.9 leaves out the fences that it repeats; see fences.py.
+
+    Its hook for extra passes would change the cache key of every kernel in the process. So the NVIDIA backend's own
+    stage is wrapped, and acts only on kernels that carry this mark. An `ir_override` that names no stage's file
+    overrides nothing, and is part of the cache key.
+    """
+    if not re.fullmatch(r"3\.9\.\d+", triton_release()):
+        return {}
+    from triton._C.libtriton import ir
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    mark = f"pullback-fences-{zlib.crc32(inspect.getsource(fences).encode()):08x}"
+    make_ttgir = CUDABackend.make_ttgir
+
+    def make_with_fewer_fences(module: Any, metadata: dict[str, Any], *rest: Any) -> Any:
+        module = make_ttgir(module, metadata, *rest)
+        if metadata.get("ir_override") != mark or fences.FENCE not in (text := module.str()):
+            return module
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".ttgir") as file:
+            print(fences.without_repeated_fences(text), file=file, flush=True)
+            shorter = ir.parse_mlir_module(file.name, module.context)
+        shorter.context = module.context
+        return shorter
+
+    CUDABackend.make_ttgir = staticmethod(make_with_fewer_fences)
+    return {"ir_override": mark}

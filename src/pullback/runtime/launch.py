@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pullback.runtime._triton_compat import mend_interpreter
+from pullback.runtime._triton_compat import fence_options, mend_interpreter
 from pullback.runtime.device import interpreting
 
 
@@ -10,5 +10,7 @@ def launch(kernel: Any, programs: int, *arguments: object, warmup: bool = False,
     """Returns the compiled kernel, or None from the interpreter. With `warmup`, it compiles and does not launch."""
     if interpreting():
         mend_interpreter()
+    else:
+        options |= fence_options()
     # Triton 3.10 stops fusing multiplications with additions unless it is asked to.
     return kernel.run(*arguments, grid=(programs, 1, 1), warmup=warmup, enable_fp_fusion=True, **options)

@@ -87,5 +87,10 @@ def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, TF32: tl.c
     weights = weights.to(rows[0].dtype)
     parts = ()
     for part in tl.static_range(len(rows)):
-        parts += (dot(weights, rows[part], total[part], TF32),)
+        if weights.dtype == tl.float32 and not TF32:
+            # One chain of roundings along a whole walk errs more than PyTorch does, so each step is summed apart.
+            # Triton would fold a plain addition back into the product.
+            parts += (tl.fma(dot(weights, rows[part], tl.zeros_like(total[part]), TF32), 1.0, total[part]),)
+        else:
+            parts += (dot(weights, rows[part], total[part], TF32),)
     return parts
