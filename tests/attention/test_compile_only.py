@@ -59,7 +59,9 @@ def test_heaviest_calls_fit(target, dtype):
 
 
 @pytest.mark.parametrize("choice", [0, *sweep(1)])
-@pytest.mark.parametrize(("size", "biases"), [(32, ["shared"]), (64, ["shared"]), (128, []), (128, ["key"])], ids=str)
+@pytest.mark.parametrize(
+    ("size", "biases"), [(32, ["shared"]), (128, []), *sweep([64, ["shared"]], [128, ["key"]])], ids=str
+)
 def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
     """Its launcher also refuses PTX with a hazard."""
     options = {"size": size, "biases": biases, "masks": ["key"], "causal": size == 128, "hopper": choice}
@@ -99,6 +101,7 @@ def test_a_barrier_on_only_one_path_guards_no_handover():
     assert unguarded_handovers(f"{before}\n@%p1 bra $L__BB0_1;\n{after}") == [arrive]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("size", "biases"), [(32, ["shared", "key"]), (128, ["key"])], ids=str)
 def test_heaviest_hopper_calls_fit(size, biases):
     """Their arguments pass through the last bytes of shared memory."""
