@@ -177,6 +177,11 @@ def test_a_failed_family_raises_at_every_call(stand_in, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU")
+def test_with_no_gpu_info_says_that_it_is_due(unseen):
+    assert describe_machine()["triton"].endswith(", untested: its self-test needs a GPU")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU")
 def test_with_no_gpu_its_process_does_not_claim_to_start():
     ended = subprocess.run([*selftest.COMMAND, "conv", "0"], capture_output=True, text=True)
     assert ended.returncode == 1 and selftest.STARTED not in ended.stdout and "CUDA" in ended.stderr.upper()

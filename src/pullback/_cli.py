@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="also draw them (.png, .svg or .pdf)")
     bench.add_argument("--jobs", type=int, default=9, help="workloads to compile at once (default: 9)")
-    bench.add_argument("--no-peers", action="store_true", help="check and time pullback alone")
+    bench.add_argument("--no-peers", action="store_true", help="check and time pullback alone; not with --plot")
     options = parser.parse_args(arguments)
 
     if options.command == "info":

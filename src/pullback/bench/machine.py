@@ -31,8 +31,10 @@ def describe_machine() -> dict[str, str]:
 def _triton_version() -> str:
     if not has_triton():
         return "not installed"
-    if interpreting() or not torch.cuda.is_available() or selftest.is_trusted():
+    if selftest.is_trusted():
         return triton_release()
+    if interpreting() or not torch.cuda.is_available():
+        return f"{triton_release()}, untested: its self-test needs a GPU"
     verdicts = {name: selftest.verdict_on(name) for name in CASES if name != "hopper"}
     faults = [f"{name} {own.outcome} ({own.reason})" for name, own in verdicts.items() if own.outcome != "passed"]
     return f"{triton_release()}, self-test: {', '.join(faults) or 'passed'}"
