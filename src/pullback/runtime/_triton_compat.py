@@ -22,6 +22,10 @@ def triton_release() -> str:
         return f"{triton.__version__}+other"
 
 
+def _is_3_9() -> bool:
+    return re.fullmatch(r"3\.9\.\d+", triton_release()) is not None
+
+
 def default_coalescing_axis() -> int:
     """Along which Triton lays the threads of a 2-D access that is contiguous on neither axis."""
     return 0 if triton_release().startswith("3.6.") else 1
@@ -54,7 +58,7 @@ def fence_options() -> dict[str, str]:
     stage is wrapped, and acts only on kernels that carry this mark. An `ir_override` that names no stage's file
     overrides nothing, and is part of the cache key.
     """
-    if not re.fullmatch(r"3\.9\.\d+", triton_release()):
+    if not _is_3_9():
         return {}
     from triton._C.libtriton import ir
     from triton.backends.nvidia.compiler import CUDABackend
@@ -74,3 +78,8 @@ def fence_options() -> dict[str, str]:
 
     CUDABackend.make_ttgir = staticmethod(make_with_fewer_fences)
     return {"ir_override": mark}
+
+
+def register_scheduling() -> dict[str, bool]:
+    """NVIDIA launch options under which Triton 3.9 orders instructions to save registers, as a register cap needs."""
+    return {"sched4reg": True} if _is_3_9() else {}

@@ -148,8 +148,8 @@ def queries_kernel(
 
             # If the shared bias were loaded after the first matrix's products, Triton would lay that one's scores out
             # otherwise than the rest, and compute them twice to add them up.
-            dweights, staged = all_products(dout, v, problem.tf32), load_staged(problem, place, TILES, BY_KEY=False)
-            products = all_products(q, k, problem.tf32)
+            staged = load_staged(problem, place, TILES, BY_KEY=False)
+            products, dweights = all_products(q, k, problem.tf32), all_products(dout, v, problem.tf32)
             dscores = pull_back(products, dweights, staged, terms, problem, place, streams[m], TILES, BY_KEY=False)[1]
             advanced += (add_weighted(dqs[m], through_cap(dscores, products, problem), k, problem.tf32),)
             all_dscores += (dscores,)

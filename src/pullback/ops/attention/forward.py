@@ -85,6 +85,7 @@ def forward_kernel(
     interleaved: tl.tensor,
     splits: tl.tensor | None,
     WHOLE_GROUP: tl.constexpr,
+    HOISTS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     rows = problem.sizes[0] * problem.queries if WHOLE_GROUP else problem.queries
@@ -110,7 +111,7 @@ def forward_kernel(
     if splits is not None:
         steps = share_of(steps, split, splits, TILES.keys)
 
-    for passed in range(steps.start, steps.end, TILES.keys):
+    for passed in tl.range(steps.start, steps.end, TILES.keys, disable_licm=not HOISTS):
         step = take_step(problem, indices[0], owner, reach, steps, passed, TILES.keys)
         key, on_edge = tile_of(step.starts, TILES.keys), last_of(step.starts, TILES.keys) >= reach.edge_key
         advanced = ()
@@ -164,7 +165,8 @@ def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None) -> 
     out = axes.of_queries(axes.rows(targets.out) if splits == 1 else axes.stacked(targets.out))
     statistics = axes.by_query((axes.matrices if splits == 1 else axes.stacked)(targets.statistics))
     schedule = setup.interleaved(programs, walk.each), splits if splits > 1 else None
-    arguments = (problem, sizes, out, statistics, parts, *schedule, whole_group, tiles)
+    hoists = not current_gpu().is_hopper  # there, the mainloop's invariants cost more in registers than they save
+    arguments = (problem, sizes, out, statistics, parts, *schedule, whole_group, hoists, tiles)
     script.launch(forward_kernel, programs * splits, *arguments, **tiles.options)
     if splits > 1:
         merge(targets, outputs, setup)

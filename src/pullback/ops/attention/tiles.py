@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from pullback.runtime.device import Gpu
+from pullback.runtime._triton_compat import register_scheduling
+from pullback.runtime.device import Gpu, current_gpu
 from pullback.runtime.sizes import ceil_div, next_power_of_two
 
 SHORT = 64
@@ -25,7 +26,8 @@ class Tiles(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         cap = {"maxnreg": self.registers} if self.registers else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, **cap}
+        scheduling = register_scheduling() if current_gpu().is_hopper else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **cap, **scheduling}
 
     def programs(self, sizes: Sequence[int], walks: int) -> int:
         """That many for each bundle of matrices."""
@@ -82,7 +84,7 @@ _TUNED = {
     (32, "nothing"): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
     (32, "shared"): Plan(Tiles(64, 64, 1, 4, 3, 128), Tiles(64, 32, 2, 4, 3, 128), Tiles(32, 64, 2, 4, 3, 168)),
     (32, "own"): Plan(Tiles(64, 64), Tiles(64, 64), Tiles(32, 64)),
-    (48, "shared"): Plan(Tiles(128, 64, 1, 8, 3, 128), Tiles(128, 32, 2, 8, 3, 128), Tiles(32, 64, 1, 4, 3, 128)),
+    (48, "shared"): Plan(Tiles(128, 64, 1, 8, 3, 128), Tiles(64, 32, 2, 4, 3, 168), Tiles(32, 64, 1, 4, 3, 168)),
     (64, "nothing"): Plan(Tiles(64, 64, 1, 4, 3, 128), Tiles(64, 64), Tiles(32, 64, 1, 4, 3, 168)),
     (64, "shared"): Plan(Tiles(128, 64, 1, 8, 3, 128), Tiles(64, 32), Tiles(32, 64, 1, 4, 3, 168)),
     (64, "own"): Plan(Tiles(128, 64, 1, 8, 3, 128), Tiles(64, 64, 1, 4, 4), Tiles(32, 64, 1, 4, 3, 168)),
