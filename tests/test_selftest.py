@@ -53,7 +53,7 @@ def stand_in(unseen, monkeypatch, tmp_path):
     [
         (STARTS, "passed", ""),
         (WRONG, "failed", "dq is wrong"),
-        (STARTS + "os.kill(os.getpid(), 11)", "failed", "status -11"),
+        (STARTS + "print('bad free', file=sys.stderr); os.abort()", "failed", "status -6: bad free"),
         (STARTS + "time.sleep(60)", "failed", "did not end within 2 s"),
         ("time.sleep(60)", "could not run", "did not end within 2 s"),
         ("sys.exit('all devices are busy')", "could not run", "all devices are busy"),

@@ -22,7 +22,7 @@ import torch
 from pullback.runtime._triton_compat import triton_release
 from pullback.runtime.device import current_gpu, interpreting, launching_on
 
-TESTED = ("3.6.0", "3.8.0", "3.9.0")  # releases under which the GPU tests have passed
+TESTED = ("3.6.0", "3.9.0")  # releases under which the GPU tests have passed
 TRUST = "PULLBACK_TRUST_TRITON"
 COMMAND = (sys.executable, "-m", "pullback.bench.selftest")
 TIME_LIMIT = 600  # seconds
@@ -126,8 +126,8 @@ def _run(name: str, folder: Path) -> Verdict:
         return Verdict("could not run", str(error))
     if ended.returncode == 0:
         return Verdict("passed")
-    has_started, report = STARTED in ended.stdout, ended.stdout.partition(STARTED)[2]
+    has_started, report = STARTED in ended.stdout, ended.stdout.partition(STARTED)[2].strip()
     is_ours = has_started and ended.returncode not in (INTERRUPTED, -signal.SIGKILL, -signal.SIGTERM)
-    lines = (report if has_started else ended.stderr).strip().splitlines()
-    reason = lines[-1] if lines else f"its process ended with status {ended.returncode}"
+    last_words = [f"its process ended with status {ended.returncode}", *ended.stderr.strip().splitlines()[-1:]]
+    reason = report.splitlines()[-1] if report else ": ".join(last_words)
     return Verdict("failed" if is_ours else "could not run", reason)
