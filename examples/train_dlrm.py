@@ -70,8 +70,8 @@ def positive(text):
 def train(options, batches, mesh=None):
     """With a mesh, the tables are sharded and the rest is under DDP. Rank 0 reports on its own samples."""
     model = DLRM(options.rows, options.dim, options.device, mesh)
-    pullback.optim.RowWiseAdagrad(model.tables, lr=0.02)  # from here on, the backward updates the tables
-    optimizer = torch.optim.Adam([*model.bottom.parameters(), *model.top.parameters()], lr=2e-3)
+    dense = [*model.bottom.parameters(), *model.top.parameters()]
+    optimizers = pullback.optim.RowWiseAdagrad(model.tables, lr=0.02), torch.optim.Adam(dense, lr=2e-3)
     wrapped = model if mesh is None else nn.parallel.DistributedDataParallel(model)
     recent, steps = collections.deque(maxlen=SCORED_BATCHES), 0
     reports = mesh is None or mesh.get_local_rank() == 0
@@ -88,8 +88,9 @@ def train(options, batches, mesh=None):
             scores = wrapped(*features)
             loss = F.binary_cross_entropy_with_logits(scores, labels)
             loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
             recent.append((scores.detach(), labels))
             if steps % 20 == 0:
                 progress.set_postfix(loss=f"{loss.item():.4f}", auc=f"{recent_auc():.4f}")

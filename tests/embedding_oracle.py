@@ -14,7 +14,9 @@ OPTIMIZERS = {
     "row-wise-l2": ("RowWiseAdagrad", {"weight_decay": 0.3}),
     "row-wise-decoupled": ("RowWiseAdagrad", {"weight_decay": 0.3, "decoupled_weight_decay": True}),
     "adam": ("Adam", {"eps": 1e-3, "weight_decay": 0.1}),
-    "partial-adam": ("PartialRowWiseAdam", {"betas": (0.5, 0.7)}),
+    "adamw": ("AdamW", {"eps": 1e-3, "weight_decay": 0.1}),
+    "partial-adam": ("PartialRowWiseAdam", {"betas": (0.5, 0.7), "weight_decay": 0.1}),
+    "partial-adamw": ("PartialRowWiseAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
     "lamb": ("LAMB", {"eps": 1e-3, "weight_decay": 0.1}),
     "partial-lamb": ("PartialRowWiseLAMB", {"betas": (0.0, 0.95)}),
     "lars": ("LARS", {"eta": 0.5, "weight_decay": 0.1}),
@@ -65,6 +67,8 @@ def new_row(kind, w, g, state, step, lr, eps=1e-8, weight_decay=0.0, betas=(0.9,
         r = (lr * eta * w.norm() / (g.norm() + weight_decay * w.norm())).nan_to_num(0, 0)
         state["momentum_buffer"] = 0.9 * state.get("momentum_buffer", 0) + r * (g + weight_decay * w)
         return w - state["momentum_buffer"]
+    if kind.endswith("Adam") and not options.get("decoupled_weight_decay"):
+        g, weight_decay = g + weight_decay * w, 0
     square = (g * g).mean() if kind.startswith("Partial") else g * g
     m = state["exp_avg"] = betas[0] * state.get("exp_avg", 0) + (1 - betas[0]) * g
     v = state["exp_avg_sq"] = betas[1] * state.get("exp_avg_sq", 0) + (1 - betas[1]) * square

@@ -100,6 +100,7 @@ def embedding(
     rows=1000,
     ids_dtype=torch.int64,
     bad_ids="error",
+    clips=False,
     **options,
 ):
     from pullback.ops.embedding import kernels
@@ -107,7 +108,7 @@ def embedding(
     specs = {f"t{n}": Table(rows, width, pooling, dtype=dtypes[n % len(dtypes)]) for n, width in enumerate(widths)}
     module = FbgemmsTables if bad_ids in FbgemmsTables._BAD_IDS else EmbeddingTables
     tables = module(specs, bad_ids=bad_ids, output_dtype=torch.float32, device="cpu")
-    updater = getattr(pullback.optim, optimizer)(tables, **options)._updater
+    updater = getattr(pullback.optim, optimizer)(tables, in_backward=False, **options)._updater
     bank, weights = tables._bank, tables.to("meta")._bank.tables()
     ids, offsets = (torch.empty(size, dtype=ids_dtype, device="meta") for size in (5000, 100 * len(widths) + 1))
     batch = Batch(ids, offsets, torch.empty(5000, device="meta") if weighted else None, [100] * len(widths) * uneven)
@@ -117,8 +118,10 @@ def embedding(
         kernels.forward(bank, weights, batch, out)
         if weights_gradient:
             kernels.weights_gradient(bank, weights, Pullback(batch, out), batch.weights)
-        updater.receive(bank, Pullback(batch, out))
-        updater.apply_kept(bank, out.new_empty(()), out.new_empty(()))
+        updater.receive(Pullback(batch, out), is_borrowed=False)
+        if clips:
+            updater.kept().squared_norms()
+        updater.apply_kept(None, None)
 
 
 def convolution(

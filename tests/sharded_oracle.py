@@ -42,7 +42,7 @@ class Twins:
         self.whole = EmbeddingTables(tables, FEATURES, device=mesh.device_type, bad_ids=bad_ids)
         self.sharded = ShardedEmbeddingTables(tables, mesh, FEATURES, bad_ids=bad_ids, plan=places(plan, mesh.size()))
         self.sharded.load_state_dict(self.whole.state_dict())
-        self.optimizers = [attach(self.whole, optimizer, in_backward=False, **options)]
+        self.optimizers = [attach(self.whole, optimizer, **options | {"in_backward": False, "replicated": False})]
         self.optimizers.append(attach(self.sharded, optimizer, **options))
 
     def step(self, batches, look_up=None):
@@ -57,7 +57,8 @@ class Twins:
         torch.autograd.backward(outs, [gradient / len(outs) for gradient in gradients])
         if own[2] is not None:
             close(dweights, own[2].grad * len(outs))
-        self.optimizers[0].step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         self.check()
 
     def check(self):

@@ -19,8 +19,8 @@ PUBLIC = {
     "scaled_dot_product_attention",
     ".nn": "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d EmbeddingTables Table "
     "swap_convolutions",
-    ".optim": "LAMB LARS SGD Adagrad Adam FusedOptimizer PartialRowWiseAdam PartialRowWiseLAMB RowWiseAdagrad "
-    "register_rule",
+    ".optim": "LAMB LARS SGD Adagrad Adam AdamW FusedOptimizer PartialRowWiseAdam PartialRowWiseLAMB "
+    "RowWiseAdagrad register_rule",
     ".coords": "Embed Freeze Merge Pad PassThrough Slice UnMerge View gather scatter_add",
     ".distributed": "Plan RoutedBatch ShardedEmbeddingTables load_checkpoint save_checkpoint",
     ".compat": "deepspeed fbgemm flash_attn transformers",

@@ -24,9 +24,9 @@ TWO = CPU_RANKS[0]
 
 @on_ranks(*CPU_RANKS, *GPU_RANKS)
 def test_training(mesh):
-    for plan in ("tables", "rows", "mixed"):
+    for plan, in_backward in (("tables", None), ("rows", True), ("mixed", None)):
         for tables, weighted in ((TABLES, False), (TABLES, True), (UNPOOLED, True)):
-            twins = Twins(mesh, plan, tables, max_gradient=0.4)
+            twins = Twins(mesh, plan, tables, max_gradient=0.4, in_backward=in_backward)
             for samples in ([4, 4, 4], [5, 0, 2], [0, 0, 0], [1, 3, 0]):
                 twins.step(draw_batches(twins.whole, samples[: mesh.size()], weighted))
 
@@ -58,6 +58,7 @@ def test_mean_over_two_ranks_and_one_step_count(mesh):
     assert tables(*as_batch("cpu", [[0, 3]])).item() == 2
     for bag in ([0], [], [1, 0]):  # no row of rank 1's
         tables(*as_batch("cpu", [bag])).sum().backward()
+        optimizer.step()
     assert optimizer.state_dict()["step"] == 2
 
 
@@ -72,7 +73,8 @@ def test_each_rank_builds_its_own_rows(mesh):
     lengths, firsts, later = zip(*drawn, strict=True)
     assert lengths == ([1001, 0], [1001, 0], [999, 5])
     assert len(set(firsts)) == 3 and len(set(later)) == 1 and 0.9 < shards[0].std() < 1.1
-    assert not list(model.parameters()) and same_bits(copy.deepcopy(model)[0].parameters(), shards)
+    assert [own.numel() for own in model.parameters()] == [1]
+    assert same_bits(copy.deepcopy(model)[0].parameters(), shards)
 
 
 @on_ranks(TWO, GPU_RANKS[1])
@@ -146,7 +148,7 @@ def test_inside_a_data_parallel_model(mesh, wrapper):
     sharded = Model(ShardedEmbeddingTables(TABLES, mesh, FEATURES, plan=places("mixed", size))).to(mesh.device_type)
     sharded.load_state_dict(whole.state_dict())
     wrapped = nn.parallel.DistributedDataParallel(sharded) if wrapper == "DDP" else fully_shard(sharded, mesh=mesh)
-    fused = attach(whole.tables, "sgd", in_backward=False), attach(sharded.tables, "sgd")
+    fused = attach(whole.tables, "sgd", replicated=False), attach(sharded.tables, "sgd")
     dense = [torch.optim.SGD(model.parameters(), 0.1) for model in (whole, sharded)]
     for _ in range(3):
         batches = draw_batches(whole.tables, [4, 2, 3][:size], weighted=True)
@@ -155,7 +157,7 @@ def test_inside_a_data_parallel_model(mesh, wrapper):
         for optimizer in (*fused, *dense):
             optimizer.step(), optimizer.zero_grad()
     check_shards(sharded.tables, fused[1], whole.tables, fused[0], rank)
-    for name, own in sharded.named_parameters():
+    for name, own in [*sharded.gate.named_parameters("gate"), *sharded.top.named_parameters("top")]:
         close(own.full_tensor() if wrapper == "FSDP2" else own, whole.get_parameter(name))
 
 

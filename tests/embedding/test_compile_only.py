@@ -17,7 +17,7 @@ EVERYTHING = {
     "weights_gradient": True,
     "uneven": True,
     "bad_ids": "skip",
-    "in_backward": False,
+    "clips": True,
     "max_gradient": 1,
     "max_norm": 1,
 }

@@ -8,7 +8,6 @@ from embedding_oracle import as_batch, attach, draw_batch, holding, same_bits, s
 
 import pullback
 from pullback.nn import EmbeddingTables, Table
-from pullback.runtime.paths import runs_kernels
 
 
 def test_width_one(device):
@@ -18,7 +17,7 @@ def test_width_one(device):
 @pytest.mark.parametrize("width", [1280, 4096])
 def test_wide_rows(device, width):
     tables = holding(device, torch.ones(2, width))
-    pullback.optim.RowWiseAdagrad(tables, lr=0.5)
+    pullback.optim.RowWiseAdagrad(tables, lr=0.5, in_backward=True)
     out = tables(*as_batch(device, [[0]]))
     assert out.tolist() == [[1] * width]
     out.sum().backward()
@@ -35,7 +34,7 @@ def test_wide_rows(device, width):
 )
 def test_fbgemms_answer(device, options, total, row):
     tables = holding(device, [[1, 2, 3, 4]])
-    optimizer = pullback.optim.RowWiseAdagrad(tables, lr=0.1, **options)
+    optimizer = pullback.optim.RowWiseAdagrad(tables, lr=0.1, **{"in_backward": True} | options)
     tables(*as_batch(device, [[0], [0]])).backward(torch.tensor([[1.0, 0, 1, 0], [1, 0, -1, 2]], device=device))
     assert optimizer.state_dict()["state"]["t"]["sum"].item() == pytest.approx(total)
     assert tables["t"].weight[0].tolist() == pytest.approx(row, abs=1e-6)
@@ -60,7 +59,7 @@ def test_order_of_a_batch_size_per_feature(device):
 
 def test_frozen_table_keeps_its_bits(device):
     tables = EmbeddingTables({"a": Table(3, 4), "b": Table(3, 4), "c": Table(3, 4, frozen=True)}, device=device)
-    optimizer = attach(tables, "row-wise-l2")
+    optimizer = attach(tables, "row-wise-l2", in_backward=True)
     batch = as_batch(device, [[0, 1]] * 3)
     assert not optimizer.state[tables["c"].weight]
     tables(*batch).sum().backward()
@@ -78,7 +77,7 @@ def test_frozen_table_keeps_its_bits(device):
 
 def test_forwards_without_grad_are_no_steps(device):
     tables, batch = holding(device, [[1] * 4]), as_batch(device, [[0]])
-    optimizer = pullback.optim.Adam(tables, lr=0.25)
+    optimizer = pullback.optim.Adam(tables, lr=0.25, in_backward=True)
     for mode in (torch.inference_mode, torch.no_grad):
         with mode():
             tables(*batch)
@@ -91,14 +90,14 @@ def test_forwards_without_grad_are_no_steps(device):
 @pytest.mark.parametrize("bad", [9, 4, -1, 2**32 + 1])
 def test_bad_id_raises_and_touches_no_row(device, pooling, bad):
     tables = holding(device, [[1], [2], [3], [4]], pooling)
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     (ids, offsets), good = as_batch(device, [[bad, 2]]), as_batch(device, [[0]])
     with pytest.raises(IndexError, match=f"table 't' must be 0 to 3, but feature 0 has id {bad}\\."):
         tables(ids, offsets).sum().backward()
         torch.get_device_module(device).synchronize()
         tables(*good)
     assert ids.tolist() == [bad, 2]
-    assert tables["t"].weight.flatten().tolist() == [1, 2, 2 if runs_kernels(device, torch.float32) else 3, 4]
+    assert tables["t"].weight.flatten().tolist() == [1, 2, 3, 4]
     assert tables(*good).item() == 1
     tables.check_lookups()
 
@@ -108,7 +107,7 @@ def test_bad_ids_skipped_and_counted(device, pooling):
     specs = {"t": Table(4, 1, pooling), "u": Table(1, 1, pooling), "v": Table(1, 1, pooling)}
     tables = EmbeddingTables(specs, device=device, bad_ids="skip")
     tables.load_state_dict({"t.weight": torch.arange(1.0, 5)[:, None], "u.weight": torch.ones(1, 1)}, strict=False)
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     weights = torch.tensor([math.nan, 1, math.inf, 1], device=device, requires_grad=True)
     out = tables(*as_batch(device, [[9, 2], [-1, 1], []]), weights)
     out.sum().backward()
@@ -122,7 +121,7 @@ def test_bad_ids_skipped_and_counted(device, pooling):
 @pytest.mark.parametrize("offsets", [[0, 3, 1, 3, 4], [0, 1, 2, 3, 5], [-1, 1, 2, 3, 4], [0, 1, 2**32 + 2, 3, 4]])
 def test_bad_offsets_raise_and_change_nothing(device, pooling, offsets):
     tables = holding(device, torch.randn(4, 4), pooling, features=["t", "t"])
-    optimizer = attach(tables, "adam")
+    optimizer = attach(tables, "adam", in_backward=True)
     before, weights = snapshot(tables, optimizer), torch.ones(4, device=device, requires_grad=True)
     with pytest.raises(ValueError, match=r"offsets must not fall.*offsets\[\d\]"):
         tables(torch.arange(4, device=device), torch.tensor(offsets, device=device), weights).sum().backward()
@@ -141,7 +140,7 @@ def test_bad_offsets_give_no_sparse_gradient(kernel_device):
 @pytest.mark.parametrize("pooling", ["sum", "mean", "none"])
 def test_ids_outside_the_offsets_are_ignored(device, pooling):
     tables = holding(device, [[1], [2], [3], [4]], pooling)
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     out = tables(*(torch.tensor(x, device=device) for x in ([0, 1, 3, 99], [1, 2])))
     out.sum().backward()
     tables.check_lookups()
@@ -153,7 +152,7 @@ def test_ids_outside_the_offsets_are_ignored(device, pooling):
 @pytest.mark.parametrize("fused", [True, False])
 def test_empty_batches(device, pooling, fused):
     tables = holding(device, torch.randn(3, 4), pooling, features=["t", "t"])
-    optimizer = attach(tables if fused else holding(device, [[1]]), "adam")
+    optimizer = attach(tables if fused else holding(device, [[1]]), "adam", in_backward=True)
     before = snapshot(tables, optimizer)
     for samples, padding in ((0, 0), (0, 2), (3, 0), (3, 2)):
         weights = torch.ones(padding, device=device, requires_grad=True)
@@ -168,7 +167,7 @@ def test_empty_batches(device, pooling, fused):
 @pytest.mark.parametrize("optimizer", ["lamb", "partial-lamb", "lars"])
 def test_zero_norms(device, optimizer):
     tables = holding(device, [[0] * 3, [0] * 3, [1] * 3])
-    attach(tables, optimizer, weight_decay=0)
+    attach(tables, optimizer, weight_decay=0, in_backward=True)
     tables(*as_batch(device, [[0], [1], [2]])).backward(torch.tensor([[0.0] * 3, [1] * 3, [0] * 3], device=device))
     moved = 0 if optimizer == "lars" else -0.1
     assert tables["t"].weight[:, 0].tolist() == pytest.approx([0, moved, 1], abs=1e-3)
@@ -176,7 +175,7 @@ def test_zero_norms(device, optimizer):
 
 def test_nan_stays_in_its_own_row(device):
     tables = holding(device, torch.ones(3, 4), dtype=torch.float16)
-    pullback.optim.SGD(tables, lr=1, max_gradient=2)
+    pullback.optim.SGD(tables, lr=1, max_gradient=2, in_backward=True)
     weights = torch.tensor([1.0] * 7 + [math.nan] + [1] * 2, device=device)
     gradient = torch.tensor([1, 1, math.nan], device=device, dtype=torch.float16)[:, None].expand(3, 4)
     tables(*as_batch(device, [[0] * 7, [1], [2, 2]]), weights).backward(gradient)
@@ -190,7 +189,7 @@ def test_nan_stays_in_its_own_row(device):
 )
 def test_stochastic_rounding_is_unbiased(device, dtype, start, spacing):
     tables = holding(device, torch.full((9, 512), start), dtype=dtype, output_dtype=torch.float32)
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     batch, gradient = as_batch(device, [list(range(8)), [8]]), torch.tensor([[-spacing / 4], [0]], device=device)
     moves = []
     for _ in range(2):
@@ -208,6 +207,6 @@ def test_stochastic_rounding_is_unbiased(device, dtype, start, spacing):
 
 def test_rounding_to_nearest(device):
     tables = holding(device, torch.ones(1, 64), dtype=torch.float16)
-    pullback.optim.SGD(tables, lr=2**-13, stochastic_rounding=False)
+    pullback.optim.SGD(tables, lr=2**-13, stochastic_rounding=False, in_backward=True)
     tables(*as_batch(device, [[0]])).sum().backward()
     assert (tables["t"].weight == 1).all()

@@ -55,7 +55,7 @@ def test_last_row_of_a_huge_table(rows):
     """Past 2**31 elements, and then past 2**31 keys."""
     width, dtype = (64, torch.int32) if rows < 2**31 else (1, torch.int64)
     tables = EmbeddingTables({"t": Table(rows, width), "u": Table(2, width)}, dtype=torch.float16, device=GPU)
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     for table in tables.parameters():
         table.detach()[-2:] = 3
     out = tables(*as_batch(GPU, [[rows - 1] * 70, [1]], dtype))
@@ -66,7 +66,7 @@ def test_last_row_of_a_huge_table(rows):
 
 def test_output_past_2_31_elements():
     tables, samples = holding(GPU, torch.ones(2, 1024), output_dtype=torch.float16), 2**21 + 1
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     ids = torch.zeros(samples, dtype=torch.int32, device=GPU)
     ids[-1] = 1
     out = tables(ids, lengths=torch.ones_like(ids))
@@ -79,7 +79,7 @@ def test_output_past_2_31_elements():
 
 def test_one_id_100_000_times():
     tables, lengths = holding(GPU, torch.zeros(100_000, 128)), torch.full((5000,), 20, device=GPU)
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     same, gradient = torch.full((100_000,), 7, device=GPU), torch.ones(5000, 128, device=GPU)
     tables(same, lengths=lengths).backward(gradient)
     assert (tables["t"].weight[7] == -100_000).all()
@@ -197,7 +197,7 @@ def test_both_paths_round_alike():
     results = []
     for device in ("cpu", GPU):
         tables = holding(device, torch.ones(4, 64), dtype=torch.float16)
-        optimizer = pullback.optim.SGD(tables, lr=2**-13)
+        optimizer = pullback.optim.SGD(tables, lr=2**-13, in_backward=True)
         optimizer.load_state_dict(optimizer.state_dict() | {"seed": torch.tensor([1, 2])})
         tables(*as_batch(device, [[0, 3]])).sum().backward()
         results.append(tables["t"].weight.cpu())

@@ -1,7 +1,5 @@
 """Embedding tables under the rest of PyTorch."""
 
-import copy
-import gc
 import math
 from unittest import mock
 
@@ -34,7 +32,7 @@ def test_compiled_once_for_any_batch_size_and_learning_rate(device, in_backward)
 
 def test_compiled_with_repeated_lookups(device):
     tables, (ids, offsets) = holding(device, torch.zeros(2, 4)), as_batch(device, [[0]])
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     twice = torch.compile(lambda: (tables(ids, offsets) + tables(ids, lengths=offsets.diff())).sum(), fullgraph=True)
     (twice() + twice()).backward()
     assert tables["t"].weight[:, 0].tolist() == [-4, 0]
@@ -44,10 +42,10 @@ def test_compiled_with_repeated_lookups(device):
 
 def test_compiled_with_a_tied_weight_and_a_deferred_update(device):
     tables, batch = holding(device, torch.ones(2, 4)), as_batch(device, [[0]])
-    optimizer, x = pullback.optim.SGD(tables, lr=1, in_backward=False), torch.ones(4, device=device, requires_grad=True)
+    optimizer, x = pullback.optim.SGD(tables, lr=1), torch.ones(4, device=device, requires_grad=True)
     torch.compile(lambda: (tables["t"].weight @ x).sum() + tables(*batch).sum(), fullgraph=True)().backward()
     optimizer.step()
-    assert x.grad.tolist() == [2] * 4 and tables["t"].weight[:, 0].tolist() == [0, 1]
+    assert x.grad.tolist() == [2] * 4 and tables["t"].weight[:, 0].tolist() == [-1, 0]
 
 
 def test_compiled_with_a_batch_size_per_feature(device):
@@ -59,7 +57,7 @@ def test_compiled_with_a_batch_size_per_feature(device):
 
 def test_unfrozen_after_compiling(device):
     tables, batch = holding(device, torch.zeros(1, 4)).requires_grad_(False), as_batch(device, [[0]])
-    pullback.optim.SGD(tables, lr=1)
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
     compiled, gain = torch.compile(tables, fullgraph=True, backend="aot_eager"), torch.ones((), requires_grad=True)
     for is_trained in (False, True):
         tables.requires_grad_(is_trained)
@@ -69,7 +67,7 @@ def test_unfrozen_after_compiling(device):
 
 def test_functional_call_does_not_train_the_modules_own_tables(device):
     tables, other = holding(device, torch.zeros(1, 4)), torch.ones(1, 4, device=device, requires_grad=True)
-    pullback.optim.SGD(tables)
+    pullback.optim.SGD(tables, in_backward=True)
     with pytest.raises(RuntimeError, match="functional_call"):
         torch.func.functional_call(tables, {"t.weight": other}, as_batch(device, [[0]])).sum().backward()
     assert not tables["t"].weight.any()
@@ -125,9 +123,9 @@ def test_grad_scaler_is_honoured(device, unscale_first):
 
 def test_grad_scaler_is_refused_in_backward(device):
     tables, scaler = holding(device, torch.zeros(2, 4)), torch.amp.GradScaler(device.type)
-    optimizer = pullback.optim.SGD(tables)
+    optimizer = pullback.optim.SGD(tables, in_backward=True)
     scaler.scale(tables(*as_batch(device, [[0]])).sum()).backward()
-    with pytest.raises(RuntimeError, match="GradScaler needs in_backward=False"):
+    with pytest.raises(RuntimeError, match="GradScaler cannot serve in_backward=True"):
         scaler.step(optimizer)
 
 
@@ -146,7 +144,7 @@ def test_kept_gradients_are_copies_and_zero_grad_drops_them(device):
 
 def test_autograd_notices_changes_in_place(device):
     tables, (ids, offsets) = holding(device, torch.ones(2, 4)), as_batch(device, [[0]])
-    pullback.optim.SGD(tables)
+    pullback.optim.SGD(tables, in_backward=True)
     out, tied = tables(ids, offsets), tables["t"].weight.square().sum()
     out.sum().backward(retain_graph=True)
     ids += 1
@@ -161,23 +159,6 @@ def test_second_derivative_raises(device):
         torch.autograd.grad(tables(*as_batch(device, [[0]]), weights).sum(), weights, create_graph=True)
 
 
-def test_replicas_under_ddp_are_refused(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        tables, batch = holding("cpu", torch.ones(2, 4)), as_batch("cpu", [[0]])
-        plain, fused = (torch.nn.parallel.DistributedDataParallel(own) for own in (copy.deepcopy(tables), tables))
-        pullback.optim.SGD(tables)
-        with mock.patch.object(torch.distributed.ProcessGroup, "size", lambda _: 2):
-            assert plain(*batch).sum() == 4
-            with pytest.raises(RuntimeError, match="drift apart"):
-                fused(*batch)
-        # A wrapper that outlives the group joins gloo's threads with the GIL held, and can deadlock.
-        del plain, fused
-        gc.collect()
-    finally:
-        torch.distributed.destroy_process_group()
-
-
 def test_a_rule_of_the_users(device, monkeypatch):
     triton = pytest.importorskip("triton")
     monkeypatch.setitem(globals(), "tl", triton.language)  # the interpreter looks for it
@@ -189,7 +170,7 @@ def test_a_rule_of_the_users(device, monkeypatch):
     with mock.patch.dict(RULES):
         pullback.optim.register_rule("mine", triton.jit(averaging), averaging, ["lr", "gain"], {"visits": "row"})
         tables = holding(device, torch.zeros(2, 4))
-        optimizer = pullback.optim.FusedOptimizer(tables, "mine", lr=1, gain=4)
+        optimizer = pullback.optim.FusedOptimizer(tables, "mine", lr=1, gain=4, in_backward=True)
     for bag in ([0], [0, 1]):
         tables(*as_batch(device, [bag])).sum().backward()
     assert tables["t"].weight[:, 0].tolist() == [-2, -2]
@@ -203,7 +184,7 @@ def test_a_rule_that_raises_changes_nothing():
     tables = two_tables("cpu")
     with mock.patch.dict(RULES):
         pullback.optim.register_rule("bad", mock.Mock(), fails_on_the_second_table)
-        optimizer = pullback.optim.FusedOptimizer(tables, "bad", lr=1)
+        optimizer = pullback.optim.FusedOptimizer(tables, "bad", lr=1, in_backward=True)
     before = snapshot(tables, optimizer)
     with pytest.raises(RuntimeError):
         tables(*as_batch("cpu", [[0]] * 3)).sum().backward()

@@ -15,7 +15,7 @@ from pullback.nn import EmbeddingTables, Table
 def build(device, optimizer="partial-adam", rows=6, **options):
     specs = {"a": Table(5, 8), "frozen": Table(2, 8, frozen=True), "b": Table(rows, 8)}
     tables = EmbeddingTables(specs, dtype=torch.float16, device=device)
-    return tables, attach(tables, optimizer, **options)
+    return tables, attach(tables, optimizer, **{"in_backward": True} | options)
 
 
 def train(tables, batch):
@@ -48,7 +48,7 @@ def test_resumed_run_equals_the_uninterrupted_one(device):
 def test_format_version_1():
     """What users have stored must keep loading, so this is never edited: a new format gets a test of its own."""
     tables = EmbeddingTables({"t": Table(1, 2)})
-    optimizer = attach(tables, "row-wise")
+    optimizer = attach(tables, "row-wise", in_backward=True)
     weights = {"format_version": torch.tensor(1), "t.weight": torch.tensor([[1.0, 2]])}
     settings = {"lr": 0.5, "eps": 0.0, "weight_decay": 0.0, "max_gradient": None, "max_norm": None}
     state = {
@@ -160,7 +160,7 @@ def test_built_on_meta_then_assigned(device):
     with torch.device("meta"):
         tables = EmbeddingTables({"a": Table(5, 8)})
     with pytest.raises(ValueError, match="on meta"):
-        attach(tables, "sgd")
+        attach(tables, "sgd", in_backward=True)
     tables.load_state_dict(source.state_dict(), assign=True)
     batch = draw_batch(source, 3)
     assert torch.equal(tables(*batch), source(*batch))

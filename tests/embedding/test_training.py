@@ -125,6 +125,7 @@ def test_strided_arguments_and_gradients(device):
     for gradient in (wide[:, 8:16], wide[:, 1:9], wide[:, ::3], wide[0, :8].expand(5, 8), wide[0, 0].expand(5, 8)):
         shadow.run(ids, offsets, None, gradient)
         shadow.tables(ids, offsets).backward(gradient)
+        shadow.optimizer.step()
         shadow.step()
         shadow.check_tables()
 

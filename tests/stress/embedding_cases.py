@@ -49,7 +49,7 @@ def draw_tables(draws, skips):
 
 
 def check(draws):
-    skips, in_backward, weighted = draws.flag("skips", 3), draws.flag("in backward"), draws.flag("weighted")
+    skips, in_backward, weighted = draws.flag("skips", 3), draws.flag("in backward") or None, draws.flag("weighted")
     tables, features = draw_tables(draws, skips)
     shadow = SkippingShadow(
         tables,

@@ -18,6 +18,7 @@ class Contender:
     step: Callable[[], Sequence[Tensor]]  # forward and backward; returns the results that it allocated
     check: Callable[[], None]  # raises if the results are wrong
     is_peer: bool = True  # False for ours, and for a yardstick that solves an easier problem
+    before_step: Callable[[], None] = lambda: None  # it is not timed
 
 
 @dataclass(frozen=True)

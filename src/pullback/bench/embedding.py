@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +68,7 @@ class Embedding:
         contenders, recorded = [self.contender(OURS, ours, x)], []
         if self.recorded is None:
             contenders.append(self.contender("EmbeddingBag", self._pytorch(x, ours), x))
+        contenders.append(self.contender("in_backward=True", self._in_backward(x, ours), x, is_peer=False))
         if fbgemm is not None:
             contenders.append(self.contender("FBGEMM", fbgemm, x))
         elif self.recorded is not None:
@@ -76,12 +77,27 @@ class Embedding:
         used = sum(len(part.ids.unique()) * part.dout.shape[1] for part in self._by_table(x)) * self.dtype.itemsize
         return Case(contenders, traffic=2 * sum(t.nbytes for t in x if t is not None) + 3 * used, recorded=recorded)
 
-    def ours(self, x: Inputs, kind: Callable[..., EmbeddingTables] = EmbeddingTables) -> Model:
+    def ours(
+        self, x: Inputs, kind: Callable[..., EmbeddingTables] = EmbeddingTables, in_backward: bool | None = None
+    ) -> Model:
         specs = {f"table_{n}": Table(*shape) for n, shape in enumerate(zip(self.rows, self.widths, strict=True))}
         tables = kind(specs, dtype=self.dtype, output_dtype=torch.float32, device=x.ids.device)
-        optimizer = RowWiseAdagrad(tables, LR, eps=EPS, weight_decay=self.weight_decay)
+        optimizer = RowWiseAdagrad(tables, LR, eps=EPS, weight_decay=self.weight_decay, in_backward=in_backward)
         weights = list(tables.parameters())
-        return Model(lambda: tables(x.ids, x.offsets, x.weights), weights, [optimizer.state[w]["sum"] for w in weights])
+        sums = [optimizer.state[weight]["sum"] for weight in weights]
+        return Model(lambda: tables(x.ids, x.offsets, x.weights), weights, sums, optimizer.step)
+
+    def _in_backward(self, x: Inputs, like: Model) -> Model:
+        """In the same memory."""
+
+        def sharing(specs: dict[str, Table], **options: Any) -> EmbeddingTables:
+            options["device"] = "meta"
+            tables = EmbeddingTables(specs, **options)
+            weights = {f"{name}.weight": own.detach() for name, own in zip(specs, like.tables, strict=True)}
+            tables.load_state_dict(weights, assign=True)
+            return tables
+
+        return self.ours(x, sharing, in_backward=True)
 
     def _fbgemm(self, x: Inputs) -> Model | None:
         """With its defaults: bounds checks and stochastic rounding."""
@@ -142,9 +158,16 @@ class Embedding:
             weights = None if x.weights is None else x.weights[start:end].view(self.batch, -1)
             yield Inputs(x.ids[start:end].view(self.batch, -1), x.offsets, weights, dout)
 
-    def contender(self, name: str, model: Model, x: Inputs) -> Contender:
+    def contender(self, name: str, model: Model, x: Inputs, is_peer: bool = True) -> Contender:
+        fresh: list[Tensor] = []
+
+        def before_step() -> None:
+            """In a model, the output's gradient is a temporary that nothing else holds."""
+            fresh[:] = [x.dout.clone()]
+
         def step() -> list[Tensor]:
             out = model.forward()
+            out.register_hook(lambda gradient: fresh.pop() if fresh else gradient)
             out.backward(x.dout)
             model.finish_step()
             return [out]
@@ -162,4 +185,4 @@ class Embedding:
             for out, table, total, (rows, *truths) in zip(outs, model.tables, model.sums, expected, strict=True):
                 check_close(("out", "a table", "a sum"), (out, table[rows], total[rows]), truths, TOLERANCE[self.dtype])
 
-        return Contender(name, model.forward, step, check, is_peer=name != OURS)
+        return Contender(name, model.forward, step, check, is_peer and name != OURS, before_step)

@@ -73,12 +73,13 @@ def _measure(case: Case, contender: Contender, measurement: Measurement, device:
     measurement.forward_ms, measurement.step_ms = (
         None
         if call is None
-        else timing.device_ms(call)
+        else timing.device_ms(call, before=contender.before_step)
         if on_gpu and not case.counts_host_time
-        else timing.wall_ms(call, device)
+        else timing.wall_ms(call, device, before=contender.before_step)
         for call in (contender.forward, contender.step)
     )
     if on_gpu and case.shows_memory:
+        contender.before_step()
         measurement.scratch_mib, measurement.peak_mib = timing.memory_mib(contender.step)
 
 

@@ -13,13 +13,14 @@ MIB = 2**20
 HEAD_START = 10_000_000
 
 
-def device_ms(call: Callable[[], object], repeats: int = 25) -> float:
+def device_ms(call: Callable[[], object], repeats: int = 25, before: Callable[[], None] = lambda: None) -> float:
     """The median GPU time, with L2 flushed and the host's launch time hidden."""
     flush = torch.empty(256 * MIB, dtype=torch.int8, device="cuda")
     spans = []
     call()
     for _ in range(repeats):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        before()
         torch.cuda._sleep(HEAD_START)
         flush.zero_()
         start.record()
@@ -30,10 +31,15 @@ def device_ms(call: Callable[[], object], repeats: int = 25) -> float:
     return float(statistics.median(start.elapsed_time(end) for start, end in spans))
 
 
-def wall_ms(call: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
+def wall_ms(
+    call: Callable[[], object], device: torch.device, repeats: int = 7, before: Callable[[], None] = lambda: None
+) -> float:
     """The median time on the host's clock."""
     times = []
     for _ in range(repeats + 1):
+        before()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
         start = time.perf_counter()
         call()
         if device.type == "cuda":

@@ -19,6 +19,7 @@ from pullback.distributed._updater import ShardUpdater
 from pullback.nn._embedding import EmbeddingTables, Table, TableWeight
 from pullback.ops.embedding.api import BatchSizes, checked_batch
 from pullback.ops.embedding.call import BadIds, Batch
+from pullback.ops.embedding.kept import Reach
 from pullback.ops.embedding.routes import Routes
 from pullback.ops.embedding.updater import Updater
 from pullback.runtime.saved import check_saved_tensor, misfit
@@ -44,6 +45,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
 
     Making it, making its optimizer, a lookup and its backward are collective. The tables get the mean of the ranks'
     gradients, as DDP's parameters do. An enclosing module does not list them, so DDP and FSDP leave them alone.
+    It lists one scalar in their place, through which it clips and drops their gradient.
 
     Args:
         mesh: Of one dimension. The shards lie on its device, unless `device` is `"meta"`.
@@ -81,6 +83,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
             features=tuple(self._slot_tables[self._slots.own].tolist()) or (0,),
             bad_ids=BadIds(reported=True),
         )
+        self._stand_in = nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
         self._open_bank()
 
     @property
@@ -139,8 +142,8 @@ class ShardedEmbeddingTables(EmbeddingTables):
         if results.requires_grad and isinstance(updater, ShardUpdater):
             is_trained = np.array([table.requires_grad for table in self._bank.tables()])
             reached = routed._counts.any(0) & is_trained[self._slot_tables]
-            reaches = bool(reached.any()), bool(reached[self._slots.own].any())
-            results.register_hook(lambda _: updater.expect(*reaches))
+            reach = Reach(bool(reached.any()), bool(reached[self._slots.own].any()))
+            results.register_hook(lambda _: updater.expect(reach))
         return results
 
     def _check_setting(self, device: torch.device) -> None:
@@ -171,6 +174,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
         return shards[name] if name in shards else super().__getattr__(name)
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
+        """DDP and FSDP ask with `recurse=False`, and so do not see the stand-in. An enclosing module does not ask."""
         for name, shard in self._shards.items() if recurse else ():
             yield from shard.named_parameters(f"{prefix}.{name}" if prefix else name)
 
@@ -182,9 +186,14 @@ class ShardedEmbeddingTables(EmbeddingTables):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for shard in self._shards.values():
             shard._apply(fn)
+        gradient, self._stand_in.grad = self._stand_in.grad, None  # it has no values to convert
+        super()._apply(fn, recurse)
+        if gradient is not None and gradient.device == self._stand_in.device:
+            self._stand_in.grad = gradient
         return self
 
     def reset_parameters(self) -> None:
+        nn.init.zeros_(self._stand_in)
         for shard in self._shards.values():
             shard.reset_parameters()
 
@@ -192,7 +201,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
         return repr(self._plan)
 
     def _new_updater(self, *arguments: Any) -> Updater:
-        return ShardUpdater(self._mesh, *arguments)
+        return ShardUpdater(self._mesh, self._stand_in, *arguments)
 
     def _as_saved(self, name: str, own: Tensor) -> Tensor:
         whole = self._slots.routes.schema
@@ -220,6 +229,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
             key = f"{prefix}{name}.weight"
             own = {key: self._own_part(key, name, state_dict.pop(key), shard.weight.shape)} if key in state_dict else {}
             shard._load_from_state_dict(own, f"{prefix}{name}.", *rest)
+        state_dict[f"{prefix}_stand_in"] = self._stand_in  # no state dict holds it
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

@@ -1,49 +1,77 @@
 """An optimizer's state for one rank's shards, kept in step with the other ranks'."""
 
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from pullback.distributed._collectives import gathered
-from pullback.ops.embedding.bank import Bank
-from pullback.ops.embedding.call import Pullback
+from pullback.ops.embedding.kept import Kept, Reach
+from pullback.ops.embedding.kept_gradient import KeptGradient
 from pullback.ops.embedding.updater import Updater
 
 
 class ShardUpdater(Updater):
-    def __init__(self, mesh: DeviceMesh, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._mesh = mesh
-        self._reaches_any = self._reaches_own = False
+    """`stand_in` is the one parameter that an enclosing model sees. Its `grad` stands for all the shards'."""
+
+    def __init__(self, mesh: DeviceMesh, stand_in: Tensor, *arguments: Any) -> None:
+        *arguments, replicated = arguments  # type: ignore[assignment]
+        if replicated not in (None, False):
+            raise ValueError(f"replicated must be None for sharded tables, but got {replicated}")
+        super().__init__(*arguments, False)  # type: ignore[call-arg]
+        self._mesh, self._stand_in, self._reach = mesh, stand_in, Reach()
         kinds = gathered((self.rule.name, dict(self.settings), f"in_backward={self.in_backward}"), mesh.get_group())
         if other := next((own for own in kinds if own != kinds[0]), None):
             raise ValueError(f"every rank must make the same optimizer, but got {kinds[0]} and {other}")
         dist.broadcast(self.seed, group=mesh.get_group(), group_src=0)  # a checkpoint holds one
 
-    def expect(self, reaches_any: bool, reaches_own: bool) -> None:
-        """Whether the gradient that comes next is for any rank's rows, and for this one's."""
-        self._reaches_any |= reaches_any
-        self._reaches_own |= reaches_own
+    def expect(self, reach: Reach) -> None:
+        """Of the gradient that comes next."""
+        self._reach = reach
 
-    def receive(self, bank: Bank, pullback: Pullback) -> None:
-        super().receive(bank, pullback)
-        if self.probe.grad is not None and not self.in_backward:
-            # GradScaler must skip a step on all ranks or on none.
-            mark = self.probe.grad * 0
-            dist.all_reduce(mark, group=self._mesh.get_group())
-            self.probe.grad += mark
+    def _take_reach(self) -> Reach:
+        reach, self._reach = self._reach, Reach()
+        return reach
 
-    def discard_kept(self) -> None:
-        super().discard_kept()
-        self._reaches_any = self._reaches_own = False
+    def holders(self) -> list[Tensor]:
+        return [*self.parameters(), self._stand_in]
 
-    def _apply(
-        self, bank: Bank, pullbacks: Sequence[Pullback], factor: Tensor | None = None, veto: Tensor | None = None
-    ) -> None:
-        super()._apply(bank, pullbacks, factor, veto)
-        if self._reaches_any and not self._reaches_own:  # all rows share one step count
-            self.clock[:1] += 1 if veto is None else veto.reshape(1) == 0
-        self._reaches_any = self._reaches_own = False
+    def sum_over_shards(self, own: Tensor) -> Tensor:
+        dist.all_reduce(own, group=self._mesh.get_group())
+        return own
+
+    def kept(self) -> Kept | None:
+        kept, shown = super().kept(), self._stand_in.grad
+        if kept is None or (isinstance(shown, KeptGradient) and shown.kept is kept):
+            return kept
+        for shard in self.parameters():  # the enclosing model's zero_grad has dropped it
+            if isinstance(shard.grad, KeptGradient):
+                shard.grad = None
+        return None
+
+    def _show(self, kept: Kept, numbers: Sequence[int]) -> None:
+        super()._show(kept, numbers)
+        # With a dtype of its own, clipping and GradScaler take it apart from FSDP's DTensors.
+        self._stand_in.grad = None
+        self._stand_in.grad_dtype = None
+        self._stand_in.grad = KeptGradient.of(kept, None, self._stand_in, torch.float64)
+
+    def _hook(self, number: int, parameter: Tensor) -> list[Any]:
+        share = functools.partial(_share_of_direct_use, weakref.ref(self))
+        return [
+            *super()._hook(number, parameter),
+            parameter.register_hook(torch.utils.hooks.unserializable_hook(share)),
+        ]
+
+
+def _share_of_direct_use(reference: "weakref.ref[ShardUpdater]", gradient: Tensor | None) -> Tensor | None:
+    """The tables follow the mean of the ranks' losses, and only one rank's loss uses a shard."""
+    if gradient is None or (updater := reference()) is None:
+        return None
+    updater.kept()  # or this would be added to a gradient that was dropped
+    return gradient / updater._mesh.size()

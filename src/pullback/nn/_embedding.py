@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
-from pullback.ops.embedding.autograd import look_up
+from pullback.ops.embedding.autograd import Destination, look_up
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
 from pullback.ops.embedding.updater import Updater
+from pullback.runtime._torch_compat import is_fully_sharded
 from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor
 
@@ -73,7 +74,7 @@ class _Weights:
 
 
 class EmbeddingTables(nn.Module):
-    """Many embedding tables, looked up in one launch. An optimizer from `pullback.optim` updates them in the backward.
+    """Many embedding tables, looked up in one launch. An optimizer from `pullback.optim` trains them.
 
     Args:
         tables: The tables by name. `self[name].weight` is a table's parameter, which starts from N(0, 1).
@@ -140,8 +141,23 @@ class EmbeddingTables(nn.Module):
         return self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
 
     def _look_up(self, tables: list[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
-        is_fused, shape = self._bank.optimizer is not None, output_shape(self._schema, batch)
-        return look_up(tables, is_fused, self._handle, self._anchor, batch, shape, dtype)
+        shape, witness = output_shape(self._schema, batch), self._parameters.get("_stand_in")
+        return look_up(tables, self._destination(), self._handle, self._anchor, witness, batch, shape, dtype)
+
+    def _destination(self) -> Destination:
+        """Of the tables' gradient. DDP and FSDP reduce only a dense one."""
+        optimizer, ranks = self._bank.optimizer, self._bank.ddp_size
+        in_fsdp = is_fully_sharded(self._holders[self._schema.names[0]])
+        if optimizer is None:
+            return "dense" if ranks or in_fsdp else "sparse"
+        if in_fsdp and not optimizer.is_fully_sharded:
+            raise RuntimeError("the tables' optimizer must be made after fully_shard, which replaces their parameters")
+        if optimizer.in_backward and ranks > 1:
+            raise RuntimeError(
+                "with in_backward=True, as in the FBGEMM drop-in, the ranks' tables would drift apart under "
+                "DistributedDataParallel. Use an optimizer that updates in step(), or ShardedEmbeddingTables"
+            )
+        return "dense" if (ranks or in_fsdp) and not optimizer.in_backward else "optimizer"
 
     def __getitem__(self, name: str) -> TableWeight:
         table = self._holders.get(name)
@@ -179,7 +195,7 @@ class EmbeddingTables(nn.Module):
         self._bank = Bank(self._schema, _Weights(self._holders, self._schema.names))
         with torch.inference_mode(False):
             self._handle = self._bank.new_handle()
-            self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self._anchor = self._bank.anchor
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has tables of its own, and no optimizer."""
@@ -190,8 +206,10 @@ class EmbeddingTables(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._open_bank()
+        self.__dict__.pop("_once_restored", lambda: None)()  # an optimizer that was copied with it may be waiting
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._bank.before_saving()
         destination[f"{prefix}format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -1,4 +1,4 @@
-"""Optimizers that run inside the backward of `pullback.nn.EmbeddingTables`."""
+"""Optimizers for `pullback.nn.EmbeddingTables`, which sum and apply each row's gradient in one pass."""
 
 from pullback.optim._built_in import (
     LAMB,
@@ -6,6 +6,7 @@ from pullback.optim._built_in import (
     SGD,
     Adagrad,
     Adam,
+    AdamW,
     PartialRowWiseAdam,
     PartialRowWiseLAMB,
     RowWiseAdagrad,
@@ -18,6 +19,7 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "AdamW",
     "FusedOptimizer",
     "PartialRowWiseAdam",
     "PartialRowWiseLAMB",

@@ -1,6 +1,7 @@
 """The built-in optimizers. `g` is a row's summed gradient, and means and norms run over the row.
 
-Each also takes the keywords of `FusedOptimizer`: `in_backward`, `max_gradient`, `max_norm` and `stochastic_rounding`.
+Each also takes the keywords of `FusedOptimizer`: `in_backward`, `max_gradient`, `max_norm`, `stochastic_rounding`
+and `replicated`.
 """
 
 from collections.abc import Iterable
@@ -73,19 +74,41 @@ class _AdamLike(FusedOptimizer):
 
 
 class Adam(_AdamLike):
-    """`u = m_hat / (sqrt(v_hat) + eps) + weight_decay * w`, then `w -= lr * u`. All rows share one step count."""
+    """`w -= lr * m_hat / (sqrt(v_hat) + eps)`. All rows share one step count.
 
-    _rule = "adam"
+    Weight decay adds `weight_decay * w` to `g`. If it is decoupled, it multiplies `w` by `1 - lr * weight_decay`.
+    As in torch, a state dict brings back the kind of decay with which it was saved.
+    """
+
+    _resumes = ("adam_l2", "adam")
+
+    def __init__(
+        self, tables: EmbeddingTables, lr: float = 0.001, *, decoupled_weight_decay: bool = False, **options: Any
+    ) -> None:
+        self._rule = self._resumes[as_flag("decoupled_weight_decay", decoupled_weight_decay)]
+        super().__init__(tables, lr, **options)
 
 
-class PartialRowWiseAdam(_AdamLike):
+class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
+    def __init__(
+        self, tables: EmbeddingTables, lr: float = 0.001, *, weight_decay: float = 0.01, **options: Any
+    ) -> None:
+        super().__init__(tables, lr, weight_decay=weight_decay, decoupled_weight_decay=True, **options)
+
+
+class PartialRowWiseAdam(Adam):
     """Adam with one `v` a row, fed `mean(g * g)`."""
 
-    _rule = "partial_row_wise_adam"
+    _resumes = ("partial_row_wise_adam_l2", "partial_row_wise_adam")
 
 
 class LAMB(_AdamLike):
-    """`w -= lr * norm(w) / norm(u) * u` with Adam's `u`. The ratio is 1 if a norm is 0."""
+    """`w -= lr * norm(w) / norm(u) * u` with `u = m_hat / (sqrt(v_hat) + eps) + weight_decay * w`.
+
+    The ratio is 1 if a norm is 0.
+    """
 
     _rule = "lamb"
 

@@ -4,15 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from pullback.nn import EmbeddingTables
 from pullback.ops.embedding.rules import RULES, Extent, Rule, Twin
-from pullback.ops.embedding.updater import LIMITS, Settings
+from pullback.ops.embedding.settings import LIMITS, Settings
+from pullback.ops.embedding.updater import Updater
+from pullback.optim._fsdp import FullyShardedUpdater
+from pullback.optim._others import watch_others
+from pullback.optim._reminder import Reminder
 from pullback.runtime.arguments import as_flag
+from pullback.runtime.dtensors import is_dtensor
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor, misfit
 
 FORMAT_VERSION = 1
-_TAKEN = ("tables", "rule", "params", "in_backward", "stochastic_rounding", *LIMITS)
+_TAKEN = ("tables", "rule", "params", "in_backward", "stochastic_rounding", "replicated", *LIMITS)
 
 
 def register_rule(
@@ -45,24 +51,29 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     Args:
         rule: The name of a rule. Its settings follow as keywords.
-        in_backward: If True, each lookup's backward is one update. If False, `step` makes one update of them all.
+        in_backward: If True, each lookup's backward is one update. Otherwise `step` makes one update of them all;
+            and unless it is False, a loop that never calls `step` is told so.
         max_gradient: Clamps each element of the gradient of a lookup's output.
         max_norm: Scales an updated row down to this norm.
         stochastic_rounding: For 16-bit tables. Its seed is drawn from torch's generator now, and saved with the state.
+        replicated: For tables that every rank holds outside DDP and FSDP: the process group that averages their
+            gradient, True for all ranks, or False for none. By default it is that of the rest of the model.
     """
 
     # GradScaler then calls `step` whatever it found, and without a host wait.
     _step_supports_amp_scaling = True
+    _resumes: Sequence[str] = ()  # other rules whose saved state it takes, and then follows
 
     def __init__(
         self,
         tables: EmbeddingTables,
         rule: str,
         *,
-        in_backward: bool = True,
+        in_backward: bool | None = None,
         max_gradient: float | None = None,
         max_norm: float | None = None,
         stochastic_rounding: bool = True,
+        replicated: "bool | dist.ProcessGroup | None" = None,
         **settings: Any,
     ) -> None:
         if not isinstance(tables, EmbeddingTables):
@@ -71,19 +82,38 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError(f"rule must be one of {list(RULES)}, but got {rule!r}")
         if set(settings) != set(RULES[rule].settings):
             raise TypeError(f"rule {rule!r} takes the settings {list(RULES[rule].settings)}, but got {list(settings)}")
-        flags = as_flag("in_backward", in_backward), as_flag("stochastic_rounding", stochastic_rounding)
+        is_at_once = in_backward is not None and as_flag("in_backward", in_backward)
+        flags = is_at_once, as_flag("stochastic_rounding", stochastic_rounding)
+        if not (replicated is None or isinstance(replicated, (bool, dist.ProcessGroup))):
+            raise TypeError(f"replicated must be a process group, True, False or None, but got {replicated!r}")
+        if replicated and is_at_once:
+            raise ValueError("replicated must be None with in_backward=True, which updates before any exchange")
         weights = tables._bank.tables()
         if weights[0].is_meta:
             raise ValueError("tables must be on a real device, but are on meta. Call to_empty first")
         defaults = {**settings, "max_gradient": max_gradient, "max_norm": max_norm}
         group = Settings(RULES[rule].settings, defaults, weights[0].device)
 
-        self._tables, self._updater = tables, tables._new_updater(RULES[rule], weights, group, *flags)
-        super().__init__([*weights, self._updater.probe], dict(group))
-        group["params"] = self.param_groups[0]["params"]
+        new_updater: Any = FullyShardedUpdater if any(map(is_dtensor, weights)) else tables._new_updater
+        self._tables, self._reminds = tables, in_backward is None
+        self._updater: Updater = new_updater(RULES[rule], tables._bank, group, *flags, replicated)
+        super().__init__(weights, dict(group))
         self.param_groups = [group]
         self.state.update(zip(weights, self._updater.states, strict=True))
-        tables._bank.optimizer = self._updater
+        self._attach()
+
+    def _attach(self) -> None:
+        updater, self._reminder = self._updater, Reminder()
+        updater.attach(self._tables._bank)
+        if self._reminds:
+            updater.on_keeping, updater.on_saving = self._reminder.notice, self._reminder.warn
+        if not updater.in_backward:
+            watch_others(FusedOptimizer)
+
+    @property
+    def _placement(self) -> Any:
+        """What knows how a state lies on the ranks."""
+        return self._updater if self._updater.is_fully_sharded else self._tables
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -93,8 +123,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply what the backwards have kept, as one update. With `in_backward=True` they have kept nothing."""
-        loss = None
+        """Apply the tables' gradient as one update, and drop it. With `in_backward=True` there is nothing to do."""
+        loss, self._reminds, self._updater.on_keeping = None, False, lambda kept: None
+        self._reminder.cancel()
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
@@ -103,22 +134,23 @@ class FusedOptimizer(torch.optim.Optimizer):
         found_inf = getattr(self, "found_inf", None)
         if found_inf is not None and self._updater.in_backward:
             raise RuntimeError(
-                "GradScaler needs in_backward=False. With in_backward=True the backward has already applied the "
-                "scaled gradient to the tables"
+                "GradScaler cannot serve in_backward=True: the backward has already applied the scaled gradient"
             )
-        with torch.no_grad():
-            self._updater.apply_kept(self._tables._bank, getattr(self, "grad_scale", None), found_inf)
+        if not self._updater.in_backward:
+            self._updater.apply_kept(getattr(self, "grad_scale", None), found_inf)
+            self._tables._bank.faults.announce()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget what the backwards have kept."""
+        """Drop the tables' gradient."""
         self._updater.discard_kept()
 
     def state_dict(self) -> dict[str, Any]:
         """Each table's state under its name, the settings, the step count and the rounding seed."""
+        self._tables._bank.before_saving()
         updater, names = self._updater, self._tables._schema.names
         state = {
-            name: {key: self._tables._as_saved(name, own) for key, own in states.items()}
+            name: {key: self._placement._as_saved(name, own) for key, own in states.items()}
             for name, states in zip(names, updater.states, strict=True)
         }
         return {
@@ -145,22 +177,23 @@ class FusedOptimizer(torch.optim.Optimizer):
             updater.clock[0].copy_(state_dict["step"])
             updater.seed.copy_(state_dict["seed"])
         updater.settings.update(group)
+        updater.rule = RULES[state_dict["rule"]] if state_dict["rule"] != updater.rule.name else updater.rule
         updater.discard_kept()
 
     def _allocate_states(self, wanted: Sequence[bool]) -> None:
-        for number, table in enumerate(self._tables._bank.tables()):
+        for number, table in enumerate(self._updater.bank.tables()):
             if wanted[number] and not self._updater.states[number]:
                 self._updater.allocate(number, table)
 
     def _checked_states(self, saved: Mapping[str, Any]) -> list[dict[str, torch.Tensor]]:
         updater, tables, states = self._updater, self._tables, []
         check_keys("its state", saved, tables._schema.names)
-        for name, table in zip(tables._schema.names, tables._bank.tables(), strict=True):
+        for name, table in zip(tables._schema.names, updater.bank.tables(), strict=True):
             shapes = {} if saved[name] == {} else updater.state_shapes(table)
             check_keys(f"the state of table {name!r}", saved[name], list(shapes))
             labelled = [(key, f"state {key!r} of table {name!r}") for key in shapes]
             states.append(
-                {key: tables._own_part(label, name, saved[name][key], shapes[key]) for key, label in labelled}
+                {key: self._placement._own_part(label, name, saved[name][key], shapes[key]) for key, label in labelled}
             )
         return states
 
@@ -171,7 +204,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise misfit("it has no format_version, so it is not from an optimizer of pullback")
         check_format_version(saved["format_version"], FORMAT_VERSION)
         check_keys("it", dict(saved), ["format_version", "rule", "state", "param_groups", "step", "seed"])
-        if saved["rule"] != updater.rule.name:
+        if saved["rule"] not in (updater.rule.name, *self._resumes):
             raise misfit(f"it is for the rule {saved['rule']!r}, but this optimizer's is {updater.rule.name!r}")
         check_saved_tensor("step", saved["step"], (), is_float=False)
         check_saved_tensor("seed", saved["seed"], updater.seed.shape, is_float=False)
@@ -189,8 +222,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise misfit(str(error)) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_tables": self._tables, "_updater": self._updater}
+        own = {name: getattr(self, name) for name in ("_tables", "_updater", "_reminds")}
+        return {**super().__getstate__(), **own, "_is_attached": self._tables._bank.optimizer is self._updater}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._tables._bank.optimizer = self._updater
+        self._reminder = Reminder()
+        if not vars(self).pop("_is_attached"):
+            return
+        if "_bank" in vars(self._tables):
+            self._attach()
+        else:  # the tables hold this optimizer, and are restored after it
+            vars(self._tables)["_once_restored"] = self._attach

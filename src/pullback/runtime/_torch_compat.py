@@ -1,8 +1,15 @@
-"""What differs between the releases of torch that pullback supports."""
+"""What differs between the releases of torch that pullback supports, and what only its private names can do."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils import _foreach_utils
+
+Wrapper = TypeVar("Wrapper", bound=Tensor)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 if hasattr(torch.compiler, "_is_exporting_flag"):
 
@@ -18,3 +25,72 @@ def all_gather_single(gathered: Tensor, own: Tensor, group: "dist.ProcessGroup")
     """torch 2.11 has only the older name, which later releases deprecate."""
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     gather(gathered, own, group)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Once the running backward has ended, and DDP's own callbacks with it. If that backward fails, never."""
+    if torch._C._current_graph_task_id() < 0:
+        callback()
+        return
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def backward_number() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def will_accumulate(leaf: Tensor) -> bool:
+    """Whether the running backward adds to `leaf.grad`, as `torch.autograd.grad` and `inputs=` may not."""
+    if torch._C._current_graph_task_id() < 0:
+        return True
+    with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False):  # within an operator
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # its way of saying that torch.autograd.grad asks for this leaf
+        return False
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether nothing else can write to its memory. A storage that cannot be resized is NumPy's, or a graph's."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
+
+
+def wrapper_like(kind: type[Wrapper], like: Tensor, dtype: torch.dtype) -> Wrapper:
+    """A tensor with no memory, whose class serves its operators."""
+    wrapper: Wrapper = Tensor._make_wrapper_subclass(kind, like.shape, dtype=dtype, device=like.device)
+    return wrapper
+
+
+def allow_in_foreach(kind: type[Tensor]) -> None:
+    """Or one such gradient has `clip_grad_norm_` take all the others one by one."""
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    return bool(module.__dict__.get("_is_fsdp_managed_module", False))
+
+
+def reduced_parameters(ddp: "torch.nn.parallel.DistributedDataParallel") -> list[Tensor]:
+    return list(ddp._module_parameters)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """Of a DTensor, the very tensor that it holds."""
+    local: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return local
+
+
+def set_local_part(dtensor: Any, local: Tensor) -> None:
+    dtensor._local_tensor = local
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()

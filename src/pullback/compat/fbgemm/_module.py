@@ -34,8 +34,8 @@ OPTIMIZERS: dict[str, tuple[type[optim.FusedOptimizer] | None, tuple[str, ...]]]
     "EXACT_SGD": (optim.SGD, ()),
     "EXACT_ADAGRAD": (optim.Adagrad, ("eps",)),
     "EXACT_ROWWISE_ADAGRAD": (optim.RowWiseAdagrad, ("eps", "weight_decay", "decoupled_weight_decay", "max_norm")),
-    "ADAM": (optim.Adam, _ADAM),
-    "PARTIAL_ROWWISE_ADAM": (optim.PartialRowWiseAdam, _ADAM),
+    "ADAM": (optim.AdamW, _ADAM),
+    "PARTIAL_ROWWISE_ADAM": (optim.PartialRowWiseAdam, (*_ADAM, "decoupled_weight_decay")),
     "LAMB": (optim.LAMB, _ADAM),
     "PARTIAL_ROWWISE_LAMB": (optim.PartialRowWiseLAMB, _ADAM),
     "LARS_SGD": (optim.LARS, ("momentum", "eta", "weight_decay")),
@@ -151,13 +151,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
             "momentum": momentum,
             "eta": eta,
             "weight_decay": 0.0 if self._ignores_decay else weight_decay,
-            "decoupled_weight_decay": bool(decoupled),
+            "decoupled_weight_decay": bool(decoupled) or optimizer_class is optim.PartialRowWiseAdam,
             "max_norm": max_norm or None,
         }
         options: dict[str, Any] = {name: settings[name] for name in takes}
         self._max_gradient = max_gradient if gradient_clipping else None
         options |= {"lr": learning_rate, "max_gradient": self._max_gradient, "stochastic_rounding": stochastic_rounding}
-        self._fused = None if optimizer_class is None else optimizer_class(self.tables, **options)
+        self._fused = None if optimizer_class is None else optimizer_class(self.tables, in_backward=True, **options)
 
     def forward(
         self,
@@ -191,7 +191,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         updater = self._optimizer()._updater
-        updater.trained_states(self.tables._bank.tables())
+        updater.trained_states()
         return [dict(states) for states in updater.states] if updater.rule.states else []
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:

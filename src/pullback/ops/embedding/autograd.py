@@ -1,8 +1,9 @@
-"""The two operators, their fakes, and the autograd function that joins them."""
+"""The operators, their fakes, and an autograd function for each place that the tables' gradient can go."""
 
+import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from pullback.ops.embedding.bank import bank_of
 from pullback.ops.embedding.call import Batch, Pullback
 from pullback.ops.embedding.paths import path_for
+from pullback.ops.embedding.terms import no_terms
 from pullback.runtime._torch_compat import is_exporting
 from pullback.runtime.operators import define_operator, refuse_derivative, untracked
 
@@ -18,39 +20,57 @@ _BATCH = "Tensor ids, Tensor offsets, Tensor? weights, SymInt[] sizes"
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _FORWARD = f"(Tensor handle, Tensor[] tables, SymInt[] shape, ScalarType dtype, {_BATCH}) -> Tensor"
 # The handle stands for the tables and their states. Unless it is declared mutated, a compiler drops the update.
-_BACKWARD = f"(Tensor(a!) handle, Tensor gradient, bool updates, bool weights_wanted, {_BATCH}) -> Tensor"
+_BACKWARD = f"(Tensor(a!) handle, Tensor gradient, bool updates, bool wanted, bool is_borrowed, {_BATCH}) -> Tensor"
+_DENSE = f"(Tensor handle, Tensor[] tables, bool[] wanted, Tensor gradient, {_BATCH}) -> Tensor[]"
+
+Destination = Literal["optimizer", "sparse", "dense"]
 
 
 def empty_output(handle: Tensor, tables: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *_: Any) -> Tensor:
     return tables[0].new_empty(shape, dtype=dtype)
 
 
-def empty_weights_gradient(handle: Tensor, gradient: Tensor, updates: bool, wanted: bool, *batch: Any) -> Tensor:
-    weights = Batch(*batch).weights
+def empty_weights_gradient(handle: Tensor, gradient: Tensor, updates: bool, wanted: bool, *rest: Any) -> Tensor:
+    weights = Batch(*rest[1:]).weights
     return weights.new_empty(weights.shape) if wanted and weights is not None else gradient.new_empty(0)
 
 
 def _forward(handle: Tensor, tables: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *batch: Any) -> Tensor:
     bank, out = bank_of(handle), empty_output(handle, tables, shape, dtype)
     bank.faults.announce()
-    bank.refuse_replication()
     path_for(bank, tables).forward(bank, tables, Batch(*batch), out)
     return out
 
 
-def _backward(handle: Tensor, gradient: Tensor, updates: bool, weights_wanted: bool, *batch: Any) -> Tensor:
+def _backward(handle: Tensor, gradient: Tensor, updates: bool, wanted: bool, is_borrowed: bool, *batch: Any) -> Tensor:
     bank, pullback = bank_of(handle), Pullback(Batch(*batch), gradient)
-    dweights = empty_weights_gradient(handle, gradient, updates, weights_wanted, *batch)
-    if weights_wanted:
+    dweights = empty_weights_gradient(handle, gradient, updates, wanted, is_borrowed, *batch)
+    if wanted:
         tables = bank.tables()
         path_for(bank, tables).weights_gradient(bank, tables, pullback, dweights)
     if updates and bank.optimizer is not None:
-        bank.optimizer.receive(bank, pullback)
+        bank.optimizer.receive(pullback, is_borrowed)
     return dweights
+
+
+def _zero_gradients(handle: Tensor, tables: Sequence[Tensor], wanted: Sequence[bool], *_: Any) -> list[Tensor]:
+    return [
+        table.new_zeros(table.shape if want else 0, dtype=torch.promote_types(table.dtype, torch.float32))
+        for table, want in zip(tables, wanted, strict=True)
+    ]
+
+
+def _dense(handle: Tensor, tables: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor, *batch: Any) -> Any:
+    bank, pullback, sums = bank_of(handle), Pullback(Batch(*batch), gradient), _zero_gradients(handle, tables, wanted)
+    if not pullback.is_empty and any(wanted):
+        path, targets = path_for(bank, tables), [own if want else None for own, want in zip(sums, wanted, strict=True)]
+        path.add_terms(bank, targets, path.terms_of(bank, tables, pullback, wanted))
+    return sums
 
 
 _forward_operator = define_operator("embedding_forward", _FORWARD, _forward, empty_output, _TAGS)
 _backward_operator = define_operator("embedding_backward", _BACKWARD, _backward, empty_weights_gradient, _TAGS)
+_dense_operator = define_operator("embedding_dense_backward", _DENSE, _dense, _zero_gradients, _TAGS)
 refuse_derivative(_forward_operator, "a program from torch.export can look EmbeddingTables up, but cannot train them")
 
 
@@ -60,17 +80,18 @@ def _refuse_second_derivative() -> None:
 
 
 class _FusedLookup(torch.autograd.Function):
-    """The tables are no inputs of this function. An empty `anchor` that needs a gradient makes its backward run."""
+    """The tables are no inputs, for each would cost the host time. An empty `anchor` makes the backward run.
+
+    So does one parameter, the `witness`, for `backward(inputs=list(model.parameters()))`.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor | None, weights: Tensor | None, ids: Tensor, offsets: Tensor, *rest: Any
-    ) -> Tensor:
-        sizes, handle, tables, *_ = rest
+    def forward(ctx: Any, anchor: Tensor | None, weights: Tensor | None, witness: Tensor | None, *rest: Any) -> Tensor:
+        ids, offsets, sizes, handle, tables, *_ = rest
         ctx.sizes, ctx.handle, ctx.updates = sizes, handle, anchor is not None
         ctx.tables = None if torch.compiler.is_compiling() else tables
         ctx.save_for_backward(ids, offsets, weights)
-        out: Tensor = untracked(_forward_operator, *rest[1:], ids, offsets, weights, sizes)
+        out: Tensor = untracked(_forward_operator, *rest[3:], ids, offsets, weights, sizes)
         return out
 
     @staticmethod
@@ -81,11 +102,29 @@ class _FusedLookup(torch.autograd.Function):
                 "this lookup read other tensors than the module's tables, as under functional_call or a "
                 "parametrization. That needs trainable tables with sparse gradients, and no optimizer of pullback's"
             )
-        wanted = ctx.needs_input_grad[1]
-        dweights = untracked(
-            _backward_operator, ctx.handle, gradient, ctx.updates, wanted, *ctx.saved_tensors, ctx.sizes
-        )
-        return None, dweights if wanted else None, None, None, None, None, None, None, None
+        wanted, flags = ctx.needs_input_grad[1], (ctx.updates, ctx.needs_input_grad[1], ctx.tables is None)
+        dweights = untracked(_backward_operator, ctx.handle, gradient, *flags, *ctx.saved_tensors, ctx.sizes)
+        return None, dweights if wanted else None, None, None, None, None, None, None, None, None
+
+
+class _DenseLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor | None, ids: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
+        ctx.sizes, ctx.handle, shape, dtype, *tables = rest
+        ctx.save_for_backward(ids, offsets, weights, *tables)
+        out: Tensor = untracked(_forward_operator, ctx.handle, tables, shape, dtype, ids, offsets, weights, ctx.sizes)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        ids, offsets, weights, *tables = ctx.saved_tensors
+        batch, wanted, dweights = (ids, offsets, weights, ctx.sizes), list(ctx.needs_input_grad[7:]), None
+        if ctx.needs_input_grad[0]:
+            dweights = untracked(_backward_operator, ctx.handle, gradient, False, True, True, *batch)
+        sums = untracked(_dense_operator, ctx.handle, tables, wanted, gradient, *batch)
+        dtables = [sums[n].to(table.dtype) if wanted[n] else None for n, table in enumerate(tables)]
+        return dweights, None, None, None, None, None, None, *dtables
 
 
 class _SparseLookup(torch.autograd.Function):
@@ -107,7 +146,11 @@ class _SparseLookup(torch.autograd.Function):
         path = path_for(ctx.bank, tables)
         if dweights is not None:
             path.weights_gradient(ctx.bank, tables, pullback, dweights)
-        for number, rows, sums in path.row_gradients(ctx.bank, tables, pullback, ctx.needs_input_grad[2:]):
+        wanted = ctx.needs_input_grad[2:]
+        terms = no_terms(ctx.bank.schema, gradient)
+        terms = terms if pullback.is_empty else path.terms_of(ctx.bank, tables, pullback, wanted)
+        found = enumerate(path.row_gradients(ctx.bank, tables, terms))
+        for number, (rows, sums) in itertools.compress(found, wanted):
             values, shape = sums.to(tables[number].dtype), tables[number].shape
             with torch.sparse.check_sparse_tensor_invariants(enable=False):  # as an argument, it still warns
                 dtables[number] = torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True)
@@ -116,9 +159,10 @@ class _SparseLookup(torch.autograd.Function):
 
 def look_up(
     tables: list[Tensor],
-    is_fused: bool,
+    destination: Destination,
     handle: Tensor,
     anchor: Tensor,
+    witness: Tensor | None,
     batch: Batch,
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -128,16 +172,31 @@ def look_up(
     if is_exporting():
         exported: Tensor = _forward_operator(handle, tables, shape, dtype, *batch)
         return exported
-    if trains and not is_fused:
+    ids, offsets, weights, sizes = batch
+    if trains and destination == "dense":
+        dense: Tensor = _DenseLookup.apply(weights, ids, offsets, sizes, handle, shape, dtype, *tables)
+        return dense
+    if trains and destination == "sparse":
         sparse_lookup = _SparseLookup.apply
         if torch.compiler.is_compiling():
             sparse_lookup = torch.compiler.disable(sparse_lookup, reason="sparse gradients cannot be compiled")
         sparse: Tensor = sparse_lookup((handle, shape, dtype, batch), batch.weights, *tables)
         return sparse
+    witness = next((own for own in (witness, *tables) if own is not None and own.requires_grad), None)
     if torch.compiler.is_compiling():
         # torch 2.11 does not compile anew when a parameter is unfrozen, so the update itself must look.
-        tables, trains = [table.detach() for table in tables], is_fused and torch.is_grad_enabled()
-    ids, offsets, weights, sizes = batch
-    arguments = (anchor if trains else None, weights, ids, offsets, sizes, handle, tables, shape, dtype)
+        tables, trains = [table.detach() for table in tables], destination == "optimizer" and torch.is_grad_enabled()
+    arguments = (
+        anchor if trains else None,
+        weights,
+        witness if trains else None,
+        ids,
+        offsets,
+        sizes,
+        handle,
+        tables,
+        shape,
+        dtype,
+    )
     fused: Tensor = _FusedLookup.apply(*arguments)
     return fused

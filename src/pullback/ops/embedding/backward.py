@@ -1,6 +1,6 @@
-"""The backward's launches: sort the entries, update the runs inside chunks, then those across seams.
+"""The backward's launches: list the terms, sort them, update the runs inside chunks, then those across seams.
 
-No sum is atomic, so the bits repeat; and no launch depends on the data, so the host never waits.
+No sum is atomic and the sort is stable, so the bits repeat; and no launch depends on the data, so the host never waits.
 """
 
 import itertools
@@ -14,16 +14,18 @@ from pullback.ops.embedding.backward_runs import runs_kernel
 from pullback.ops.embedding.backward_seams import seams_kernel
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Pullback, Update
-from pullback.ops.embedding.chunks import Scratch
-from pullback.ops.embedding.entries import Sorted, sort_entries
+from pullback.ops.embedding.chunks import Scratch, Sorted
+from pullback.ops.embedding.entries import list_terms
 from pullback.ops.embedding.records import Description, describe
 from pullback.ops.embedding.rows import Form, Optimizer
 from pullback.ops.embedding.rules import RULES
+from pullback.ops.embedding.terms import WIDEST_VECTOR, Terms
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
+from pullback.runtime.uploads import is_capturing
 
-WIDEST_VECTOR = 4  # what fp32 gradients allow; 16-bit rows follow, or threads would hold them in another order
+States = Sequence[Sequence[Tensor] | None]
 
 
 def _form_of(update: Update) -> Form:
@@ -38,7 +40,18 @@ def _form_of(update: Update) -> Form:
     )
 
 
-def _apply(entries: Sorted, description: Description, update: Update) -> None:
+def _described(bank: Bank, tables: Sequence[Tensor], states: States, widest_vector: int) -> Description:
+    addresses = tuple([own if own is None else tuple([state.data_ptr() for state in own]) for own in states])
+    key = bank.checked, addresses, widest_vector
+    return bank.uploads.get(key, tables[0].device, lambda: describe(bank.schema, tables, states, widest_vector))
+
+
+def _sorted(terms: Terms, description: Description) -> Sorted:
+    terms = terms.in_units(description.layout.alignment)
+    return Sorted(*terms.keys.sort(stable=True), terms.sources, terms.scales, terms.gradient)
+
+
+def _apply(entries: Sorted, description: Description, update: Update, squares: Tensor | None = None) -> None:
     gpu, count, form = current_gpu(), entries.keys.numel(), _form_of(update)
     length = tiles.chunk_length(count, gpu)
     programs = ceil_div(count, length)
@@ -48,8 +61,9 @@ def _apply(entries: Sorted, description: Description, update: Update) -> None:
         None if entries.scales is None else entries.scales.new_empty(padded),
         entries.keys.new_empty((programs, length + 1), dtype=torch.int32),
         entries.keys.new_empty((programs, 2, description.kinds[-1].columns), dtype=torch.float32),
+        squares,
     )
-    optimizer = Optimizer(update.settings, update.clock, update.seed, update.factor)
+    optimizer = Optimizer(update.settings, update.clock, update.seed)
     rule = update.rule.kernel or getattr(rules_kernel, update.rule.name)
     arguments = (entries, count, length, description.records, optimizer, scratch, rule, form)
     launches = tiles.update_tiles(description.kinds, form.states - form.row_states.bit_count(), gpu)
@@ -57,29 +71,51 @@ def _apply(entries: Sorted, description: Description, update: Update) -> None:
         launch(kernel, programs, *arguments, own_tiles, description.layout, **own_tiles.options(gpu))
 
 
-def update_tables(bank: Bank, tables: Sequence[Tensor], pullbacks: Sequence[Pullback], update: Update) -> None:
-    states = tuple([own if own is None else tuple([state.data_ptr() for state in own]) for own in update.states])
-    description = bank.uploads.get(
-        (bank.checked, states), tables[0].device, lambda: describe(bank.schema, tables, update.states, WIDEST_VECTOR)
-    )
-    _apply(sort_entries(bank, description, pullbacks, update.veto), description, update)
+def _addition(like: Tensor) -> Update:
+    """SGD at a rate of -1."""
+    settings, zeros = like.new_full((3,), -1, dtype=torch.float32), like.new_zeros(2, dtype=torch.int64)
+    return Update(RULES["sgd"], (), [-1], None, None, settings, zeros, zeros, rounds_stochastically=False)
 
 
-def row_gradients(
-    bank: Bank, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]
-) -> list[tuple[int, Tensor, Tensor]]:
-    """Sum with SGD at a rate of -1, into tables of zeros that hold only the rows in the batch. It waits for the GPU."""
-    states = [() if want else None for want in wanted]
-    description = describe(bank.schema, tables, states, WIDEST_VECTOR)
-    entries = sort_entries(bank, description, [pullback], veto=None)
-    keys, ranks = entries.keys.unique_consecutive(return_inverse=True)
-    bounds = torch.searchsorted(keys, keys.new_tensor(description.first_keys)).tolist()
+def terms_of(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]) -> Terms:
+    return list_terms(bank, _described(bank, tables, [() if own else None for own in wanted], WIDEST_VECTOR), pullback)
+
+
+def update_tables(bank: Bank, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
+    description = _described(bank, tables, update.states, terms.unit)
+    _apply(_sorted(terms, description), description, update)
+
+
+def squared_norms(bank: Bank, tables: Sequence[Tensor], terms: Terms) -> Tensor:
+    description = _described(bank, tables, [()] * len(tables), terms.unit)
+    entries, squares = _sorted(terms, description), terms.keys.new_zeros(len(terms.keys), dtype=torch.float32)
+    _apply(entries, description, _addition(squares), squares)
+    bounds = torch.searchsorted(entries.keys, bank.first_keys(squares.device))
+    sums: Tensor = torch.segment_reduce(squares, "sum", offsets=bounds, unsafe=True)
+    return sums
+
+
+def add_terms(bank: Bank, targets: Sequence[Tensor | None], terms: Terms) -> None:
+    if is_capturing(terms.keys.device):
+        raise RuntimeError("a CUDA graph cannot capture the dense gradient of a lookup, as DDP and FSDP need it")
+    shapes = zip(bank.schema.rows, bank.schema.widths, strict=True)
+    nothing = terms.gradient.new_empty((), dtype=torch.float32)
+    tables = [nothing.expand(shape) if own is None else own for own, shape in zip(targets, shapes, strict=True)]
+    description = describe(bank.schema, tables, [()] * len(tables), terms.unit)
+    _apply(_sorted(terms, description), description, _addition(nothing))
+
+
+def row_gradients(bank: Bank, tables: Sequence[Tensor], terms: Terms) -> list[tuple[Tensor, Tensor]]:
+    """Add into tables of zeros that hold only the rows in the batch. It waits for the GPU."""
+    first_keys = bank.schema.first_keys
+    keys, order = terms.keys.sort(stable=True)
+    keys, ranks = keys.unique_consecutive(return_inverse=True)
+    bounds = torch.searchsorted(keys, bank.first_keys(keys.device)).tolist()
     if bounds[0] > 0:  # vetoed
         bounds = [0] * len(bounds)
-    rows = [keys[bounds[n] : bounds[n + 1]].long() - description.first_keys[n] for n in range(len(tables))]
+    rows = [keys[bounds[n] : bounds[n + 1]].long() - first_keys[n] for n in range(len(tables))]
     sums = [keys.new_zeros((len(rows[n]), width), dtype=torch.float32) for n, width in enumerate(bank.schema.widths)]
-
-    settings, zeros = keys.new_full((3,), -1, dtype=torch.float32), keys.new_zeros(2, dtype=torch.int64)
-    addition = Update(RULES["sgd"], states, [-1], None, None, settings, zeros, zeros, rounds_stochastically=False)
-    _apply(entries._replace(keys=ranks), describe(bank.schema, sums, states, description.layout.alignment), addition)
-    return [(table, rows[table], sums[table]) for table, want in enumerate(wanted) if want]
+    description = describe(bank.schema, sums, [()] * len(sums), terms.unit)
+    if len(keys):
+        _apply(Sorted(ranks, order, terms.sources, terms.scales, terms.gradient), description, _addition(keys))
+    return list(zip(rows, sums, strict=True))

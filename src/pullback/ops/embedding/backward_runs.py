@@ -19,11 +19,12 @@ from pullback.ops.embedding.chunks import (
     THIS_STEP,
     Chunk,
     Scratch,
+    Sorted,
     chunks_kernel,
     own_chunk,
     partial_sums,
 )
-from pullback.ops.embedding.entries import VETO, Sorted
+from pullback.ops.embedding.entries import VETO
 from pullback.ops.embedding.records import Records, key_of_no_row, of_table, table_of_key
 from pullback.ops.embedding.rows import MAX_GRADIENT, Optimizer, Table, load_rows, open_table, update_rows
 
@@ -34,7 +35,6 @@ class Gradients(NamedTuple):
     base: tl.tensor
     sources: tl.tensor
     scales: tl.tensor | None
-    factor: tl.tensor | None
     limit: tl.tensor
 
 
@@ -69,8 +69,6 @@ def _terms(
     columns = tl.arange(0, COLUMNS)[None, :]
     sources = tl.load(gradients.sources + positions).to(tl.int64) * LAYOUT.alignment
     g = tl.load(gradients.base + sources[:, None] + columns, present[:, None] & (columns < width), 0.0).to(tl.float32)
-    if gradients.factor is not None:
-        g *= gradients.factor
     if FORM.clips:
         g = tl.clamp(g, -gradients.limit, gradients.limit, propagate_nan=tl.PropagateNan.ALL)
     if gradients.scales is not None:
@@ -142,7 +140,10 @@ def _update_runs(
             which = tl.where(keys == chunk.key_before, CONTINUED, STARTED)
             sums = partial_sums(scratch.partials, tl.program_id(0), which, COLUMNS, TILES.widest)
             tl.store(sums, g, ((runs < end) & ~is_whole)[:, None])
-        update_rows(table, rows, is_whole, old, g, RULE, FORM)
+        if scratch.squares is None:
+            update_rows(table, rows, is_whole, old, g, RULE, FORM)
+        else:
+            tl.store(scratch.squares + starts, tl.sum(g * g, 1), is_whole)
 
 
 @chunks_kernel
@@ -163,9 +164,8 @@ def runs_kernel(
     step = tl.load(optimizer.clock + STEPS_DONE) + happens
     tl.store(optimizer.clock + THIS_STEP, step, tl.program_id(0) == 0)
 
-    factor = None if optimizer.factor is None else tl.load(optimizer.factor)
     limit = tl.load(optimizer.settings + MAX_GRADIENT)
-    gradients = Gradients(entries.gradient, scratch.sources, scratch.scales, factor, limit)
+    gradients = Gradients(entries.gradient, scratch.sources, scratch.scales, limit)
     chunk = own_chunk(entries.keys, count, length)
     no_row = no_row.to(lowest.dtype)
     keys = _list_runs(entries, scratch, chunk, no_row)

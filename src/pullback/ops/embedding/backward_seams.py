@@ -13,11 +13,12 @@ from pullback.ops.embedding.chunks import (
     STEPS_DONE,
     THIS_STEP,
     Scratch,
+    Sorted,
     chunks_kernel,
     own_chunk,
     partial_sums,
 )
-from pullback.ops.embedding.entries import VETO, Sorted
+from pullback.ops.embedding.entries import VETO
 from pullback.ops.embedding.records import Records, key_of_no_row, of_table, table_of_key
 from pullback.ops.embedding.rows import Optimizer, load_rows, open_table, update_rows
 
@@ -73,4 +74,7 @@ def seams_kernel(
                 row, wanted = tl.full([1], key - table.first_key, tl.uint32), tl.full([1], True, tl.int1)
                 old = load_rows(table, row, wanted, TILES.columns[k], FORM)
                 g = _sum_across_seams(entries.keys, count, length, key, scratch.partials, TILES, k)
-                update_rows(table, row, wanted, old, g, RULE, FORM)
+                if scratch.squares is None:
+                    update_rows(table, row, wanted, old, g, RULE, FORM)
+                else:
+                    tl.store(scratch.squares + chunk.end - 1, tl.sum(g * g))

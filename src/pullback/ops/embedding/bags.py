@@ -49,7 +49,7 @@ class Entries(NamedTuple):
     share: tl.tensor  # 1, or 1 / the bag's length
 
 
-COUNTS = ["id_count", "batch_size", "row_stride", "first_entry", "first_source"]
+COUNTS = ["id_count", "batch_size", "row_stride"]
 bags_kernel = triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["ids", "offsets", "weights"])
 
 

@@ -4,23 +4,27 @@ import itertools
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from pullback.ops.embedding.call import Pullback, Schema
 from pullback.ops.embedding.faults import Faults
+from pullback.ops.embedding.terms import index_dtype
 from pullback.runtime.arguments import check_float_dtype
-from pullback.runtime.uploads import Uploads
+from pullback.runtime.uploads import Uploads, upload
 
 _banks: "weakref.WeakValueDictionary[int, Bank]" = weakref.WeakValueDictionary()
 _numbers = itertools.count(secrets.randbits(62))  # so that another process's handle stands for nothing here
 
 
 class Receiver(Protocol):
-    def receive(self, bank: "Bank", pullback: Pullback) -> None: ...
+    in_backward: bool
+    is_fully_sharded: bool
+    on_saving: Callable[[], None]
+
+    def receive(self, pullback: Pullback, is_borrowed: bool) -> None: ...
 
 
 class Bank:
@@ -30,6 +34,10 @@ class Bank:
         self.faults = Faults(schema)
         self.uploads = Uploads()
         self.optimizer: Receiver | None = None
+        self.ddp: Callable[[], Any] = lambda: None  # the DistributedDataParallel that holds the tables, weakly
+        self.ddp_size = 0  # its ranks, or 0. Compiled code reads this.
+        with torch.inference_mode(False):
+            self.anchor = torch.empty(0, device="cpu", requires_grad=True)  # see `_FusedLookup`
         self._fingerprint: object = None  # of the tables that last passed `check`
         self.checked = ""  # the same as a key; a string remembers its hash
 
@@ -40,6 +48,16 @@ class Bank:
         handle = torch.tensor(number, device="cpu")
         handle.bank = self  # type: ignore[attr-defined]  # a backward may outlive its module
         return handle
+
+    def before_saving(self) -> None:
+        """What is saved must not rest on a fault that has yet to be raised."""
+        self.faults.announce(wait=True)
+        if self.optimizer is not None:
+            self.optimizer.on_saving()
+
+    def first_keys(self, device: torch.device) -> Tensor:
+        keys = self.schema.first_keys
+        return self.uploads.get("first keys", device, lambda: upload(keys, device).to(index_dtype(keys[-1])))
 
     def check(self, tables: Sequence[Tensor]) -> None:
         """Kernels reach the tables by address, and a user may have put anything in a parameter's place."""
@@ -65,18 +83,6 @@ class Bank:
                 )
         self._fingerprint, self.checked = current, repr(current)
 
-    def refuse_replication(self) -> None:
-        """DDP averages gradients after the backward. By then each rank would have updated its copy in its own way."""
-        ddp = DistributedDataParallel._active_ddp_module
-        if ddp is None or self.optimizer is None or ddp.process_group.size() == 1:
-            return
-        replicated = set(map(id, ddp._module_parameters))
-        if any(table.requires_grad and id(table) in replicated for table in self.tables()):
-            raise RuntimeError(
-                "tables with an optimizer from pullback.optim would drift apart under DistributedDataParallel. "
-                "Train them with sparse gradients (OptimType.NONE in the FBGEMM drop-in) and an optimizer of torch's"
-            )
-
 
 def _fingerprint(tensors: Sequence[Tensor]) -> object:
     return [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()) for tensor in tensors]
@@ -88,3 +94,7 @@ def bank_of(handle: Tensor) -> Bank:
             "a program that was exported or traced from EmbeddingTables needs that module in its process"
         )
     return bank
+
+
+def all_banks() -> list[Bank]:
+    return list(_banks.values())

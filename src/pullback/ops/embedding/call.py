@@ -38,6 +38,11 @@ class Schema(NamedTuple):
     def feature_widths(self) -> list[int]:
         return [self.widths[table] for table in self.features]
 
+    @property
+    def first_keys(self) -> list[int]:
+        """Of each table; and last, the key that no row has. See `terms.py`."""
+        return list(itertools.accumulate(self.rows, initial=0))
+
 
 class Batch(NamedTuple):
     """The checked arguments of a lookup."""
@@ -75,8 +80,6 @@ class Update(NamedTuple):
     clock: Tensor  # the number of updates so far, and a word of scratch
     seed: Tensor
     rounds_stochastically: bool
-    factor: Tensor | None = None  # multiplies the gradient
-    veto: Tensor | None = None  # unless it is zero, nothing changes
 
 
 class Segment(NamedTuple):

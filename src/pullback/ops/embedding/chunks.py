@@ -18,6 +18,14 @@ STEPS_DONE, THIS_STEP = tl.constexpr(0), tl.constexpr(1)
 chunks_kernel = triton.jit(do_not_specialize=["count", "length"])
 
 
+class Sorted(NamedTuple):
+    keys: Tensor
+    order: Tensor  # where each key was before the sort, which is where its source and its scale still are
+    sources: Tensor  # in the gradient, in units of the alignment
+    scales: Tensor | None
+    gradient: Tensor
+
+
 class Chunk(NamedTuple):
     first: tl.tensor
     end: tl.tensor
@@ -30,6 +38,7 @@ class Scratch(NamedTuple):
     scales: Tensor | None
     starts: Tensor  # [chunk, length + 1]: where each run starts, and where the last ends
     partials: Tensor  # [chunk, 2, widest]
+    squares: Tensor | None  # if given, no row changes, and one entry of each run gets its gradient's squared norm
 
 
 @triton.jit

@@ -78,4 +78,4 @@ def announce_id(schema: Schema, feature: int, bad_id: int, is_late: bool = False
     if schema.bad_ids.reads_first_row:
         warnings.warn(f"{message} Row 0 was used for it.", RuntimeWarning, stacklevel=2)
     else:
-        raise IndexError(message + " That was in an earlier lookup, which left it out." * is_late)
+        raise IndexError(message + " That was in an earlier lookup, whose gradient updates no row." * is_late)

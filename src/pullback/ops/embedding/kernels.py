@@ -13,12 +13,12 @@ from pullback.ops.embedding import forward as lookup
 from pullback.ops.embedding.bank import Bank
 from pullback.runtime.device import launching_on
 
-__all__ = ["forward", "row_gradients", "update_tables", "weights_gradient"]
+__all__ = ["add_terms", "forward", "row_gradients", "squared_norms", "terms_of", "update_tables", "weights_gradient"]
 
 
 def _on_their_device(launcher: Callable[..., Any]) -> Callable[..., Any]:
-    def launch(bank: Bank, tables: Sequence[Tensor], *rest: Any) -> Any:
-        with launching_on(tables[0].device):
+    def launch(bank: Bank, tables: Sequence[Tensor | None], *rest: Any) -> Any:
+        with launching_on(next(table for table in tables if table is not None).device):
             return launcher(bank, tables, *rest)
 
     return launch
@@ -26,5 +26,8 @@ def _on_their_device(launcher: Callable[..., Any]) -> Callable[..., Any]:
 
 forward = _on_their_device(lookup.forward)
 weights_gradient = _on_their_device(backward_weights.weights_gradient)
+terms_of = _on_their_device(backward.terms_of)
+squared_norms = _on_their_device(backward.squared_norms)
+add_terms = _on_their_device(backward.add_terms)
 row_gradients = _on_their_device(backward.row_gradients)
 update_tables = _on_their_device(backward.update_tables)

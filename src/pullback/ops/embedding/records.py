@@ -1,7 +1,4 @@
-"""Tables and features as integers on the device. Kernels find tables by address, so one launch serves any number.
-
-Every row of a table that is trained has a *key*: its id, plus the rows of the trained tables before it.
-"""
+"""Tables and features as integers on the device. Kernels find tables by address, so one launch serves any number."""
 
 import itertools
 import math
@@ -55,13 +52,12 @@ class Description(NamedTuple):
 def describe(
     schema: Schema, tables: Sequence[Tensor], states: Sequence[Sequence[Tensor] | None], widest_vector: int
 ) -> Description:
-    """A table whose states are None gets no keys."""
+    """A table whose states are None gets no terms, which a FIRST_KEY of -1 says."""
     own_kinds = [Kind(next_power_of_two(table.shape[1]), DTYPES[table.dtype]) for table in tables]
     kinds = tuple(sorted(set(own_kinds), key=lambda kind: (kind.columns, kind.dtype.name)))
     table_kinds = [kinds.index(kind) for kind in own_kinds]
     dtypes = tuple(dict.fromkeys(kind.dtype for kind in kinds))
-    key_counts = [0 if own is None else len(table) for table, own in zip(tables, states, strict=True)]
-    first_keys = list(itertools.accumulate(key_counts, initial=0))
+    first_keys = list(itertools.accumulate(map(len, tables), initial=0))
 
     fields = [
         [table.data_ptr() for table in tables],
@@ -69,7 +65,7 @@ def describe(
         list(schema.widths),
         table_kinds,
         [dtypes.index(kind.dtype) for kind in own_kinds],
-        first_keys[:-1],
+        [-1 if own is None else key for key, own in zip(first_keys, states, strict=False)],
         first_keys[1:],
         *map(list, itertools.zip_longest(*([state.data_ptr() for state in own or ()] for own in states), fillvalue=0)),
     ]

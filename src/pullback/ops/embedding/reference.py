@@ -13,6 +13,7 @@ from pullback.ops.embedding.call import Batch, Pullback, Schema, Update, first_b
 from pullback.ops.embedding.faults import announce_id, bad_bags, bad_offsets
 from pullback.ops.embedding.rounding import round_stochastically
 from pullback.ops.embedding.rules import norm
+from pullback.ops.embedding.terms import Terms, flat, index_dtype
 
 ELEMENTS_AT_ONCE = 2**20
 
@@ -111,54 +112,64 @@ def weights_gradient(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, d
             dweights[piece.positions] = (products.sum(1) * piece.shares).to(dweights.dtype)
 
 
-def _row_gradients(
-    schema: Schema, pullbacks: Sequence[Pullback], wanted: Sequence[bool], dtype: torch.dtype
-) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """For each wanted table: its number, the rows that were looked up, and their summed gradients."""
-    features = [feature for pullback in pullbacks for feature in _features(schema, *pullback, dtype)]
-    for table in itertools.compress(range(len(wanted)), wanted):
-        users = [feature for feature in features if feature.table == table]
-        if not users:
-            like = pullbacks[0].gradient
-            yield table, like.new_empty(0, dtype=torch.int64), like.new_empty((0, schema.widths[table]), dtype=dtype)
-            continue
-        gradients = [user.whole for user in users]
-        firsts = itertools.accumulate(map(len, gradients), initial=0)
-        sources = torch.cat([user.entries.targets + first for user, first in zip(users, firsts, strict=False)])
-        scales = torch.cat([user.entries.scales for user in users])
-        keys, order = torch.cat([user.entries.rows for user in users]).sort(stable=True)
-        rows, counts = keys.unique_consecutive(return_counts=True)
-        yield (
-            table,
-            rows,
-            _weighted_sums(torch.cat(gradients), sources[order], scales[order], counts.cumsum(0) - counts),
-        )
+def terms_of(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]) -> Terms:
+    """For the wanted tables alone."""
+    gradient, first_keys, listed = pullback.gradient.contiguous(), bank.schema.first_keys, []
+    for table, entries, parts, _ in _features(bank.schema, pullback.batch, gradient, _sum_dtype(tables[0])):
+        places = [
+            int(part.storage_offset()) + torch.arange(len(part), device=part.device) * part.stride(0) for part in parts
+        ]
+        sources = torch.cat(places)[entries.targets] - int(gradient.storage_offset())
+        keys = entries.rows + first_keys[table] if wanted[table] else torch.full_like(entries.rows, first_keys[-1])
+        listed.append((keys, sources, entries.scales))
+    keys, sources, scales = map(torch.cat, zip(*listed, strict=True))
+    return Terms(keys.to(index_dtype(first_keys[-1])), sources, scales.detach(), flat(gradient), unit=1)
 
 
-def row_gradients(
-    bank: Bank, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]
-) -> list[tuple[int, Tensor, Tensor]]:
-    return list(_row_gradients(bank.schema, [pullback], wanted, _sum_dtype(tables[0])))
+def _row_gradients(schema: Schema, terms: Terms) -> Iterator[tuple[Tensor, Tensor]]:
+    terms, first_keys = terms.in_units(1), schema.first_keys
+    keys, order = terms.keys.sort(stable=True)
+    bounds, scales = torch.searchsorted(keys, keys.new_tensor(first_keys)).tolist(), terms.all_scales()
+    scales = scales.to(torch.promote_types(scales.dtype, terms.gradient.dtype))
+    for table, width in enumerate(schema.widths):
+        own = slice(0 if bounds[0] else bounds[table], 0 if bounds[0] else bounds[table + 1])  # a veto sorts first
+        rows, counts = keys[own].unique_consecutive(return_counts=True)
+        sources, picks = terms.sources[order[own]].unique(return_inverse=True)
+        vectors = terms.gradient.unfold(0, width, 1)[sources] if len(rows) else scales.new_empty((0, width))
+        sums = _weighted_sums(vectors, picks, scales[order[own]], counts.cumsum(0) - counts)
+        yield rows.long() - first_keys[table], sums
 
 
-def update_tables(bank: Bank, tables: Sequence[Tensor], pullbacks: Sequence[Pullback], update: Update) -> None:
-    if update.veto is not None and update.veto.item():
-        return
+def row_gradients(bank: Bank, tables: Sequence[Tensor], terms: Terms) -> list[tuple[Tensor, Tensor]]:
+    """For each table: the rows that have terms, and their gradients."""
+    return list(_row_gradients(bank.schema, terms))
+
+
+def squared_norms(bank: Bank, tables: Sequence[Tensor], terms: Terms) -> Tensor:
+    """Of each table's gradient."""
+    return torch.stack([sums.square().sum() for _, sums in _row_gradients(bank.schema, terms)])
+
+
+def add_terms(bank: Bank, targets: Sequence[Tensor | None], terms: Terms) -> None:
+    """Into a dense gradient for each table. One that has none must have no terms."""
+    for target, (rows, sums) in zip(targets, _row_gradients(bank.schema, terms), strict=True):
+        if target is not None:
+            target[rows] += sums
+
+
+def update_tables(bank: Bank, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
     dtype, step = _sum_dtype(tables[0]), int(update.clock[0]) + 1
-    if update.factor is not None:
-        pullbacks = [Pullback(batch, gradient.to(dtype) * update.factor) for batch, gradient in pullbacks]
     if (limit := update.max_gradient) is not None:
-        pullbacks = [Pullback(batch, gradient.to(dtype).clamp(-limit, limit)) for batch, gradient in pullbacks]
+        terms = terms._replace(gradient=terms.gradient.to(dtype).clamp(-limit, limit))
 
     # A rule may be a user's, and raise. So nothing is stored until every table's results are there.
     stores = []
-    trained = [states is not None for states in update.states]
-    for number, rows, g in _row_gradients(bank.schema, pullbacks, trained, dtype):
+    for number, (rows, g) in enumerate(_row_gradients(bank.schema, terms)):
         if len(rows) == 0:
             continue
         table, states = tables[number], [state.view(len(state), -1) for state in update.states[number] or ()]
         old = tuple(state[rows].to(dtype) for state in states)
-        w, new = update.rule.twin(table[rows].to(dtype), g, old, update.values, step, g.shape[1])
+        w, new = update.rule.twin(table[rows].to(dtype), g.to(dtype), old, update.values, step, g.shape[1])
         if update.max_norm is not None:
             w = w * (update.max_norm / norm(w)).clamp(max=1)
         if update.rounds_stochastically and table.itemsize == 2:

@@ -23,7 +23,6 @@ class Optimizer(NamedTuple):
     settings: Tensor
     clock: Tensor
     seed: Tensor
-    factor: Tensor | None
 
 
 class Form(NamedTuple):

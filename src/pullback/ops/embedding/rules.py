@@ -88,6 +88,7 @@ def _adam_step(
 
 
 _ADAM = ("lr", "betas", "eps", "weight_decay")
+# State dicts hold these names. Without "_l2", the decay is decoupled.
 
 
 @_rule(*_ADAM, exp_avg="element", exp_avg_sq="element")
@@ -98,6 +99,20 @@ def adam(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, widt
 @_rule(*_ADAM, exp_avg="element", exp_avg_sq="row")
 def partial_row_wise_adam(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
     return _adam_step(w, g, _mean_square(g), state, settings, step, trusts=False)
+
+
+def _with_l2(rule: Twin, w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
+    return rule(w, g + settings[4] * w, state, (*settings[:4], 0.0), step, width)
+
+
+@_rule(*_ADAM, exp_avg="element", exp_avg_sq="element")
+def adam_l2(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
+    return _with_l2(adam, w, g, state, settings, step, width)
+
+
+@_rule(*_ADAM, exp_avg="element", exp_avg_sq="row")
+def partial_row_wise_adam_l2(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
+    return _with_l2(partial_row_wise_adam, w, g, state, settings, step, width)
 
 
 @_rule(*_ADAM, exp_avg="element", exp_avg_sq="element")

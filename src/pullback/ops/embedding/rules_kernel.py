@@ -93,6 +93,22 @@ def partial_row_wise_adam(
 
 
 @triton.jit
+def adam_l2(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
+) -> tl.tuple:
+    lr, beta1, beta2, eps, decay = settings
+    return adam(w, g + decay * w, state, (lr, beta1, beta2, eps, 0.0), step, width)
+
+
+@triton.jit
+def partial_row_wise_adam_l2(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
+) -> tl.tuple:
+    lr, beta1, beta2, eps, decay = settings
+    return partial_row_wise_adam(w, g + decay * w, state, (lr, beta1, beta2, eps, 0.0), step, width)
+
+
+@triton.jit
 def lamb(
     w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
 ) -> tl.tuple:

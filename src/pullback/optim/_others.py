@@ -1,0 +1,78 @@
+"""torch's optimizers beside ours. One that was given `model.parameters()` holds the tables too, and must pass them by.
+
+They are hidden from it only while it works, so that its state dict lists the parameters that it was given.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from pullback.ops.embedding.bank import all_banks
+from pullback.ops.embedding.updater import Updater
+from pullback.runtime._torch_compat import uncompiled
+
+_hidden: "weakref.WeakKeyDictionary[Optimizer, list[tuple[list[Tensor], list[Tensor]]]]" = weakref.WeakKeyDictionary()
+
+
+def _updaters() -> list[Updater]:
+    return [own for bank in all_banks() if isinstance(own := bank.optimizer, Updater) and not own.in_backward]
+
+
+def _hide(optimizer: Optimizer, updaters: Iterable[Updater]) -> None:
+    _restore(optimizer)
+    ours = {id(holder) for updater in updaters for holder in updater.holders()}
+    lists = [group["params"] for group in optimizer.param_groups if not ours.isdisjoint(map(id, group["params"]))]
+    if lists and "zero_grad" not in vars(optimizer):
+        vars(optimizer)["zero_grad"] = functools.partial(_zero_grad, weakref.ref(optimizer))
+        # A step that raises leaves them hidden.
+        optimizer.register_state_dict_pre_hook(_restore)
+        optimizer.register_load_state_dict_pre_hook(_restore)
+    _hidden[optimizer] = [(own, list(own)) for own in lists]
+    for own in lists:
+        own[:] = [parameter for parameter in own if id(parameter) not in ours]
+
+
+def _restore(optimizer: Optimizer, *_: Any) -> None:
+    for own, whole in _hidden.pop(optimizer, []):
+        own[:] = whole
+
+
+@uncompiled
+def _zero_grad(reference: "weakref.ref[Optimizer]", *arguments: Any, **options: Any) -> None:
+    """A loop may step and zero one optimizer before it comes to ours."""
+    optimizer = reference()
+    assert optimizer is not None
+    if not (is_in_closure := optimizer in _hidden):
+        _hide(optimizer, [own for own in _updaters() if (kept := own.kept()) is not None and kept.is_passed_over])
+    try:
+        type(optimizer).zero_grad(optimizer, *arguments, **options)
+    finally:
+        if not is_in_closure:
+            _restore(optimizer)
+
+
+@functools.cache
+def watch_others(ours: type) -> None:
+    """From now on, for every optimizer that is not one of `ours`."""
+
+    @uncompiled
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        if not isinstance(optimizer, ours):
+            _hide(optimizer, _updaters())
+
+    @uncompiled
+    def after_step(optimizer: Optimizer, *_: Any) -> None:
+        if isinstance(optimizer, ours):
+            return
+        _restore(optimizer)
+        for updater in _updaters():
+            if (kept := updater.kept()) is not None:
+                kept.is_passed_over = True
+
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)

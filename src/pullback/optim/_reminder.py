@@ -1,0 +1,60 @@
+"""Tell a loop that never calls `step()` that its tables do not train."""
+
+import os
+import warnings
+import weakref
+
+import torch
+
+from pullback.ops.embedding.kept import Kept
+from pullback.runtime._torch_compat import backward_number
+
+ROUNDS_TO_WARN, ROUNDS_TO_RAISE = 2, 10  # in which the gradient was dropped, or only other optimizers stepped
+BACKWARDS_TO_WARN = 33  # as fewer may be micro-batches
+MEMORY_SHARE = 0.125
+
+ADVICE = (
+    "pullback's optimizer has been given gradients, but its step() has never been called, so the tables have not "
+    "trained. Call optimizer.step() after the backward, or pass in_backward=True to update them in the backward. "
+    "If step() is meant to come later, pass in_backward=False"
+)
+
+
+class Reminder:
+    """For an optimizer whose `in_backward` was left unsaid, until its first step."""
+
+    def __init__(self) -> None:
+        self._rounds = self._backwards = 0
+        self._last_backward: int | None = None
+        self._last_kept: weakref.ref[Kept] | None = None
+        self._warn: weakref.finalize[..., Reminder] | None = None  # once, and at the latest when the program ends
+
+    def notice(self, kept: Kept) -> None:
+        if self._last_backward == (number := backward_number()) and number >= 0:
+            return
+        if self._last_kept is None:
+            self._warn = weakref.finalize(self, warnings.warn, ADVICE, RuntimeWarning)
+        elif self._last_kept() is not kept or kept.is_passed_over:
+            self._rounds += 1
+        self._backwards += 1
+        self._last_backward, self._last_kept = number, weakref.ref(kept)
+        is_heavy = self._backwards > 1 and kept.nbytes > MEMORY_SHARE * _memory(kept.owner.settings.on_device.device)
+        if self._rounds >= ROUNDS_TO_RAISE or is_heavy or kept.is_captured:
+            self.cancel()
+            raise RuntimeError(ADVICE)
+        if self._rounds >= ROUNDS_TO_WARN or self._backwards >= BACKWARDS_TO_WARN:
+            self.warn()
+
+    def warn(self) -> None:
+        if self._warn is not None:
+            self._warn()
+
+    def cancel(self) -> None:
+        if self._warn is not None:
+            self._warn.detach()
+
+
+def _memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34

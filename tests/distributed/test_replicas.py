@@ -1,0 +1,130 @@
+"""Plain tables on several ranks: which are copies, and what is refused."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from embedding_oracle import as_batch, attach, holding
+from ranks import CPU_RANKS, on_ranks
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import pullback
+from pullback.distributed import ShardedEmbeddingTables
+from pullback.distributed._collectives import gathered
+from pullback.nn import Table
+
+TWO, THREE = CPU_RANKS
+
+
+def after_a_step(tables, forward=None, bag=None, **options):
+    """Each rank looks up the row of its own number."""
+    optimizer = pullback.optim.SGD(tables, lr=1, **options)
+    (forward or tables)(*as_batch("cpu", [[dist.get_rank()] if bag is None else bag])).sum().backward()
+    optimizer.step()
+    return tables["t"].weight[:, 0].tolist()
+
+
+def zeros(rows=2, **options):
+    return holding("cpu", torch.zeros(rows, 4), **options)
+
+
+@on_ranks(TWO)
+def test_they_are_copies_if_the_rest_is_or_if_told(mesh):
+    rank = dist.get_rank()
+    own = [-1 * (row == rank) for row in range(2)]
+    assert after_a_step(zeros()) == own
+    assert after_a_step(zeros(), replicated=True) == [-0.5, -0.5]
+    beside = DDP(nn.Linear(1, 1))
+    assert after_a_step(zeros()) == [-0.5, -0.5]
+    assert after_a_step(zeros(), bag=[0] * rank) == [-0.5, 0]
+    assert after_a_step(zeros(), replicated=False) == after_a_step(zeros(), in_backward=True) == own
+    assert after_a_step(zeros(3 + rank))[:2] == own
+    with pytest.raises(RuntimeError, match=r"different values.*replicated=False"):
+        after_a_step(holding("cpu", torch.full((2, 4), rank)))
+    with mock.patch("pullback.ops.embedding.replicas.PATIENCE", 0.2):
+        assert rank or after_a_step(zeros(9))[:2] == own
+    del beside
+
+
+@on_ranks(THREE)
+def test_copies_on_some_ranks_must_be_named(mesh):
+    beside, pair, rank = DDP(nn.Linear(1, 1)), dist.new_group([0, 1]), dist.get_rank()
+    if rank == 2:
+        assert after_a_step(zeros(3)) == [0, 0, -1]
+        return
+    with pytest.raises(RuntimeError, match=r"only \[0, 1\] hold these tables"):
+        after_a_step(zeros())
+    assert after_a_step(zeros(), replicated=pair) == [-0.5, -0.5]
+    del beside
+
+
+@on_ranks(TWO)
+def test_copies_round_alike_from_different_seeds(mesh):
+    torch.manual_seed(dist.get_rank())
+    for inside in (True, False):
+        tables = holding("cpu", torch.ones(2, 64), dtype=torch.float16)
+        wrapped, optimizer = DDP(tables if inside else nn.Linear(1, 1)), pullback.optim.SGD(tables, lr=2**-12)
+        (wrapped if inside else tables)(*as_batch("cpu", [[0]])).sum().backward()
+        optimizer.step()
+        first, second = gathered(tables["t"].weight[0].tolist())
+        assert first == second and len(set(first)) == 2
+
+
+@on_ranks(TWO)
+def test_torchs_optimizers_get_dense_gradients(mesh):
+    for wrap in (DDP, lambda tables: fully_shard(tables, mesh=mesh)):
+        wrapped = wrap(tables := zeros())
+        wrapped(*as_batch("cpu", [[dist.get_rank()]])).sum().backward()
+        gradient = tables["t"].weight.grad
+        assert getattr(gradient, "full_tensor", gradient.clone)().tolist() == [[0.5] * 4] * 2
+
+
+@on_ranks(TWO)
+def test_what_would_drift_or_not_train_is_refused(mesh):
+    wrapped = DDP(tables := zeros())
+    with pytest.raises(RuntimeError, match="drift apart"):
+        after_a_step(tables, in_backward=True)
+    del wrapped
+    pullback.optim.SGD(tables := zeros())
+    with pytest.raises(RuntimeError, match="after fully_shard"):
+        fully_shard(tables, mesh=mesh)(*as_batch("cpu", [[0]]))
+    with pytest.raises(ValueError, match="in_backward must not be True"):
+        pullback.optim.SGD(fully_shard(zeros(), mesh=mesh), in_backward=True)
+
+
+@on_ranks(TWO)
+def test_state_under_fully_shard_is_that_of_plain_tables(mesh):
+    """Of one row, rank 1 holds nothing, and still counts the steps."""
+    for rows in (1, 5):
+        plain, batch = holding("cpu", torch.randn(rows, 4)), as_batch("cpu", [list(range(rows))])
+        sharded, theirs = fully_shard(copy.deepcopy(plain), mesh=mesh), attach(plain, "partial-adam", replicated=False)
+        ours = attach(sharded, "partial-adam")
+        for load in (theirs.state_dict, ours.state_dict):
+            for tables, optimizer in ((plain, theirs), (sharded, ours)):
+                tables(*batch).sin().sum().backward()
+                optimizer.step()
+            saved, expected = ours.state_dict(), theirs.state_dict()
+            assert saved["step"] == expected["step"]
+            states = {name: own.full_tensor() for name, own in saved["state"]["t"].items()}
+            torch.testing.assert_close(states, expected["state"]["t"])
+            ours.load_state_dict(load())
+
+
+@on_ranks(TWO)
+def test_a_shard_that_is_used_directly(mesh):
+    model = nn.Sequential(ShardedEmbeddingTables({"t": Table(2, 4)}, mesh, plan={"t": "rows"}))
+    shard, optimizer = nn.init.zeros_(model[0]["t"].weight), pullback.optim.SGD(model[0], lr=1)
+    for _ in range(2):
+        model.zero_grad()
+        (model[0](*as_batch("cpu", [[0]])).sum() + 4 * shard.sum()).backward()
+    assert nn.utils.get_total_norm([own.grad for own in model.parameters()]) == pytest.approx(52**0.5)
+    with pytest.raises(NotImplementedError, match="max_gradient"):
+        nn.utils.clip_grad_value_(model.parameters(), 1)
+    with pytest.raises(NotImplementedError, match="norm_type must be 2"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1, "inf")
+    optimizer.step()
+    assert shard[0, 0] == [-3, -2][dist.get_rank()]
