@@ -217,7 +217,7 @@ def test_a_parameter_that_is_in_no_state_dict(tmp_path, dense):
 
     def named(wrap):
         run = Run(dense=dense, wrap=lambda model: (without(model), wrap(model)))
-        run.others = {"dense": dense(run.named_parameters())}
+        run.others = {"sparse": run.others["sparse"], "dense": dense(run.named_parameters())}
         return run.stepped()
 
     for step, (first, second) in enumerate([(hide, without), (without, hide), (hide, hide)]):
@@ -229,7 +229,10 @@ def test_a_parameter_that_is_in_no_state_dict(tmp_path, dense):
     state = get_optimizer_state_dict(saved, saved.others["dense"])
     assert "top.hidden" in state["param_groups"][0]["params"]
     with pytest.warns(UserWarning, match="single process"):
-        dcp.save({"model": saved.state_dict(), "dense": state}, checkpoint_id=tmp_path / "step-00000009")
+        dcp.save(
+            {"model": saved.state_dict(), "sparse": saved.others["sparse"], "dense": state},
+            checkpoint_id=tmp_path / "step-00000009",
+        )
     assert resumed.load(tmp_path) == 9
     assert torch.equal(resumed.stepped().top.weight, saved.stepped().top.weight)
 
