@@ -133,7 +133,7 @@ def draw_batch(model, generator, device):
 
 def train(model, habits, make_optimizer, device, ranks=(0,), size=1, forward=None, no_sync=contextlib.nullcontext):
     """On the batches of `ranks`, of `size` in all. Returns the gradient norms that it saw."""
-    forward, generator, norms = forward or model, torch.Generator().manual_seed(0), []
+    forward, generator, norms = model if forward is None else forward, torch.Generator().manual_seed(0), []
     is_ours = isinstance(model.tables, EmbeddingTables)
     dense = torch.optim.SGD((model if habits.dense_takes_all and is_ours else model.dense).parameters(), 0.1, 0.5)
     optimizers = [dense, make_optimizer(model.tables)][:: -1 if habits.tables_first else 1]

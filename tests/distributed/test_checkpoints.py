@@ -99,7 +99,7 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="is itself a checkpoint"):
         load_checkpoint(tmp_path / "step-00000005", saved)
     for tables, rule, message in (
-        (TABLES, "lamb", "optimizer.rule is 'adam'"),
+        (TABLES, "lamb", "optimizer.rule is 'adam_l2'"),
         (TABLES | {"c": Table(31, 3)}, "adam", r"model.c.weight must have shape \[31, 3\]"),
         ({"a": TABLES["a"]}, "adam", "has the unexpected.*model.b.weight"),
     ):

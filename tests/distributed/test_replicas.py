@@ -1,6 +1,7 @@
 """Plain tables on several ranks: which are copies, and what is refused."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import pullback
-from pullback.distributed import ShardedEmbeddingTables
+from pullback.distributed import ShardedEmbeddingTables, load_checkpoint, save_checkpoint
 from pullback.distributed._collectives import gathered
 from pullback.nn import Table
 
@@ -112,6 +113,38 @@ def test_state_under_fully_shard_is_that_of_plain_tables(mesh):
             states = {name: own.full_tensor() for name, own in saved["state"]["t"].items()}
             torch.testing.assert_close(states, expected["state"]["t"])
             ours.load_state_dict(load())
+
+
+@pytest.mark.parametrize("resumed_under", ["fully_shard", "nothing"])
+@on_ranks(TWO)
+def test_a_checkpoint_under_fully_shard(mesh, tmp_path, resumed_under):
+    def run(is_sharded):
+        model = nn.ModuleDict({"tables": holding("cpu", torch.randn(5, 4))})
+        if is_sharded:
+            fully_shard(model.tables, mesh=mesh)
+        others = {"sparse": attach(model.tables, "partial-adam", replicated=False)}
+        others["dense"] = torch.optim.Adam(model.parameters())
+
+        def step():
+            out = model.tables(*as_batch("cpu", [range(5)]))
+            out.sin().sum().backward()
+            for optimizer in others.values():
+                optimizer.step()
+            return out.detach()
+
+        return (model, others), step
+
+    (saved, step), (resumed, resumed_step) = run(True), run(resumed_under == "fully_shard")
+    step()
+    save_checkpoint(tmp_path, 1, *saved)
+    load_checkpoint(tmp_path, *resumed)
+    torch.testing.assert_close([resumed_step(), resumed_step()], [step(), step()])
+
+
+@on_ranks(TWO)
+def test_a_sharded_module_is_not_pickled(mesh):
+    with pytest.raises(RuntimeError, match="only this rank's rows"):
+        pickle.dumps(ShardedEmbeddingTables({"t": Table(2, 4)}, mesh))
 
 
 @on_ranks(TWO)

@@ -138,7 +138,7 @@ class FusedOptimizerPart(Part):
         return wanted
 
     def _check_rule(self, saved: object) -> None:
-        if saved != (own := self._optimizer._updater.rule.name):
+        if saved not in (own := self._optimizer._updater.rule.name, *self._optimizer._resumes):
             raise misfit(f"its {self.name}.rule is {saved!r}, but this optimizer's is {own!r}")
 
     def rehearse(self, undo: ExitStack) -> None:

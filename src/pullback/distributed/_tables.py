@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pullback.distributed._collectives import gathered
 from pullback.distributed._exchange import RoutedBatch, Slots
 from pullback.distributed._plan import Place, Plan
-from pullback.distributed._saved import as_dtensor, is_placed
+from pullback.distributed._saved import OneRanksRows, as_dtensor, is_placed
 from pullback.distributed._updater import ShardUpdater
 from pullback.nn._embedding import EmbeddingTables, Table, TableWeight
 from pullback.ops.embedding.api import BatchSizes, checked_batch
@@ -83,6 +83,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
             features=tuple(self._slot_tables[self._slots.own].tolist()) or (0,),
             bad_ids=BadIds(reported=True),
         )
+        self._holds = OneRanksRows() if mesh.size() > 1 else None
         self._stand_in = nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
         self._open_bank()
 

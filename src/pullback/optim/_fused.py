@@ -13,6 +13,7 @@ from pullback.ops.embedding.updater import Updater
 from pullback.optim._fsdp import FullyShardedUpdater
 from pullback.optim._others import watch_others
 from pullback.optim._reminder import Reminder
+from pullback.runtime._torch_compat import uncompiled
 from pullback.runtime.arguments import as_flag
 from pullback.runtime.dtensors import is_dtensor
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor, misfit
@@ -124,11 +125,17 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the tables' gradient as one update, and drop it. With `in_backward=True` there is nothing to do."""
-        loss, self._reminds, self._updater.on_keeping = None, False, lambda kept: None
-        self._reminder.cancel()
+        loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._step()
+        return loss
+
+    @uncompiled
+    def _step(self) -> None:
+        self._reminds, self._updater.on_keeping = False, lambda kept: None
+        self._reminder.cancel()
         if self._tables._bank.optimizer is not self._updater:
             raise RuntimeError("these tables were given another optimizer since, and this one no longer updates them")
         found_inf = getattr(self, "found_inf", None)
@@ -139,7 +146,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not self._updater.in_backward:
             self._updater.apply_kept(getattr(self, "grad_scale", None), found_inf)
             self._tables._bank.faults.announce()
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the tables' gradient."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils import _foreach_utils
 
 Wrapper = TypeVar("Wrapper", bound=Tensor)
@@ -38,7 +39,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def uncompiled(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return _disable_dynamo(function)  # type: ignore[return-value]
 
 
 def backward_number() -> int:

@@ -28,9 +28,9 @@ _questions = itertools.count()
 _wrappers: "weakref.WeakKeyDictionary[DistributedDataParallel, None]" = weakref.WeakKeyDictionary()
 
 
-def _notice_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _notice_ddp(parent: Any, name: str, child: nn.Module | None) -> None:
     """A lookup cannot tell that DDP holds its tables, for it may run outside DDP's forward."""
-    if isinstance(parent, DistributedDataParallel) and name == "module":
+    if name == "module" and issubclass(type(parent), DistributedDataParallel):  # Dynamo fails on isinstance here
         _wrappers[parent], reduced = None, set(map(id, reduced_parameters(parent)))
         for bank in all_banks():
             if any(table.requires_grad and id(table) in reduced for table in bank.tables()):

@@ -258,7 +258,6 @@ class Updater:
             elif not _shows(gradient, kept, number):
                 parameters[number].grad = KeptGradient.of(kept, number, tables[number])
 
-    @uncompiled
     def apply_kept(self, loss_scale: Tensor | None, found_inf: Any) -> None:
         with self._turn():
             kept, states = self._collect(), self.trained_states()
