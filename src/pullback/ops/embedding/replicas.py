@@ -4,6 +4,7 @@ DDP reduces the gradients of the tables that it holds, and only dense ones. Tabl
 each backward instead, so that every rank makes the same update.
 """
 
+import functools
 import hashlib
 import itertools
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from pullback.ops.embedding.bank import Bank, all_banks
@@ -28,14 +29,18 @@ _questions = itertools.count()
 _wrappers: "weakref.WeakKeyDictionary[DistributedDataParallel, None]" = weakref.WeakKeyDictionary()
 
 
-def _notice_ddp(parent: Any, name: str, child: nn.Module | None) -> None:
-    """A lookup cannot tell that DDP holds its tables, for it may run outside DDP's forward."""
-    if name == "module" and issubclass(type(parent), DistributedDataParallel):  # Dynamo fails on isinstance here
-        _wrappers[parent], reduced = None, set(map(id, reduced_parameters(parent)))
-        for bank in all_banks():
-            if any(table.requires_grad and id(table) in reduced for table in bank.tables()):
-                bank.ddp, bank.ddp_size = weakref.ref(parent), parent.process_group.size()
-                weakref.finalize(parent, _forget_ddp, weakref.ref(bank))
+_initialise_ddp = DistributedDataParallel.__init__
+
+
+@functools.wraps(_initialise_ddp)
+def _initialise_and_notice(ddp: DistributedDataParallel, *arguments: Any, **options: Any) -> None:
+    # A lookup cannot tell that DDP holds its tables, for it may run outside DDP's forward.
+    _initialise_ddp(ddp, *arguments, **options)
+    _wrappers[ddp], reduced = None, set(map(id, reduced_parameters(ddp)))
+    for bank in all_banks():
+        if any(table.requires_grad and id(table) in reduced for table in bank.tables()):
+            bank.ddp, bank.ddp_size = weakref.ref(ddp), ddp.process_group.size()
+            weakref.finalize(ddp, _forget_ddp, weakref.ref(bank))
 
 
 def _forget_ddp(reference: "weakref.ref[Bank]") -> None:
@@ -43,7 +48,8 @@ def _forget_ddp(reference: "weakref.ref[Bank]") -> None:
         bank.ddp_size = 0
 
 
-nn.modules.module.register_module_module_registration_hook(_notice_ddp)
+# torch's hook for every module's registration would serve, but breaks compiled autograd in any program.
+DistributedDataParallel.__init__ = _initialise_and_notice  # type: ignore[method-assign, assignment]
 
 
 def _data_parallel_group() -> Any:
