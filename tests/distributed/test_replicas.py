@@ -51,6 +51,12 @@ def test_they_are_copies_if_the_rest_is_or_if_told(mesh):
     del beside
 
 
+@on_ranks(TWO)
+def test_copies_exchange_no_dense_gradient(mesh):
+    with mock.patch.object(dist, "all_reduce", side_effect=AssertionError):
+        assert after_a_step(zeros(), replicated=True) == [-0.5, -0.5]
+
+
 @on_ranks(THREE)
 def test_copies_on_some_ranks_must_be_named(mesh):
     beside, pair, rank = DDP(nn.Linear(1, 1)), dist.new_group([0, 1]), dist.get_rank()

@@ -105,8 +105,20 @@ def test_only_a_backward_that_reaches_the_parameters_counts(compiles):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("compiled_autograd", [False, True])
-def test_a_whole_step_compiled(compiled_autograd):
+def test_compiled_autograd_needs_in_backward():
+    def train(in_backward):
+        tables, _, batch = zeros_with_sgd(in_backward=in_backward)
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda loss: loss.backward(), backend="aot_eager")(tables(*batch).sum())
+        return column(tables)
+
+    assert train(True) == [-1, 0]
+    with pytest.raises(NotImplementedError, match="needs in_backward=True"):
+        train(None)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_whole_step_compiled():
     tables, optimizer, batch = zeros_with_sgd()
     dense = torch.optim.SGD(tables.parameters(), 100)
 
@@ -116,8 +128,8 @@ def test_a_whole_step_compiled(compiled_autograd):
         dense.step(), optimizer.step()
         tables.zero_grad()
 
-    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
-        torch.compile(step, backend="aot_eager")(), torch.compile(step, backend="aot_eager")()
+    for _ in range(2):
+        torch.compile(step, backend="aot_eager")()
     assert column(tables) == pytest.approx([-1, 0])
 
 

@@ -202,3 +202,53 @@ def test_both_paths_round_alike():
         tables(*as_batch(device, [[0, 3]])).sum().backward()
         results.append(tables["t"].weight.cpu())
     assert torch.equal(*results)
+
+
+def test_a_tied_and_clipped_step_waits_for_nothing_and_replays():
+    results = []
+    for graphed in (False, True):
+        tables = two_tables(torch.float32)
+        optimizer, batch = attach(tables, "adam"), draw_batch(tables, 500)
+
+        def step(tables=tables, optimizer=optimizer, batch=batch):
+            tied = next(tables.parameters())
+            (tables(*batch).sin().sum() + tied.cos().sum()).backward()
+            torch.nn.utils.clip_grad_norm_(tables.parameters(), 1.0)
+            optimizer.step()
+
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            step()
+            if graphed:
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+                    step()
+                step = graph.replay
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                step(), step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+        results.append(snapshot(tables, optimizer))
+    assert same_bits(*results) and results[0][-1] == 3
+
+
+def test_the_norm_of_a_large_batch():
+    shadow = Shadow(two_tables(torch.float32), "sgd")
+    shadow.check_lookup(*draw_batch(shadow.tables, 3000), weighted=True)
+    for number, table in enumerate(shadow.tables.parameters()):
+        rows = torch.stack([own for (owner, _), own in shadow.sums.items() if owner == number])
+        assert table.grad.norm().item() == pytest.approx(rows.norm().item(), rel=1e-5)
+    shadow.optimizer.step()
+
+
+def test_a_step_on_another_stream_than_its_backward():
+    tables = holding(GPU, torch.zeros(2, 4))
+    optimizer, batch = pullback.optim.SGD(tables, lr=1), as_batch(GPU, [[0]])
+    for _ in range(3):
+        out = tables(*batch)
+        torch.cuda._sleep(50_000_000)
+        out.sum().backward()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            optimizer.step()
+    assert tables["t"].weight[:, 0].tolist() == [-3, 0]

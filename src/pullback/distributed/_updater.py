@@ -1,7 +1,5 @@
 """An optimizer's state for one rank's shards, kept in step with the other ranks'."""
 
-import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,17 +59,8 @@ class ShardUpdater(Updater):
         self._stand_in.grad_dtype = None
         self._stand_in.grad = KeptGradient.of(kept, None, self._stand_in, torch.float64)
 
-    def _hook(self, number: int, parameter: Tensor) -> list[Any]:
-        share = functools.partial(_share_of_direct_use, weakref.ref(self))
-        return [
-            *super()._hook(number, parameter),
-            parameter.register_hook(torch.utils.hooks.unserializable_hook(share)),
-        ]
-
-
-def _share_of_direct_use(reference: "weakref.ref[ShardUpdater]", gradient: Tensor | None) -> Tensor | None:
-    """The tables follow the mean of the ranks' losses, and only one rank's loss uses a shard."""
-    if gradient is None or (updater := reference()) is None:
-        return None
-    updater.kept()  # or this would be added to a gradient that was dropped
-    return gradient / updater._mesh.size()
+    def _expect_dense(self, number: int, gradient: Tensor) -> Tensor:
+        """The tables follow the mean of the ranks' losses, and only one rank's loss uses a shard directly."""
+        super()._expect_dense(number, gradient)
+        self.kept()  # or this would be added to a gradient that was dropped
+        return gradient / self._mesh.size()

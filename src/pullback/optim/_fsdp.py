@@ -1,6 +1,7 @@
 """Plain tables under `fully_shard`. It reduces their dense gradients, and the rule runs on each rank's rows."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.settings import Settings
 from pullback.ops.embedding.updater import Updater
-from pullback.runtime._torch_compat import local_part
+from pullback.runtime._torch_compat import after_backward, local_part
 from pullback.runtime.saved import check_saved_tensor, misfit
 
 
@@ -41,6 +42,13 @@ class FullyShardedUpdater(Updater):
 
     def parameters(self) -> list[Tensor]:
         return self._tables
+
+    def _hook(self, parameter: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+        """Autograd never sees these parameters. FSDP calls this kind of hook itself."""
+        return parameter.register_post_accumulate_grad_hook(hook)
+
+    def _expect_dense(self, number: int, gradient: Tensor) -> None:
+        after_backward(functools.partial(self._keep_dense, number))
 
     def _as_saved(self, name: str, own: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor

@@ -1,5 +1,6 @@
 """What differs between the releases of torch that pullback supports, and what only its private names can do."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,9 +29,13 @@ def all_gather_single(gathered: Tensor, own: Tensor, group: "dist.ProcessGroup")
     gather(gathered, own, group)
 
 
+def in_compiled_autograd() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False))
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Once the running backward has ended, and DDP's own callbacks with it. If that backward fails, never."""
-    if torch._C._current_graph_task_id() < 0:
+    if backward_number() < 0:
         callback()
         return
     queue = torch.autograd.Variable._execution_engine.queue_callback
@@ -48,7 +53,7 @@ def backward_number() -> int:
 
 def will_accumulate(leaf: Tensor) -> bool:
     """Whether the running backward adds to `leaf.grad`, as `torch.autograd.grad` and `inputs=` may not."""
-    if torch._C._current_graph_task_id() < 0:
+    if backward_number() < 0:
         return True
     with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False):  # within an operator
         node = torch.autograd.graph.get_gradient_edge(leaf).node

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from pullback.ops.embedding import replicas
 from pullback.ops.embedding.bank import Bank
@@ -24,6 +25,7 @@ from pullback.ops.embedding.settings import LIMITS, Settings
 from pullback.ops.embedding.terms import VETO, Terms, no_terms
 from pullback.runtime._torch_compat import (
     after_backward,
+    in_compiled_autograd,
     is_sole_owner,
     local_part,
     set_local_part,
@@ -90,7 +92,7 @@ class Updater:
         assert bank is not None
         return bank
 
-    # Sharded tables differ in these.
+    # Sharded tables, and those under fully_shard, differ in these.
 
     def parameters(self) -> list[Tensor]:
         return self.bank.tables()
@@ -105,9 +107,14 @@ class Updater:
     def _take_reach(self) -> Reach:
         return Reach()
 
-    def _hook(self, number: int, parameter: Tensor) -> list[Any]:
-        notice = functools.partial(_notice_dense, weakref.ref(self), number)
-        return [parameter.register_post_accumulate_grad_hook(notice)]
+    def _hook(self, parameter: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+        return parameter.register_hook(unserializable_hook(hook))
+
+    def _expect_dense(self, number: int, gradient: Tensor) -> Tensor | None:
+        """Returns what to accumulate in the gradient's place, if anything."""
+        if not in_compiled_autograd() and will_accumulate(self.parameters()[number]):
+            after_backward(functools.partial(self._keep_dense, number))
+        return None
 
     # The optimizer's state.
 
@@ -155,7 +162,7 @@ class Updater:
         self._unhook()
         for number, parameter in enumerate(parameters):
             if parameter.requires_grad and not self.in_backward:
-                self._hooks += self._hook(number, parameter)
+                self._hooks.append(self._hook(parameter, functools.partial(_on_dense, weakref.ref(self), number)))
 
     def _unhook(self) -> None:
         while self._hooks:
@@ -179,9 +186,12 @@ class Updater:
             if last != stream:
                 last.wait_stream(stream)  # before it reuses the memory of what it kept
 
+    @uncompiled
     def receive(self, pullback: Pullback, is_borrowed: bool) -> None:
         """A lookup's gradient. Compiled code only lends it, and will reuse its buffer."""
         bank, reach = self.bank, self._take_reach()
+        if not self.in_backward and in_compiled_autograd():
+            raise NotImplementedError("compiled autograd overwrites the tables' grad, so it needs in_backward=True")
         if not (self.in_backward or will_accumulate(bank.anchor) or any(map(will_accumulate, self._witnesses()))):
             return
         with self._turn():
@@ -247,7 +257,8 @@ class Updater:
         kept.drop(strays)
         for number, gradient in dense.items():
             kept.set_dense(number, gradient)
-        self._show(kept, list(dense))
+        if dense:
+            self._show(kept, list(dense))
         return kept
 
     def _show(self, kept: Kept, numbers: Sequence[int]) -> None:
@@ -301,6 +312,8 @@ def _shows(gradient: Tensor | None, kept: Kept, table: int) -> bool:
     return isinstance(gradient, KeptGradient) and gradient.kept is kept and gradient.table == table
 
 
-def _notice_dense(reference: "weakref.ref[Updater]", number: int, parameter: Tensor) -> None:
-    if (updater := reference()) is not None:
-        after_backward(functools.partial(updater._keep_dense, number))
+@uncompiled
+def _on_dense(reference: "weakref.ref[Updater]", number: int, gradient: Tensor | None) -> Tensor | None:
+    """A lookup sends None to its witness."""
+    updater = reference()
+    return None if updater is None or gradient is None else updater._expect_dense(number, gradient)
