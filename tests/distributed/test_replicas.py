@@ -154,6 +154,27 @@ def test_a_sharded_module_is_not_pickled(mesh):
 
 
 @on_ranks(TWO)
+def test_uneven_inputs_are_refused(mesh):
+    dense = DDP(nn.Linear(1, 1))
+    for tables in (zeros(), ShardedEmbeddingTables({"t": Table(2, 4)}, mesh)):
+        with pytest.raises(RuntimeError, match="throw_on_early_termination"), dense.join():
+            after_a_step(tables)
+
+
+@on_ranks(TWO)
+def test_the_stand_in_is_not_replaced_in_silence(mesh):
+    model = nn.Sequential(ShardedEmbeddingTables({"t": Table(2, 4)}, mesh))
+    (stand_in,), optimizer = model.parameters(), pullback.optim.SGD(model[0])
+    stand_in.register_hook(lambda gradient: gradient * 1)  # as a logger would
+    model[0](*as_batch("cpu", [[0]])).sum().backward()
+    with pytest.raises(NotImplementedError, match="scaled in place"):
+        stand_in.grad.data = stand_in.grad.data / 4
+    stand_in.grad = stand_in.grad / 4
+    with pytest.raises(RuntimeError, match="was replaced"):
+        optimizer.step()
+
+
+@on_ranks(TWO)
 def test_a_shard_that_is_used_directly(mesh):
     model = nn.Sequential(ShardedEmbeddingTables({"t": Table(2, 4)}, mesh, plan={"t": "rows"}))
     shard, optimizer = nn.init.zeros_(model[0]["t"].weight), pullback.optim.SGD(model[0], lr=1)

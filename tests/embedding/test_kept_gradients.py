@@ -274,7 +274,7 @@ def test_a_bad_id_is_raised_before_anything_is_trained_or_saved(kernel_device):
 def test_a_graph_sees_a_limit_lifted_and_refuses_one_that_it_lacks():
     tables, optimizer, batch = zeros_with_sgd(max_norm=1.0)
     tables(*batch).sum().backward()
-    with mock.patch("pullback.ops.embedding.updater.is_capturing", return_value=True):
+    with mock.patch("pullback.ops.embedding.state.is_capturing", return_value=True):
         optimizer.step()
     group = optimizer.param_groups[0]
     group["max_norm"] = None
@@ -299,8 +299,110 @@ def test_adam_resumes_with_the_decay_that_it_had(kind, decoupled):
     assert results == pytest.approx([0.85 if decoupled else 0.9] * 2)
 
 
+def test_writes_through_data_and_numpy():
+    tables, optimizer, batch = zeros_with_sgd()
+    weight = tables["t"].weight
+    tables(*batch).sum().backward()
+    weight.grad.data = weight.grad.data.clamp(-0.5, 0.5)
+    optimizer.step()
+    tables(*batch).sum().backward()
+    weight.grad.numpy()[0] = 4
+    optimizer.step()
+    assert column(tables) == [-4.5, 0]
+
+
+def test_a_cast_between_the_backward_and_the_step():
+    tables, optimizer, batch = zeros_with_sgd()
+    tables(*batch).sum().backward()
+    tables.to("cpu").double()
+    tables(*batch).sum().backward()
+    optimizer.step()
+    assert column(tables) == [-2, 0]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("compiles", [False, True])
+def test_hooks_get_the_gradient(compiles):
+    tables, batch = holding("cpu", torch.ones(2, 4)), as_batch("cpu", [[0]])
+    optimizer, weight = pullback.optim.RowWiseAdagrad(tables, lr=1, weight_decay=1), tables["t"].weight
+    lookup = torch.compile(tables, backend="aot_eager", fullgraph=True) if compiles else tables
+    weight.register_hook(lambda gradient: gradient * 3)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    lookup(*batch).sum().backward()
+    assert column(tables) == pytest.approx([0, 1]) and optimizer.state[weight]["sum"].tolist() == [16, 0]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_hook_that_comes_after_compiling_is_refused():
+    tables, optimizer, batch = zeros_with_sgd()
+    lookup = torch.compile(tables, backend="aot_eager", fullgraph=True)
+    lookup(*batch).sum().backward()
+    optimizer.step()
+    tables["t"].weight.register_hook(lambda gradient: None)
+    with pytest.raises(RuntimeError, match="before its lookup is compiled"):
+        lookup(*batch).sum().backward()
+
+
+def test_in_backward_calls_no_hook():
+    tables, _, batch = zeros_with_sgd(in_backward=True)
+    tables["t"].weight.register_hook(lambda gradient: gradient * 3)
+    tables(*batch).sum().backward()
+    assert column(tables) == [-1, 0]
+
+
+def test_a_part_of_a_tied_gradient_is_not_given_for_the_whole():
+    tables, _, batch = zeros_with_sgd()
+    with pytest.raises(NotImplementedError, match="lookups' part would be missing"):
+        torch.autograd.grad(tables(*batch).sum() + tables["t"].weight.sum(), tables["t"].weight)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_another_optimizers_zero_grad_drops_a_skipped_step(is_tied):
+    tables, optimizer, batch = zeros_with_sgd()
+    dense = torch.optim.SGD(tables.parameters())
+    with pytest.warns(RuntimeWarning, match="SGD holds embedding tables and passes them by"):
+        for step in range(30):
+            dense.zero_grad()
+            (tables(*batch).sum() + (tables["t"].weight.sum() if is_tied else 0)).backward()
+            dense.step()
+            if step in (0, 29):
+                optimizer.step()
+    assert column(tables) == ([-4, -2] if is_tied else [-2, 0])
+
+
+def test_deleting_the_optimizer_hands_the_tables_over():
+    tables, optimizer, batch = zeros_with_sgd()
+    for _ in range(2):
+        tables(*batch).sum().backward()
+        optimizer.step()
+        optimizer = torch.optim.SGD(tables.parameters(), lr=10)
+    assert column(tables) == [-11, 0]
+
+
+def test_adam_counts_no_step_for_a_frozen_table(device):
+    def build():
+        tables = EmbeddingTables({"a": Table(1, 4), "b": Table(1, 4, frozen=True)}, device=device)
+        return tables, pullback.optim.Adam(tables, lr=0.1)
+
+    (tables, optimizer), batch = build(), as_batch(device, [[0], [0]])
+    twin = tables["b"].weight.detach().clone().requires_grad_()
+    theirs = torch.optim.Adam([twin], lr=0.1)
+    for step, is_trained in enumerate([False, False, True, False, False, True]):
+        if step == 4:
+            saved, (tables, optimizer) = (tables.state_dict(), optimizer.state_dict()), build()
+            tables.load_state_dict(saved[0]), optimizer.load_state_dict(saved[1])
+        tables["b"].requires_grad_(is_trained)
+        tables(*batch).square().sum().backward()
+        optimizer.step()
+        if is_trained:
+            twin.square().sum().backward()
+            theirs.step(), theirs.zero_grad()
+    torch.testing.assert_close(tables["b"].weight, twin)
+    assert optimizer.state_dict()["param_groups"][0]["missed_steps"] == (0, 4)
+
+
 class TestALoopThatNeverSteps:
-    ADVICE = r"step\(\) has never been called.*in_backward=True"
+    ADVICE = r"no step\(\) has applied one.*in_backward=True"
 
     @pytest.mark.parametrize("habit", ["steps another", "zeroes"])
     def test_is_warned_and_then_stopped(self, habit):
@@ -333,7 +435,7 @@ class TestALoopThatNeverSteps:
             "pullback.optim.SGD(t); t(torch.tensor([0]), torch.tensor([0, 1])).sum().backward()"
         )
         ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-        assert "step() has never been called" in ended.stderr
+        assert "no step() has applied one" in ended.stderr
 
     @pytest.mark.parametrize(("in_backward", "counts"), [(None, (32, 100)), (False, (100, 100))])
     def test_is_not_one_that_accumulates(self, in_backward, counts):
@@ -345,3 +447,12 @@ class TestALoopThatNeverSteps:
                     (tables(*batch) + tables(*batch)).sum().backward()
                 optimizer.step()
         assert column(tables) == [-2 * sum(counts), 0]
+
+    @pytest.mark.parametrize("in_backward", [None, False])
+    def test_includes_one_that_steps_after_zeroing(self, in_backward):
+        tables, optimizer, batch = zeros_with_sgd(in_backward=in_backward)
+        with pytest.warns(RuntimeWarning, match=self.ADVICE), pytest.raises(RuntimeError, match=self.ADVICE):
+            for _ in range(12):
+                tables(*batch).sum().backward()
+                tables.zero_grad()
+                optimizer.step()

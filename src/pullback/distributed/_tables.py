@@ -20,6 +20,7 @@ from pullback.nn._embedding import EmbeddingTables, Table, TableWeight
 from pullback.ops.embedding.api import BatchSizes, checked_batch
 from pullback.ops.embedding.call import BadIds, Batch
 from pullback.ops.embedding.kept import Reach
+from pullback.ops.embedding.replicas import refuse_uneven_inputs
 from pullback.ops.embedding.routes import Routes
 from pullback.ops.embedding.updater import Updater
 from pullback.runtime.saved import check_saved_tensor, misfit
@@ -153,6 +154,8 @@ class ShardedEmbeddingTables(EmbeddingTables):
             raise ValueError(f"the tables must be on the mesh's {self._mesh.device_type}, but are on {device}{advice}")
         if is_capturing(device):
             raise RuntimeError("a sharded lookup reads its sizes on the host, so a CUDA graph cannot capture it")
+        if self._mesh.size() > 1:
+            refuse_uneven_inputs()
         ddp = DistributedDataParallel._active_ddp_module
         if ddp is not None and ddp.process_group.size() != self._mesh.size():
             raise ValueError(
@@ -200,6 +203,9 @@ class ShardedEmbeddingTables(EmbeddingTables):
 
     def extra_repr(self) -> str:
         return repr(self._plan)
+
+    def _witnesses(self, tables: list[Tensor]) -> list[Tensor]:
+        return [self._stand_in]
 
     def _new_updater(self, *arguments: Any) -> Updater:
         return ShardUpdater(self._mesh, self._stand_in, *arguments)

@@ -39,12 +39,21 @@ class ShardUpdater(Updater):
     def holders(self) -> list[Tensor]:
         return [*self.parameters(), self._stand_in]
 
+    def is_hooked(self) -> bool:
+        """Shards never get their lookups' gradient through autograd."""
+        return False
+
     def sum_over_shards(self, own: Tensor) -> Tensor:
         dist.all_reduce(own, group=self._mesh.get_group())
         return own
 
     def kept(self) -> Kept | None:
         kept, shown = super().kept(), self._stand_in.grad
+        if kept is not None and shown is not None and not isinstance(shown, KeptGradient):
+            raise RuntimeError(
+                "the grad that stands for sharded tables in an enclosing model was replaced. Scale it in place, as "
+                "with grad.mul_(), or go through the tables' own parameters()"
+            )
         if kept is None or (isinstance(shown, KeptGradient) and shown.kept is kept):
             return kept
         for shard in self.parameters():  # the enclosing model's zero_grad has dropped it

@@ -12,8 +12,8 @@ from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
 from pullback.ops.embedding.autograd import Destination, look_up
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
-from pullback.ops.embedding.updater import Updater
-from pullback.runtime._torch_compat import is_fully_sharded
+from pullback.ops.embedding.updater import Updater, has_users_hook
+from pullback.runtime._torch_compat import constant_when_compiled, is_fully_sharded
 from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor
 
@@ -141,11 +141,23 @@ class EmbeddingTables(nn.Module):
         return self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
 
     def _look_up(self, tables: list[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
-        shape, witness = output_shape(self._schema, batch), self._parameters.get("_stand_in")
-        return look_up(tables, self._destination(), self._handle, self._anchor, witness, batch, shape, dtype)
+        shape, destination = output_shape(self._schema, batch), self._destination()
+        witnesses = self._witnesses(tables) if destination == "optimizer" and self._takes_witness() else []
+        witness = next((own for own in witnesses if own.requires_grad), None)
+        return look_up(tables, destination, self._handle, self._anchor, witness, batch, shape, dtype)
+
+    @constant_when_compiled
+    def _is_hooked(self) -> bool:
+        return self._bank.optimizer is not None and self._bank.optimizer.is_hooked()
+
+    @constant_when_compiled
+    def _takes_witness(self) -> bool:
+        """Its hooks would be called with None."""
+        optimizer = self._bank.optimizer
+        return optimizer is not None and not optimizer.in_backward and not any(map(has_users_hook, self._witnesses([])))
 
     def _destination(self) -> Destination:
-        """Of the tables' gradient. DDP and FSDP reduce only a dense one."""
+        """Of the tables' gradient. DDP, FSDP and a user's hooks take only a dense one."""
         optimizer, ranks = self._bank.optimizer, self._bank.ddp_size
         in_fsdp = is_fully_sharded(self._holders[self._schema.names[0]])
         if optimizer is None:
@@ -157,7 +169,7 @@ class EmbeddingTables(nn.Module):
                 "with in_backward=True, as in the FBGEMM drop-in, the ranks' tables would drift apart under "
                 "DistributedDataParallel. Use an optimizer that updates in step(), or ShardedEmbeddingTables"
             )
-        return "dense" if (ranks or in_fsdp) and not optimizer.in_backward else "optimizer"
+        return "dense" if not optimizer.in_backward and (ranks or in_fsdp or self._is_hooked()) else "optimizer"
 
     def __getitem__(self, name: str) -> TableWeight:
         table = self._holders.get(name)
@@ -173,7 +185,10 @@ class EmbeddingTables(nn.Module):
         """How many bad ids each table has left out under `bad_ids="skip"`. It waits for the GPU."""
         return dict(zip(self._schema.names, self._bank.faults.counts(), strict=True))
 
-    # Sharded tables differ in these four.
+    # Sharded tables differ in these five.
+
+    def _witnesses(self, tables: list[Tensor]) -> list[Tensor]:
+        return tables
 
     @property
     def _holders(self) -> Mapping[str, Any]:

@@ -43,6 +43,10 @@ class FullyShardedUpdater(Updater):
     def parameters(self) -> list[Tensor]:
         return self._tables
 
+    def is_hooked(self) -> bool:
+        """The gradient is a real tensor anyway."""
+        return False
+
     def _hook(self, parameter: Tensor, hook: Callable[[Tensor], Any]) -> Any:
         """Autograd never sees these parameters. FSDP calls this kind of hook itself."""
         return parameter.register_post_accumulate_grad_hook(hook)

@@ -1,5 +1,6 @@
 """A rule for one row, dressed as a `torch.optim.Optimizer`."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from pullback.runtime.dtensors import is_dtensor
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor, misfit
 
 FORMAT_VERSION = 1
+MISSED = "missed_steps"  # in a saved parameter group, if a table has been frozen for some
 _TAKEN = ("tables", "rule", "params", "in_backward", "stochastic_rounding", "replicated", *LIMITS)
 
 
@@ -45,6 +47,11 @@ def register_rule(
     if not isinstance(states, Mapping) or any(extent not in ("element", "row") for extent in states.values()):
         raise ValueError(f'states must map each name to "element" or "row", but got {states!r}')
     RULES[name] = Rule(name, twin, tuple(settings), dict(states), kernel)
+
+
+def _detach(reference: "weakref.ref[Updater]") -> None:
+    if (updater := reference()) is not None:
+        updater.detach()
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -96,7 +103,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         group = Settings(RULES[rule].settings, defaults, weights[0].device)
 
         new_updater: Any = FullyShardedUpdater if any(map(is_dtensor, weights)) else tables._new_updater
-        self._tables, self._reminds = tables, in_backward is None
+        self._tables, self._is_patient, self._has_trained = tables, in_backward is not None, False
         self._updater: Updater = new_updater(RULES[rule], tables._bank, group, *flags, replicated)
         super().__init__(weights, dict(group))
         self.param_groups = [group]
@@ -104,12 +111,20 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._attach()
 
     def _attach(self) -> None:
-        updater, self._reminder = self._updater, Reminder()
+        updater, self._reminder = self._updater, Reminder(self._is_patient)
         updater.attach(self._tables._bank)
-        if self._reminds:
-            updater.on_keeping, updater.on_saving = self._reminder.notice, self._reminder.warn
-        if not updater.in_backward:
-            watch_others(FusedOptimizer)
+        if updater.in_backward:
+            return
+        watch_others(FusedOptimizer)
+        updater.on_keeping, updater.on_saving = self._reminder.notice, self._reminder.warn
+        if self._has_trained:
+            self._trust_the_loop()
+
+    def _trust_the_loop(self) -> None:
+        """It steps. So once it lets go of this optimizer, the tables are free for another."""
+        self._has_trained, self._updater.on_keeping = True, lambda kept: None
+        self._reminder.cancel()
+        weakref.finalize(self, _detach, weakref.ref(self._updater)).atexit = False
 
     @property
     def _placement(self) -> Any:
@@ -134,8 +149,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @uncompiled
     def _step(self) -> None:
-        self._reminds, self._updater.on_keeping = False, lambda kept: None
-        self._reminder.cancel()
         if self._tables._bank.optimizer is not self._updater:
             raise RuntimeError("these tables were given another optimizer since, and this one no longer updates them")
         found_inf = getattr(self, "found_inf", None)
@@ -143,9 +156,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise RuntimeError(
                 "GradScaler cannot serve in_backward=True: the backward has already applied the scaled gradient"
             )
-        if not self._updater.in_backward:
-            self._updater.apply_kept(getattr(self, "grad_scale", None), found_inf)
-            self._tables._bank.faults.announce()
+        if self._updater.in_backward:
+            return
+        if not self._updater.apply_kept(getattr(self, "grad_scale", None), found_inf):
+            self._reminder.notice_empty_step()
+        elif not self._has_trained:
+            self._trust_the_loop()
+        self._tables._bank.faults.announce()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the tables' gradient."""
@@ -159,11 +176,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             name: {key: self._placement._as_saved(name, own) for key, own in states.items()}
             for name, states in zip(names, updater.states, strict=True)
         }
+        missed = {MISSED: steps} if any(steps := tuple(updater.missed_steps())) else {}
         return {
             "format_version": FORMAT_VERSION,
             "rule": updater.rule.name,
             "state": state,
-            "param_groups": [{**updater.settings, "params": list(names)}],
+            "param_groups": [{**updater.settings, **missed, "params": list(names)}],
             "step": updater.clock[0].clone(),
             "seed": updater.seed.clone(),
         }
@@ -180,7 +198,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for states, values in zip(updater.states, saved, strict=True):
                 for name, state in states.items():
                     state.copy_(values.get(name, state.new_zeros(())))  # a table that was frozen has saved none
-            updater.clock[0].copy_(state_dict["step"])
+            updater.load_steps(state_dict["step"], group.pop(MISSED, [0] * len(saved)))
             updater.seed.copy_(state_dict["seed"])
         updater.settings.update(group)
         updater.rule = RULES[state_dict["rule"]] if state_dict["rule"] != updater.rule.name else updater.rule
@@ -222,18 +240,20 @@ class FusedOptimizer(torch.optim.Optimizer):
             and groups[0].keys() >= set(needed)
         ):
             raise misfit(f"its param_groups must be one dict that holds {needed}")
+        missed = groups[0].get(MISSED, (0,) * len(updater.states))
+        if not isinstance(missed, (tuple, list)) or [type(own) for own in missed] != [int] * len(updater.states):
+            raise misfit(f"its {MISSED} must be an integer for each table, but is {missed!r}")
         try:
             return {name: updater.settings.vetted(name, value) for name, value in groups[0].items() if name != "params"}
         except (TypeError, ValueError) as error:
             raise misfit(str(error)) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_tables", "_updater", "_reminds")}
+        own = {name: getattr(self, name) for name in ("_tables", "_updater", "_is_patient", "_has_trained")}
         return {**super().__getstate__(), **own, "_is_attached": self._tables._bank.optimizer is self._updater}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._reminder = Reminder()
         if not vars(self).pop("_is_attached"):
             return
         if "_bank" in vars(self._tables):

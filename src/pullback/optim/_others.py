@@ -4,6 +4,7 @@ They are hidden from it only while it works, so that its state dict lists the pa
 """
 
 import functools
+import warnings
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -16,11 +17,18 @@ from pullback.ops.embedding.bank import all_banks
 from pullback.ops.embedding.updater import Updater
 from pullback.runtime._torch_compat import uncompiled
 
+STEPS_TO_WARN = 20
+
 _hidden: "weakref.WeakKeyDictionary[Optimizer, list[tuple[list[Tensor], list[Tensor]]]]" = weakref.WeakKeyDictionary()
 
 
 def _updaters() -> list[Updater]:
     return [own for bank in all_banks() if isinstance(own := bank.optimizer, Updater) and not own.in_backward]
+
+
+def _held_by(optimizer: Optimizer) -> list[Updater]:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return [own for own in _updaters() if not held.isdisjoint(map(id, own.holders()))]
 
 
 def _hide(optimizer: Optimizer, updaters: Iterable[Updater]) -> None:
@@ -48,7 +56,10 @@ def _zero_grad(reference: "weakref.ref[Optimizer]", *arguments: Any, **options: 
     optimizer = reference()
     assert optimizer is not None
     if not (is_in_closure := optimizer in _hidden):
-        _hide(optimizer, [own for own in _updaters() if (kept := own.kept()) is not None and kept.is_passed_over])
+        waiting = {own: kept for own in _held_by(optimizer) if (kept := own.kept()) is not None and kept.is_passed_over}
+        for kept in waiting.values():
+            kept.is_zeroed = True
+        _hide(optimizer, waiting)
     try:
         type(optimizer).zero_grad(optimizer, *arguments, **options)
     finally:
@@ -71,8 +82,16 @@ def watch_others(ours: type) -> None:
             return
         _restore(optimizer)
         for updater in _updaters():
-            if (kept := updater.kept()) is not None:
-                kept.is_passed_over = True
+            if (kept := updater.kept()) is not None and not kept.is_passed_over:
+                kept.is_passed_over, updater.times_passed_over = True, updater.times_passed_over + 1
+                if updater.times_passed_over == STEPS_TO_WARN and updater in _held_by(optimizer):
+                    warnings.warn(
+                        f"{type(optimizer).__name__} holds embedding tables and passes them by, as they have an "
+                        f"optimizer of pullback's. That has not stepped for {STEPS_TO_WARN} steps. Delete it to hand "
+                        "the tables over, or freeze them",
+                        RuntimeWarning,
+                        stacklevel=1,
+                    )
 
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)

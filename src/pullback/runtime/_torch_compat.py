@@ -63,6 +63,21 @@ def will_accumulate(leaf: Tensor) -> bool:
         return False
 
 
+def gradient_hooks(leaf: Tensor) -> list[Any]:
+    return [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def takes_uneven_inputs(ddp: Any) -> bool:
+    """Under `join`, DDP alone answers for the ranks that have run out."""
+    return bool(ddp._join_config.enable and not ddp._join_config.throw_on_early_termination)
+
+
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether nothing else can write to its memory. A storage that cannot be resized is NumPy's, or a graph's."""
     storage = tensor.untyped_storage()

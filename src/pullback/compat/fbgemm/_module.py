@@ -158,6 +158,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         self._max_gradient = max_gradient if gradient_clipping else None
         options |= {"lr": learning_rate, "max_gradient": self._max_gradient, "stochastic_rounding": stochastic_rounding}
         self._fused = None if optimizer_class is None else optimizer_class(self.tables, in_backward=True, **options)
+        if self._fused is not None:
+            self._fused._updater.counts_by_table = False  # FBGEMM has one step count, and saves only that
 
     def forward(
         self,

@@ -182,21 +182,9 @@ def look_up(
             sparse_lookup = torch.compiler.disable(sparse_lookup, reason="sparse gradients cannot be compiled")
         sparse: Tensor = sparse_lookup((handle, shape, dtype, batch), batch.weights, *tables)
         return sparse
-    witness = next((own for own in (witness, *tables) if own is not None and own.requires_grad), None)
     if torch.compiler.is_compiling():
         # torch 2.11 does not compile anew when a parameter is unfrozen, so the update itself must look.
         tables, trains = [table.detach() for table in tables], destination == "optimizer" and torch.is_grad_enabled()
-    arguments = (
-        anchor if trains else None,
-        weights,
-        witness if trains else None,
-        ids,
-        offsets,
-        sizes,
-        handle,
-        tables,
-        shape,
-        dtype,
-    )
-    fused: Tensor = _FusedLookup.apply(*arguments)
+    inputs = (anchor, weights, witness) if trains else (None, weights, None)
+    fused: Tensor = _FusedLookup.apply(*inputs, ids, offsets, sizes, handle, tables, shape, dtype)
     return fused

@@ -40,10 +40,12 @@ def _form_of(update: Update) -> Form:
     )
 
 
-def _described(bank: Bank, tables: Sequence[Tensor], states: States, widest_vector: int) -> Description:
+def _described(
+    bank: Bank, tables: Sequence[Tensor], states: States, vector: int, missed: tuple[int, ...] = ()
+) -> Description:
     addresses = tuple([own if own is None else tuple([state.data_ptr() for state in own]) for own in states])
-    key = bank.checked, addresses, widest_vector
-    return bank.uploads.get(key, tables[0].device, lambda: describe(bank.schema, tables, states, widest_vector))
+    key = bank.checked, addresses, vector, missed
+    return bank.uploads.get(key, tables[0].device, lambda: describe(bank.schema, tables, states, vector, missed))
 
 
 def _sorted(terms: Terms, description: Description) -> Sorted:
@@ -82,7 +84,7 @@ def terms_of(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, wanted: S
 
 
 def update_tables(bank: Bank, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
-    description = _described(bank, tables, update.states, terms.unit)
+    description = _described(bank, tables, update.states, terms.unit, update.missed_steps)
     _apply(_sorted(terms, description), description, update)
 
 

@@ -24,6 +24,8 @@ class Receiver(Protocol):
     is_fully_sharded: bool
     on_saving: Callable[[], None]
 
+    def is_hooked(self) -> bool: ...
+
     def receive(self, pullback: Pullback, is_borrowed: bool) -> None: ...
 
 

@@ -80,6 +80,7 @@ class Update(NamedTuple):
     clock: Tensor  # the number of updates so far, and a word of scratch
     seed: Tensor
     rounds_stochastically: bool
+    missed_steps: tuple[int, ...] = ()  # for each table; its rule counts without them
 
 
 class Segment(NamedTuple):

@@ -48,6 +48,7 @@ class Kept:
         self._squares: Tensor | None = None
         self.reach, self.is_captured = Reach(), False
         self.is_passed_over = False  # by another optimizer's step
+        self.is_zeroed = False  # by that optimizer since: it is left for step(), but not for the next backward
 
     @property
     def owner(self) -> Owner:
@@ -57,6 +58,10 @@ class Kept:
 
     def belongs_to(self, owner: Owner) -> bool:
         return self._owner() is owner
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._with_terms and not self._dense
 
     @property
     def nbytes(self) -> int:
@@ -72,19 +77,17 @@ class Kept:
 
     def set_dense(self, table: int, gradient: Tensor) -> None:
         self._dense[table], self._squares = gradient, None
-        self.mark_whole(table)
+        self.reach = self.reach.joined(Reach(True, len(gradient) > 0))
 
     def mark_whole(self, table: int) -> None:
-        if table in self._dense:
-            self._whole.add(table)
-            self.reach = self.reach.joined(Reach(True, len(self._dense[table]) > 0))
+        self._whole |= {table} & self._dense.keys()
 
     def drop(self, tables: Iterable[int]) -> None:
         dropped = set(tables)
         self._drop_terms(dropped)
         self._dense = {table: own for table, own in self._dense.items() if table not in dropped}
         self._whole -= dropped
-        if not self._with_terms and not self._dense:
+        if self.is_empty:
             self._unscale, self.reach = None, Reach()
 
     def _drop_terms(self, tables: set[int]) -> None:
@@ -155,7 +158,7 @@ class Kept:
         parts = [self._of_lookups()] if self._parts else []
         for table, gradient in self._dense.items():
             own = dense_terms(schema := self.owner.bank.schema, table, gradient)
-            if table not in self._whole:  # it came from lookups, and reading it must not change what they update
+            if table not in self._whole:  # reading or clipping a gradient must not change which rows move
                 own = own._replace(keys=own.keys.masked_fill((gradient == 0).all(1), schema.first_keys[-1]))
             parts += [own] * (len(gradient) > 0)
         return joined(parts) if parts else None

@@ -17,6 +17,11 @@ from pullback.runtime.dtensors import is_dtensor
 
 aten = torch.ops.aten
 
+_ONLY_SCALED = (
+    "through an enclosing model, the gradient of sharded tables can only be read, zeroed, and scaled in place. "
+    "Use the tables' own parameters(); or for clip_grad_value_, the optimizer's max_gradient"
+)
+
 
 class KeptGradient(Tensor):
     kept: Kept
@@ -34,14 +39,25 @@ class KeptGradient(Tensor):
         declared: torch.dtype = super().dtype
         return torch.float32 if declared == torch.float16 else declared
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if isinstance(values, KeptGradient) and (values.kept, values.table) == (self.kept, self.table):
+            return
+        if self.table is None:
+            raise NotImplementedError(_ONLY_SCALED)
+        values = values.values_of() if isinstance(values, KeptGradient) else values.detach()
+        self.kept.drop([self.table])
+        self.kept.set_dense(self.table, values)
+
     def values_of(self, lasting: bool = False) -> Tensor:
         if self.table is not None:
             return self.kept.dense(self.table, lasting)
         if lasting:
-            raise NotImplementedError(
-                "through an enclosing model, the gradient of sharded tables can only be read, scaled and zeroed. "
-                "Use the tables' own parameters(); or for clip_grad_value_, the optimizer's max_gradient"
-            )
+            raise NotImplementedError(_ONLY_SCALED)
         return self.total_norm()
 
     def total_norm(self) -> Tensor:
@@ -57,7 +73,7 @@ class KeptGradient(Tensor):
         return self.values_of().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.values_of().numpy(force=force)
+        return self.values_of(lasting=self.table is not None).numpy(force=force)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.values_of().__reduce_ex__(protocol)

@@ -16,7 +16,7 @@ from pullback.runtime.sizes import next_power_of_two
 from pullback.runtime.uploads import upload
 
 # A table's fields. The addresses of its optimizer states follow them.
-ADDRESS, ROWS, WIDTH, KIND, DTYPE, FIRST_KEY, END_KEY, STATES = map(tl.constexpr, range(8))
+ADDRESS, ROWS, WIDTH, KIND, DTYPE, FIRST_KEY, END_KEY, MISSED_STEPS, STATES = map(tl.constexpr, range(9))
 # A feature's fields.
 TABLE, COLUMN, IS_MEAN = map(tl.constexpr, range(3))
 
@@ -50,7 +50,11 @@ class Description(NamedTuple):
 
 
 def describe(
-    schema: Schema, tables: Sequence[Tensor], states: Sequence[Sequence[Tensor] | None], widest_vector: int
+    schema: Schema,
+    tables: Sequence[Tensor],
+    states: Sequence[Sequence[Tensor] | None],
+    widest_vector: int,
+    missed_steps: Sequence[int] = (),
 ) -> Description:
     """A table whose states are None gets no terms, which a FIRST_KEY of -1 says."""
     own_kinds = [Kind(next_power_of_two(table.shape[1]), DTYPES[table.dtype]) for table in tables]
@@ -67,6 +71,7 @@ def describe(
         [dtypes.index(kind.dtype) for kind in own_kinds],
         [-1 if own is None else key for key, own in zip(first_keys, states, strict=False)],
         first_keys[1:],
+        list(missed_steps or [0] * len(tables)),
         *map(list, itertools.zip_longest(*([state.data_ptr() for state in own or ()] for own in states), fillvalue=0)),
     ]
     slots = next_power_of_two(len(tables))

@@ -169,7 +169,9 @@ def update_tables(bank: Bank, tables: Sequence[Tensor], terms: Terms, update: Up
             continue
         table, states = tables[number], [state.view(len(state), -1) for state in update.states[number] or ()]
         old = tuple(state[rows].to(dtype) for state in states)
-        w, new = update.rule.twin(table[rows].to(dtype), g.to(dtype), old, update.values, step, g.shape[1])
+        w, new = update.rule.twin(
+            table[rows].to(dtype), g.to(dtype), old, update.values, step - update.missed_steps[number], g.shape[1]
+        )
         if update.max_norm is not None:
             w = w * (update.max_norm / norm(w)).clamp(max=1)
         if update.rounds_stochastically and table.itemsize == 2:

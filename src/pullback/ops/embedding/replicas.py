@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pullback.ops.embedding.bank import Bank, all_banks
 from pullback.ops.embedding.terms import Terms, joined
-from pullback.runtime._torch_compat import all_gather_single, default_store, reduced_parameters
+from pullback.runtime._torch_compat import all_gather_single, default_store, reduced_parameters, takes_uneven_inputs
 
 PATIENCE = 60  # seconds, for ranks that may have no tables at all
 
@@ -50,6 +50,14 @@ def _forget_ddp(reference: "weakref.ref[Bank]") -> None:
 
 # torch's hook for every module's registration would serve, but breaks compiled autograd in any program.
 DistributedDataParallel.__init__ = _initialise_and_notice  # type: ignore[method-assign, assignment]
+
+
+def refuse_uneven_inputs() -> None:
+    if any(map(takes_uneven_inputs, _wrappers)):
+        raise RuntimeError(
+            "every rank must look up tables that are sharded or lie beside DistributedDataParallel, so its join() "
+            "needs throw_on_early_termination=True"
+        )
 
 
 def _data_parallel_group() -> Any:
@@ -81,6 +89,11 @@ class Replicas:
 
     def group(self, bank: Bank) -> Any:
         """The ranks that must exchange terms, or None."""
+        if (group := self._find_group(bank)) is not None:
+            refuse_uneven_inputs()
+        return group
+
+    def _find_group(self, bank: Bank) -> Any:
         if bank.ddp_size or not (dist.is_available() and dist.is_initialized()):
             return None
         if self._is_settled:

@@ -66,7 +66,8 @@ def open_table(
         settings += (tl.load(optimizer.settings + RULE_SETTINGS + number),)
     stream = open_stream(optimizer.seed, step * STREAMS_PER_STEP + table)
     first_key, width = of_table(records, field.FIRST_KEY, table, LAYOUT), width_of(records, table, LAYOUT)
-    return Table(first_key, width, arrays, settings, tl.load(optimizer.settings + MAX_NORM), step, stream)
+    own_step = step - of_table(records, field.MISSED_STEPS, table, LAYOUT)
+    return Table(first_key, width, arrays, settings, tl.load(optimizer.settings + MAX_NORM), own_step, stream)
 
 
 @triton.jit

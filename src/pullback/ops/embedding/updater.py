@@ -1,4 +1,4 @@
-"""What an optimizer holds on the tables' device, and how gradients become updates.
+"""How gradients become updates.
 
 Between a backward and `step()`, a gradient lives in the tables' `grad` alone; see `kept_gradient.py`.
 """
@@ -16,15 +16,17 @@ from torch.utils.hooks import unserializable_hook
 
 from pullback.ops.embedding import replicas
 from pullback.ops.embedding.bank import Bank
-from pullback.ops.embedding.call import Pullback, Update
+from pullback.ops.embedding.call import Pullback
 from pullback.ops.embedding.kept import Kept, Reach
 from pullback.ops.embedding.kept_gradient import KeptGradient
 from pullback.ops.embedding.paths import path_for
 from pullback.ops.embedding.rules import Rule
-from pullback.ops.embedding.settings import LIMITS, Settings
-from pullback.ops.embedding.terms import VETO, Terms, no_terms
+from pullback.ops.embedding.settings import Settings
+from pullback.ops.embedding.state import OptimizerState
+from pullback.ops.embedding.terms import Terms, no_terms
 from pullback.runtime._torch_compat import (
     after_backward,
+    gradient_hooks,
     in_compiled_autograd,
     is_sole_owner,
     local_part,
@@ -33,13 +35,12 @@ from pullback.runtime._torch_compat import (
     will_accumulate,
 )
 from pullback.runtime.dtensors import is_dtensor
-from pullback.runtime.random import draw_seed
-from pullback.runtime.uploads import is_capturing, refuse_first_use_in_capture
+from pullback.runtime.uploads import is_capturing
 
 _TRANSIENT = ("_bank", "_lock", "_stream", "_hooks", "_settled", "on_keeping", "on_saving")
 
 
-class Updater:
+class Updater(OptimizerState):
     is_fully_sharded = False
 
     def __init__(
@@ -51,14 +52,9 @@ class Updater:
         stochastic_rounding: bool,
         replicated: Any,
     ) -> None:
-        device = settings.on_device.device
-        self.rule, self.settings = rule, settings
-        self.in_backward, self.stochastic_rounding = in_backward, stochastic_rounding
-        self.states: list[dict[str, Tensor]] = [{} for _ in bank.schema.names]
-        self.clock = torch.zeros(2, dtype=torch.int64, device=device)
-        self.seed = draw_seed(device)
+        super().__init__(rule, len(bank.schema.names), settings, stochastic_rounding)
+        self.in_backward, self.times_passed_over = in_backward, 0
         self._replicas = replicas.Replicas(not in_backward and replicated, (bank.schema, rule.name, dict(settings)))
-        self._trained: list[tuple[Tensor, ...] | None] = []
         self._forget_transients()
 
     def _forget_transients(self) -> None:
@@ -66,7 +62,7 @@ class Updater:
         self._lock = threading.RLock()
         self._stream: Any = None
         self._hooks: list[Any] = []
-        self._settled: object = None
+        self._settled = None
         self.on_keeping: Callable[[Kept], None] = lambda kept: None
         self.on_saving: Callable[[], None] = lambda: None
 
@@ -82,9 +78,14 @@ class Updater:
         self._bank = weakref.ref(bank)
         self.trained_states()
         if isinstance(last := bank.optimizer, Updater) and last is not self:
-            last.discard_kept()
-            last._unhook()
+            last.detach()
         bank.optimizer = self
+
+    def detach(self) -> None:
+        if (bank := self._bank()) is not None and bank.optimizer is self:
+            self.discard_kept()
+            self._unhook()
+            bank.optimizer = None
 
     @property
     def bank(self) -> Bank:
@@ -93,9 +94,6 @@ class Updater:
         return bank
 
     # Sharded tables, and those under fully_shard, differ in these.
-
-    def parameters(self) -> list[Tensor]:
-        return self.bank.tables()
 
     def holders(self) -> list[Tensor]:
         """Every parameter whose `grad` is this optimizer's to apply."""
@@ -112,57 +110,28 @@ class Updater:
 
     def _expect_dense(self, number: int, gradient: Tensor) -> Tensor | None:
         """Returns what to accumulate in the gradient's place, if anything."""
-        if not in_compiled_autograd() and will_accumulate(self.parameters()[number]):
+        if in_compiled_autograd():  # step() finds it
+            return None
+        if will_accumulate(self.parameters()[number]):
+            self._drop_if_zeroed()
             after_backward(functools.partial(self._keep_dense, number))
+        elif not (self.is_hooked() or self.bank.ddp_size):
+            raise NotImplementedError(
+                "torch.autograd.grad cannot give the gradient of a table with an optimizer of pullback's, for the "
+                "lookups' part would be missing. Call backward(), and read the table's grad"
+            )
         return None
 
-    # The optimizer's state.
-
-    def state_shapes(self, table: Tensor) -> dict[str, torch.Size]:
-        return {name: table.shape[:1] if extent == "row" else table.shape for name, extent in self.rule.states.items()}
-
-    def allocate(self, number: int, table: Tensor) -> None:
-        dtype = torch.promote_types(table.dtype, torch.float32)
-        shapes = self.state_shapes(table)
-        self.states[number].update({name: table.new_zeros(shape, dtype=dtype) for name, shape in shapes.items()})
-
-    def trained_states(self) -> list[tuple[Tensor, ...] | None]:
-        """Each table's states, or None if it is frozen."""
-        parameters = self.parameters()
-        if self._situation(parameters) != self._settled:
-            self._settle(parameters)
-            self._settled, names = self._situation(parameters), self.rule.states
-            self._trained = [
-                tuple(states[name] for name in names) if parameter.requires_grad else None
-                for parameter, states in zip(parameters, self.states, strict=True)
-            ]
-        return self._trained
-
-    def _situation(self, parameters: Sequence[Tensor]) -> object:
-        addresses = [(id(state), state.data_ptr()) for states in self.states for state in states.values()]
-        first = parameters[0]
-        return first.device, first.dtype, [(id(own), own.requires_grad) for own in parameters], addresses
+    def is_hooked(self) -> bool:
+        """Whether hooks of a user's wait for the tables' gradient, which must then be a real tensor."""
+        return any(map(has_users_hook, self.parameters()))
 
     def _settle(self, parameters: Sequence[Tensor]) -> None:
-        """States are made when first needed, and follow the tables. A user may also have replaced one."""
-        device, dtype = parameters[0].device, torch.promote_types(parameters[0].dtype, torch.float32)
-        refuse_first_use_in_capture(device)
-        self.clock, self.seed = self.clock.to(device), self.seed.to(device)
-        self.settings.on_device = self.settings.on_device.to(device)
-        for number, (table, states) in enumerate(zip(self.bank.tables(), self.states, strict=True)):
-            if parameters[number].requires_grad and not states:
-                self.allocate(number, table)
-            for name, shape in self.state_shapes(table).items() if states else ():
-                if states[name].shape != shape:
-                    raise ValueError(
-                        f"state {name!r} must have shape {list(shape)}, but has {list(states[name].shape)}"
-                    )
-                states[name] = states[name].to(device, dtype).contiguous()
-        self.settings["params"] = list(parameters)  # where GradScaler looks
+        super()._settle(parameters)
         self._unhook()
         for number, parameter in enumerate(parameters):
             if parameter.requires_grad and not self.in_backward:
-                self._hooks.append(self._hook(parameter, functools.partial(_on_dense, weakref.ref(self), number)))
+                self._hooks.append(self._hook(parameter, _OnDense(self, number)))
 
     def _unhook(self) -> None:
         while self._hooks:
@@ -194,6 +163,8 @@ class Updater:
             raise NotImplementedError("compiled autograd overwrites the tables' grad, so it needs in_backward=True")
         if not (self.in_backward or will_accumulate(bank.anchor) or any(map(will_accumulate, self._witnesses()))):
             return
+        if is_borrowed and not self.in_backward and self.is_hooked():
+            raise RuntimeError("a table's gradient hook must be registered before its lookup is compiled")
         with self._turn():
             tables, trained = bank.tables(), [own is not None for own in self.trained_states()]
             batch, gradient = pullback
@@ -219,6 +190,7 @@ class Updater:
     def _keep(self, arrived: list[Terms], reach: Reach, stream: Any) -> None:
         with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream), self._turn():
             terms = arrived.pop()
+            self._drop_if_zeroed()
             if (group := self._replicas.group(self.bank)) is not None:
                 terms = replicas.mean_of_terms(terms, self.bank.tables()[0], group)
             elif not is_sole_owner(terms.gradient):
@@ -235,7 +207,8 @@ class Updater:
             if self.parameters()[number].grad is None:
                 return
             kept = self._collect()
-            kept.mark_whole(number)
+            if not self.is_hooked():  # watching a gradient must not change which rows move
+                kept.mark_whole(number)
             self._show(kept, [number])
             if (group := self._replicas.group(self.bank)) is not None:
                 replicas.average(kept.dense(number, lasting=True), group)
@@ -244,6 +217,10 @@ class Updater:
     def kept(self) -> Kept | None:
         shown = (local_part(own.grad) for own in self.parameters())
         return next((own.kept for own in shown if isinstance(own, KeptGradient) and own.kept.belongs_to(self)), None)
+
+    def _drop_if_zeroed(self) -> None:
+        if (kept := self.kept()) is not None and kept.is_zeroed:
+            self.discard_kept()
 
     def _collect(self) -> Kept:
         """Whatever a user or autograd has put in a `grad` replaces what was kept for that table."""
@@ -269,7 +246,8 @@ class Updater:
             elif not _shows(gradient, kept, number):
                 parameters[number].grad = KeptGradient.of(kept, number, tables[number])
 
-    def apply_kept(self, loss_scale: Tensor | None, found_inf: Any) -> None:
+    def apply_kept(self, loss_scale: Tensor | None, found_inf: Any) -> bool:
+        """Returns whether there was a gradient."""
         with self._turn():
             kept, states = self._collect(), self.trained_states()
             if kept.is_captured and not is_capturing(self.clock.device):
@@ -280,28 +258,14 @@ class Updater:
                 kept.unscale(loss_scale.reciprocal())
             self._apply(kept.terms(), kept.reach, found_inf if isinstance(found_inf, Tensor) else None)
             self.discard_kept()
+            self.times_passed_over = 0
+            return not kept.is_empty
 
     @uncompiled
     def discard_kept(self) -> None:
         with self._lock:
             for holder in () if self.in_backward else self.holders():
                 holder.grad = None
-
-    def _apply(self, terms: Terms | None, reach: Reach, veto: Tensor | None = None) -> None:
-        if terms is not None and len(terms.keys):
-            bank, tables, settings = self.bank, self.bank.tables(), self.settings
-            if veto is not None:
-                terms = terms._replace(keys=terms.keys.masked_fill(veto.reshape(()) != 0, VETO))
-            if is_capturing(self.clock.device):
-                settings.absent_from_graphs |= {name for name in LIMITS if settings[name] is None}
-            values, limits = settings.numbers()[len(LIMITS) :], (settings[name] for name in LIMITS)
-            on_device = settings.on_device, self.clock, self.seed
-            update = Update._make((self.rule, self._trained, values, *limits, *on_device, self.stochastic_rounding))
-            path_for(bank, tables).update_tables(bank, tables, terms, update)
-            changed = [table for table, own in zip(tables, self._trained, strict=True) if own is not None]
-            torch.autograd.graph.increment_version(changed)  # so that autograd notices if it had saved one
-        if reach.anywhere and not reach.here:  # all rows share one step count
-            self.clock[:1] += 1 if veto is None else veto.reshape(1) == 0
 
 
 def _stream_of(device: torch.device) -> Any:
@@ -312,8 +276,16 @@ def _shows(gradient: Tensor | None, kept: Kept, table: int) -> bool:
     return isinstance(gradient, KeptGradient) and gradient.kept is kept and gradient.table == table
 
 
-@uncompiled
-def _on_dense(reference: "weakref.ref[Updater]", number: int, gradient: Tensor | None) -> Tensor | None:
-    """A lookup sends None to its witness."""
-    updater = reference()
-    return None if updater is None or gradient is None else updater._expect_dense(number, gradient)
+class _OnDense:
+    def __init__(self, updater: Updater, number: int) -> None:
+        self._updater, self._number = weakref.ref(updater), number
+
+    @uncompiled
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        """A lookup sends None to its witness."""
+        updater = self._updater()
+        return None if updater is None or gradient is None else updater._expect_dense(self._number, gradient)
+
+
+def has_users_hook(parameter: Tensor) -> bool:
+    return any(type(hook) is not _OnDense for hook in gradient_hooks(parameter))
