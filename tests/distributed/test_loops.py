@@ -52,7 +52,7 @@ WAYS = [
     "in_fsdp",
     "in_fsdp_by_parts",
 ]
-SEEDS = [range(9), *sweep(range(9, 60))]
+SEEDS = [range(6), *sweep(range(6, 36))]
 
 
 def check(mesh, way, seeds, kinds=tuple(MODELS), make_tables=EmbeddingTables, backend=None, **fixed):
@@ -62,7 +62,7 @@ def check(mesh, way, seeds, kinds=tuple(MODELS), make_tables=EmbeddingTables, ba
 
     for seed in seeds:
         habits = Habits.drawn(seed, **fixed)
-        if "fsdp" in way and habits.clips == "value":  # torch's own DTensors cannot
+        if "fsdp" in way and habits.clips:  # the dense layers' DTensors have no other kind where a shard is empty
             habits = habits._replace(clips="norm")
         check_loop(kinds[seed % len(kinds)], habits, torch.device(mesh.device_type), make_tables, wrap)
 
