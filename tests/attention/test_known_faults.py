@@ -52,6 +52,54 @@ def test_very_negative_scores_in_a_ragged_tile(device):
     check_attention(*make_qkv(device, (2, 1), 19, dtype=torch.float32), bias=-bias[0])
 
 
+HUGE_SCORES = {
+    "plain": {},
+    "causal": {"causal": True},
+    "key bias": {"bias": (1, 1, 1, -1)},
+    "pair bias": {"bias": (1, 1, -1, -1)},
+    "both biases": {"bias": (1, 1, -1, -1), "key_bias": (1, 1, 1, -1)},
+}
+
+
+def check_huge_scores(device, case, length, size, dtype):
+    """Each row's weights add up to 1, so dv's rows add up to dout's, if the backward finds the forward's weights."""
+    q, k, v = make_qkv(device, (4 if device.type == "cuda" else 1, 1), length, size=size, dtype=torch.float32)
+    if device.type == "cpu":  # the interpreter sums q @ k.T and k @ q.T in different orders, so make them exact
+        q, k = (12 * q).round() * 256 / 3000, (12 * k).round() * 256 / 3000
+    q, k, v = (3000 * q).to(dtype), (3000 * k).to(dtype), v.to(dtype)
+    shapes = [[length if n < 0 else n for n in own] for name, own in HUGE_SCORES[case].items() if name != "causal"]
+    options = {"bias": tuple(torch.randn(own, device=device).to(dtype) for own in shapes), "causal": case == "causal"}
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    out = pullback.attention(*leaves, **options)
+    dq, dk, dv = torch.autograd.grad(out, leaves, torch.ones_like(out))
+    assert dq.isfinite().all() and dk.isfinite().all()
+    sums = dv.double().sum(-2)
+    torch.testing.assert_close(sums, torch.full_like(sums, length), rtol=max(torch.finfo(dtype).eps, 1e-5), atol=0)
+    exact = [x.detach().double().requires_grad_() for x in leaves]
+    (expected,) = torch.autograd.grad(formula(*exact, **options)[0].sum(), exact[2])
+    # In float32 a near tie between two keys can go the other way.
+    assert ((dv - expected).abs() > 0.01 * expected.abs().clamp(min=1)).double().mean() < 0.005
+
+
+@pytest.mark.parametrize("case", HUGE_SCORES)
+def test_huge_scores(device, case):
+    check_huge_scores(device, case, 300 if device.type == "cuda" else 40, 32, torch.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("case", ["plain", "key bias"])
+def test_huge_scores_in_whole_tiles(case, dtype):
+    check_huge_scores(torch.device("cuda"), case, 512, 128, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", HUGE_SCORES)
+def test_huge_scores_on_hopper(on_hopper, case):
+    check_huge_scores(torch.device("cuda"), case, 512, 32 if case in ("pair bias", "both biases") else 128, torch.half)
+    assert len(on_hopper) == 3
+
+
 def test_unaligned_length_and_small_head(device):
     check_attention(*make_qkv(device, (2, 2), 43, size=8), bias=torch.randn(43, 43, device=device).half())
 

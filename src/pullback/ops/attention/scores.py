@@ -115,6 +115,19 @@ def _share_of_cap(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> 
 
 
 @triton.jit
+def scaled_sum(tile: tl.tensor, factor: tl.tensor, terms: tl.tuple) -> tl.tensor:
+    """`tile * factor + sum(terms)`, with the same roundings in every kernel.
+
+    A plain product would be fused with whatever follows it, in some kernels the subtraction of the largest score. At
+    large scores the backward's weights would then be far from the forward's. Adding 0 costs what a product does.
+    """
+    scores = tl.fma(tile, factor, terms[0] if len(terms) > 0 else 0.0)
+    for n in tl.static_range(1, len(terms)):
+        scores += terms[n]
+    return scores
+
+
+@triton.jit
 def scores_from(
     products: tl.tensor, staged: tl.tuple, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
@@ -123,25 +136,38 @@ def scores_from(
     Masks select where adding -inf would do, so that a NaN behind one stays there.
     """
     if problem.softcap is None:
-        scores = products * problem.scale
+        tile, factor = products, problem.scale
     else:
-        scores = _share_of_cap(products, problem.scale, problem.softcap) * problem.softcap
-    for n in tl.static_range(len(staged)):
-        scores += staged[n].to(tl.float32)
-    for n in tl.static_range(len(problem.biases)):
-        scores += _load_term(problem.biases[n], problem, place, TILES, BY_KEY).to(tl.float32)
+        tile, factor = _share_of_cap(products, problem.scale, problem.softcap), problem.softcap
+    terms = ()
     if problem.slopes is not None:
         queries, keys = _positions(problem, place, TILES, BY_KEY)
         distances = tl.abs((queries + place.extent.diagonal - keys).to(tl.float32))
-        scores -= along_queries(load_for_head(problem.slopes, place.matrix), BY_KEY) * distances
+        terms += (along_queries(-load_for_head(problem.slopes, place.matrix), BY_KEY) * distances,)
+    for n in tl.static_range(len(staged)):
+        terms += (staged[n].to(tl.float32),)
+    for n in tl.static_range(len(problem.biases)):
+        terms += (_load_term(problem.biases[n], problem, place, TILES, BY_KEY).to(tl.float32),)
     if BY_KEY or problem.key_biases_everywhere:
-        scores = _add_key_biases(scores, problem, place, TILES, BY_KEY)
+        terms += _key_biases(problem, place, TILES, BY_KEY)
     # Under BY_KEY a hidden key reaches only its own row of the results, which the kernel zeroes.
-    if not BY_KEY and place.on_edge:
-        if not problem.key_biases_everywhere:
-            scores = _add_key_biases(scores, problem, place, TILES, BY_KEY)
-        kept = kept_keys(problem, place.matrix, place.extent, _keys(place, TILES), TILES.keys)
-        scores = tl.where(kept[None, :], scores, HIDDEN)
+    if BY_KEY:
+        scores = scaled_sum(tile, factor, terms)
+    elif len(terms) == 0 and len(problem.key_biases) > 0:
+        # The first term is fused with the product in the other kernels, so it must be here.
+        if place.on_edge:
+            scores = scaled_sum(tile, factor, _key_biases(problem, place, TILES, BY_KEY))
+            scores = _hide_keys(scores, problem, place, TILES)
+        else:
+            scores = scaled_sum(tile, factor, ())
+    else:
+        scores = scaled_sum(tile, factor, terms)
+        if place.on_edge:
+            if not problem.key_biases_everywhere:
+                biases = _key_biases(problem, place, TILES, BY_KEY)
+                for n in tl.static_range(len(biases)):
+                    scores += biases[n]
+            scores = _hide_keys(scores, problem, place, TILES)
     if (problem.left is not None or problem.right is not None) and place.step.on_band:
         scores = _apply_band(scores, problem, place, TILES, BY_KEY)
     if len(problem.bits) > 0 and place.step.is_partial:
@@ -171,18 +197,22 @@ def _load_once(pointers: tl.tensor, inside: tl.tensor, ITEMSIZE: tl.constexpr, W
 
 
 @triton.jit
-def _add_key_biases(
-    scores: tl.tensor, problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr
-) -> tl.tensor:
-    keys = _keys(place, TILES)
+def _key_biases(problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
+    keys, biases = _keys(place, TILES), ()
     for n in tl.static_range(len(problem.key_biases)):
         pointers, inside = row_pointers(problem.key_biases[n], place.matrix, 0, keys), keys < problem.keys
         if problem.key_biases_everywhere and not BY_KEY:
             bias = _load_once(pointers, inside, problem.key_biases[n].itemsize, TILES.warps)
         else:
             bias = tl.load(pointers, inside, other=0)
-        scores += along_keys(bias.to(tl.float32), BY_KEY)
-    return scores
+        biases += (along_keys(bias.to(tl.float32), BY_KEY),)
+    return biases
+
+
+@triton.jit
+def _hide_keys(scores: tl.tensor, problem: Problem, place: Place, TILES: tl.constexpr) -> tl.tensor:
+    kept = kept_keys(problem, place.matrix, place.extent, _keys(place, TILES), TILES.keys)
+    return tl.where(kept[None, :], scores, HIDDEN)
 
 
 @triton.jit

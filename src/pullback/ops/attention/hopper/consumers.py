@@ -24,7 +24,6 @@ from pullback.ops.attention.hopper.tensors import (
     row_layout,
     row_sums,
     scale_sums,
-    scaled,
     scores_of_queries,
     start_products,
     term_in,
@@ -32,7 +31,7 @@ from pullback.ops.attention.hopper.tensors import (
     within_band,
     zeros,
 )
-from pullback.ops.attention.scores import weights_of
+from pullback.ops.attention.scores import scaled_sum, weights_of
 from pullback.runtime.exponentials import HIDDEN, LOWEST, exp_below
 
 
@@ -185,9 +184,10 @@ def keys(pipes: Pipes, targets: gl.tuple, scoring: Scoring, CONSUMER: gl.constex
                     else:
                         products, dk, dv = warpgroup_mma_wait(1, (started,) + pending)[:3]
                         advanced += ((dk, dv),)
-                    scores = scaled(products, scoring, bias)
                     if scoring.has_key_bias:
-                        scores += key_terms[m][:, None]
+                        scores = scaled_sum(products, scoring.scale, bias + (key_terms[m][:, None],))
+                    else:
+                        scores = scaled_sum(products, scoring.scale, bias)
                     if (scoring.low is not None or scoring.high is not None) and is_on_band(scoring, job.row, at, STEP):
                         scores = within_band(scores, scoring, job.row, at)
                     weights = weights_of(

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from pullback.ops.attention.hopper.notes import END, INDEX, MATRICES, ROW, START, free_note, noted
 from pullback.ops.attention.hopper.pipeline import ROWS, Pipes, Scoring, acquire, release, steps_in_band
+from pullback.ops.attention.scores import scaled_sum
 from pullback.runtime._triton_compat import first_of
 from pullback.runtime.exponentials import HIDDEN
 
@@ -148,14 +149,6 @@ def load_bias(
 
 
 @gluon.jit
-def scaled(products: gl.tensor, scoring: Scoring, bias: gl.tuple) -> gl.tensor:
-    scores = products * scoring.scale
-    if len(bias) > 0:
-        scores += bias[0]
-    return scores
-
-
-@gluon.jit
 def is_on_band(scoring: Scoring, row: gl.tensor, at: gl.tensor, STEP: gl.constexpr) -> gl.tensor:
     on_band = gl.cast(0, gl.int1)
     if scoring.low is not None:
@@ -185,9 +178,10 @@ def scores_of_queries(
     products: gl.tensor, pipes: Pipes, scoring: Scoring, bias: gl.tuple, place: gl.tuple, MATRIX: gl.constexpr
 ) -> gl.tensor:
     job, slot, at, edge = place
-    scores = scaled(products, scoring, bias)
     if scoring.has_key_bias:
-        scores += term_in(pipes, slot, MATRIX, scores.shape[1])
+        scores = scaled_sum(products, scoring.scale, bias + (term_in(pipes, slot, MATRIX, products.shape[1]),))
+    else:
+        scores = scaled_sum(products, scoring.scale, bias)
     if len(pipes.terms) > 0 and at + scores.shape[1] > edge:
         # A matrix past the last has zeros for terms, and would let a hidden NaN into the bias's gradient.
         kept = term_in(pipes, slot, MATRIX, scores.shape[1]) != HIDDEN
