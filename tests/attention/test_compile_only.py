@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import meta_launches
 import pytest
+import roundings
 import torch
 from compile_only import compile_for
 from tiers import OTHER_GPUS, sweep
@@ -35,7 +36,8 @@ EVERYTHING = {
 @pytest.mark.parametrize("terms", USUAL)
 @pytest.mark.parametrize("size", [64, *sweep(32, 128, 48, 256)])
 def test_hopper_plans_keep_their_pace(size, terms):
-    for kernel in compile_for("sm_90", meta_launches.attention, size=size, **USUAL[terms]):
+    """And round their scores alike."""
+    for kernel in compile_for("sm_90", roundings.attention, size=size, **USUAL[terms]):
         assert not kernel.is_serialised, kernel
         # A register cap is worth a few spills outside the loop.
         assert kernel.spilled_bytes <= 128, kernel
@@ -65,10 +67,46 @@ def test_heaviest_calls_fit(target, dtype):
 def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
     """Its launcher also refuses PTX with a hazard."""
     options = {"size": size, "biases": biases, "masks": ["key"], "causal": size == 128, "hopper": choice}
-    kernels = [own for own in compile_for("sm_90", meta_launches.attention, **options) if own.name == "hopper_kernel"]
+    kernels = [own for own in compile_for("sm_90", roundings.attention, **options) if own.name == "hopper_kernel"]
     assert len(kernels) == 3
     for kernel in kernels:
         assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"biases": ["key"]},
+        {"softcap": 5.0},
+        {"per_head": ["slopes"]},
+        {"hopper": 0},
+        {"hopper": 0, "biases": ["key"]},
+    ],
+    ids=str,
+)
+def test_other_scores_are_rounded_alike(options):
+    assert compile_for("sm_90", roundings.attention, size=128, **options)
+
+
+@pytest.mark.parametrize(
+    ("score", "fused"),
+    [
+        ("fma.rn.f32 %r1, %r7, %r8, 0f00000000;\nsub.f32 %r2, %r1, %r9;", 0),
+        ("mul.f32 %r1, %r7, %r8;\nsub.f32 %r2, %r1, %r9;", 1),
+        ("fma.rn.f32 %r2, %r7, %r8, %r9;", 1),
+    ],
+)
+def test_an_unrounded_score_is_found(score, fused):
+    ptx = f"{score}\nmul.f32 %r3, %r2, {roundings.LOG2_E};\nex2.approx.ftz.f32 %r4, %r3;"
+    assert roundings.unrounded_scores(ptx) == (fused, 1)
+
+
+@pytest.mark.parametrize("target", ["sm_90", *sweep("gfx942")])
+def test_the_check_of_bounds_compiles(target):
+    kernels = compile_for(target, meta_launches.attention, size=16, length=32, packed=True)
+    assert "check_bounds_kernel" in [own.name for own in kernels]
 
 
 @pytest.mark.parametrize(

@@ -64,9 +64,95 @@ def test_nothing_to_attend(device, queries, keys):
     assert not any(x.any() for x in (out, *torch.autograd.grad(out.sum(), (q, k, v))))
 
 
+@pytest.fixture
+def unread_device(kernel_device, monkeypatch):
+    """A device whose bounds the host does not read."""
+    from pullback.ops.attention import kernels
+
+    if kernel_device.type == "cpu":
+        for module in (kernels, sequences):
+            monkeypatch.setattr(module, "is_on_host", lambda bounds: False)
+    return kernel_device
+
+
+def finish(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+MALFORMED = {
+    "max_seqlen_{} is 64, but cu_seqlens_{} gives sequence 1 70 tokens": [0, 10, 80],
+    "cu_seqlens_{} must start at 0, but starts at 30": [30, 50, 80],
+    "cu_seqlens_{} must not decrease, but entry 2 is 4, after 30": [0, 30, 4],
+    "cu_seqlens_{} must stay within {}'s 80 tokens, but entry 2 is 81": [0, 30, 81],
+}
+
+
+@pytest.mark.parametrize("side", "qk")
+@pytest.mark.parametrize("message", MALFORMED)
+def test_malformed_bounds_on_a_gpu_give_nan_and_then_an_error(unread_device, message, side):
+    qkv, dtype = packed_qkv(unread_device, 80, 80, heads=1), {"q": torch.int32, "k": torch.int64}[side]
+    good, bad = (torch.tensor(own, device=unread_device, dtype=dtype) for own in ([0, 64, 80], MALFORMED[message]))
+    results = pullback.attention_varlen(*qkv, *((bad, good) if side == "q" else (good, bad)), 64, 64, return_lse=True)
+    assert all(x.isnan().all() for x in results)
+    with pytest.raises(ValueError, match=message.format(side, side) + r"\. That was in an earlier call"):
+        pullback.attention_varlen(*qkv, good, good, 64, 64)
+    assert pullback.attention_varlen(*qkv, good, good, 64, 64).isfinite().all()
+
+
+def test_the_backward_reports_a_fault_among_many_sequences(unread_device, monkeypatch):
+    if unread_device.type == "cpu":
+        monkeypatch.setattr(
+            "pullback.ops.attention.forward.forward", lambda *_: None
+        )  # the interpreter would take long
+    q = torch.randn(9, 1, 16, device=unread_device, requires_grad=True)
+    bounds = torch.tensor([0] * 1500 + [9], device=unread_device)
+    out = pullback.attention_varlen(q, q, q, bounds, bounds, 8, 8)
+    finish(unread_device)
+    with pytest.raises(ValueError, match="gives sequence 1499 9 tokens"):
+        out.sum().backward()
+
+
+@pytest.mark.gpu
+def test_bounds_are_checked_without_a_wait_and_in_a_graph():
+    qkv, bounds = packed_qkv("cuda", 80, 80), torch.tensor([0, 64, 80], device="cuda")
+    expected, graph = pullback.attention_varlen(*qkv, bounds, bounds, 64, 64), torch.cuda.CUDAGraph()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        pullback.attention_varlen(*qkv, bounds, bounds, 64, 64)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph):
+        out = pullback.attention_varlen(*qkv, bounds, bounds, 64, 64)
+    graph.replay()
+    assert torch.equal(out, expected)
+    bounds[1] = 70
+    graph.replay()
+    assert out.isnan().all()
+    with pytest.raises(ValueError, match="max_seqlen_q is 64"):
+        pullback.attention_varlen(*qkv, bounds, bounds, 70, 70)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_host_bounds_may_be_overwritten_after_the_call(device, compiled, fresh_compiler):
+    leaves = [x.requires_grad_(not compiled) for x in packed_qkv(device, 20, 20)]
+    attend = torch.compile(pullback.attention_varlen, fullgraph=True) if compiled else pullback.attention_varlen
+    results = []
+    for overwrites in (False, True):
+        bounds = torch.tensor([0, 5, 20], dtype=torch.int32, pin_memory=device.type == "cuda")
+        if device.type == "cuda":
+            torch.cuda._sleep(10**8)  # so that the copy is still waiting
+        out = attend(*leaves, bounds, bounds, 15, 15)
+        if overwrites:
+            bounds.numpy()[1] = 12
+        results.append([out, *(() if compiled else torch.autograd.grad(out.sum(), leaves))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("bounds", [[-9, 5, 2**40], [0, 30, 4], [2**31, -(2**31), 20], [0, 0, 30]], ids=str)
-def test_malformed_bounds_stay_within_the_tensors(kernel_device, monkeypatch, bounds):
-    monkeypatch.setattr(sequences, "checked_spans", lambda call: None)  # as on a GPU
+def test_malformed_bounds_stay_within_the_tensors(kernel_device, unread_device, monkeypatch, bounds):
+    # Its NaN would hide one from the fence.
+    monkeypatch.setattr("pullback.ops.attention.late_check.check_bounds", lambda *_: None)
     fenced = torch.full((3, 230, 1, 16), math.nan, device=kernel_device, dtype=torch.float16)
     leaves = [x[100:130].normal_().detach().requires_grad_() for x in fenced]
     bounds = torch.tensor(bounds, device=kernel_device)

@@ -81,6 +81,7 @@ def attention(
         window: `(left, right)`: keep that many keys on each side of the one that a query is aligned with. `None` is no
             bound.
         layout: Only its blocks are attended. It has H heads or 1, and its last blocks may reach past Lq and Lk.
+            A causal one implies `causal`.
         scale: By default `1 / sqrt(D)`.
         softcap: Scaled scores become `softcap * tanh(score / softcap)`, before the bias.
         dropout: The chance of dropping each weight, in [0, 1). It is seeded from torch's generator.
@@ -151,8 +152,8 @@ def attention_varlen(
         q: `[total queries, H, D]`
         k: `[total keys, Hkv, D]`
         v: `[total keys, Hkv, Dv]`
-        cu_seqlens_q: `[B + 1]` ints, where each sequence's queries start and the last one's end. On the CPU they are
-            checked; on a GPU they are clamped, so that the host need not wait.
+        cu_seqlens_q: `[B + 1]` ints, where each sequence's queries start and the last one's end. Malformed ones raise:
+            on the CPU at once, and on a GPU in a later call, so that the host need not wait. This one then gives NaN.
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: At least the most queries in a sequence.
         max_seqlen_k: The same for the keys.

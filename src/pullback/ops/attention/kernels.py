@@ -4,10 +4,10 @@ import weakref
 
 from pullback.ops.attention import backward as backward_pass
 from pullback.ops.attention import forward as forward_pass
-from pullback.ops.attention import reference
+from pullback.ops.attention import late_check, reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs
 from pullback.ops.attention.masks_kernel import pack_mask
-from pullback.ops.attention.sequences import with_bounds_on_device
+from pullback.ops.attention.sequences import is_on_host, with_bounds_on_device
 from pullback.ops.attention.tiles import Plan
 from pullback.ops.sparse.structure import structure_of
 from pullback.runtime.device import current_gpu, launching_on
@@ -16,13 +16,17 @@ __all__ = ["backward", "forward", "pack_mask"]
 
 
 def for_launchers(call: Call) -> Call:
+    if call.is_packed:
+        late_check.raise_reported(call.q.device)
     call = with_bounds_on_device(call)
     return call if call.layout is None else call._replace(layout=weakref.ref(structure_of(call.layout)))
 
 
 def forward(call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
     """The tuner passes a `plan` of its own."""
-    forward_pass.forward(for_launchers(call), outputs, plan)
+    forward_pass.forward(launched := for_launchers(call), outputs, plan)
+    if call.query_bounds is not None and not is_on_host(call.query_bounds):
+        late_check.check_bounds(launched, outputs)
 
 
 def _is_too_wide(call: Call) -> bool:

@@ -5,6 +5,12 @@ import itertools
 from torch import Tensor
 
 from pullback.ops.attention.call import Call
+from pullback.runtime.uploads import is_capturing
+
+
+def is_on_host(bounds: Tensor) -> bool:
+    """Then they are checked before the launch. `late_check.py` checks the others."""
+    return bounds.is_cpu
 
 
 def checked_spans(call: Call) -> list[tuple[slice, slice]]:
@@ -15,25 +21,36 @@ def checked_spans(call: Call) -> list[tuple[slice, slice]]:
 
 
 def with_bounds_on_device(call: Call) -> Call:
-    """Bounds on the CPU are checked first. Kernels clamp the others."""
     if call.query_bounds is None or call.key_bounds is None:
         return call
-    if call.query_bounds.is_cpu:
+    bounds = [call.query_bounds, call.key_bounds]
+    if is_on_host(call.query_bounds):
+        if is_capturing(call.q.device):
+            raise ValueError("cu_seqlens_q and cu_seqlens_k must be on the GPU in a CUDA graph, but are on the CPU")
         checked_spans(call)
-    query_bounds, key_bounds = (x.to(call.q.device, non_blocking=True) for x in (call.query_bounds, call.key_bounds))
-    return call._replace(query_bounds=query_bounds.contiguous(), key_bounds=key_bounds.contiguous())
+        # The GPU reads pinned memory after the call has returned, when the caller may have written to it.
+        bounds = [x.clone().to(call.q.device, non_blocking=True) for x in bounds]
+    return call._replace(query_bounds=bounds[0].contiguous(), key_bounds=bounds[1].contiguous())
+
+
+def fault_of(side: str, number: int, start: int, end: int, total: int, longest: int) -> str | None:
+    """What is wrong with one sequence's queries ("q") or keys ("k")."""
+    name = f"cu_seqlens_{side}"
+    if number == 0 and start != 0:
+        return f"{name} must start at 0, but starts at {start}"
+    if end < start:
+        return f"{name} must not decrease, but entry {number + 1} is {end}, after {start}"
+    if end > total:
+        return f"{name} must stay within {side}'s {total} tokens, but entry {number + 1} is {end}"
+    if end - start > longest:
+        return f"max_seqlen_{side} is {longest}, but {name} gives sequence {number} {end - start} tokens"
+    return None
 
 
 def _spans(side: str, bounds: Tensor, total: int, longest: int) -> list[slice]:
-    name, values = f"cu_seqlens_{side}", bounds.tolist()
-    if values[0] != 0:
-        raise ValueError(f"{name} must start at 0, but starts at {values[0]}")
-    spans = list(itertools.starmap(slice, itertools.pairwise(values)))
-    for number, span in enumerate(spans):
-        if span.stop < span.start:
-            raise ValueError(f"{name} must not decrease, but entry {number + 1} is {span.stop}, after {span.start}")
-        if span.stop > total:
-            raise ValueError(f"{name} must stay within {side}'s {total} tokens, but entry {number + 1} is {span.stop}")
-        if (length := span.stop - span.start) > longest:
-            raise ValueError(f"max_seqlen_{side} is {longest}, but {name} gives sequence {number} {length} tokens")
-    return spans
+    values = bounds.tolist()
+    pairs = list(itertools.pairwise(values))
+    for number, (start, end) in enumerate(pairs or [(values[0], values[0])]):
+        if fault := fault_of(side, number, start, end, total, longest):
+            raise ValueError(fault)
+    return list(itertools.starmap(slice, pairs))
