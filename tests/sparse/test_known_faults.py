@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from oracle import formula
 
 import pullback
 from pullback import BlockLayout
@@ -75,3 +76,13 @@ def test_layouts_of_one_shape_share_no_tables(probe):
     for _ in range(2):  # each is freed, and the next may take its address
         assert probe(BlockLayout([[1, 0]], 16))[0][0][0] == pytest.approx(7.5)
         assert probe(BlockLayout([[0, 1]], 16))[0][0][0] == pytest.approx(23.5)
+
+
+@pytest.mark.parametrize("pattern", ["fixed", "bigbird", "sliding_window"])
+def test_a_layout_made_causal_is_causal(device, pattern):
+    layout = getattr(pullback.BlockLayout, pattern)(48, 16, causal=True)
+    q, k, v = torch.randn(3, 1, 1, 48, 16, device=device)
+    expected = formula(q.double(), k.double(), v.double(), layout=layout, causal=True)[0].float()
+    weights = pullback.sparse_softmax(pullback.sparse_matmul(q, k, layout, "sdd", trans_b=True), layout, scale=0.25)
+    torch.testing.assert_close(pullback.sparse_matmul(weights, v, layout, "dsd"), expected)
+    torch.testing.assert_close(pullback.attention(q, k, v, layout=layout), expected)

@@ -96,6 +96,41 @@ def test_block_mask():
     assert rows_of(BlockLayout.from_block_mask(causal)) == "110 110 111"
 
 
+def test_causality_is_part_of_a_layout():
+    layout = BlockLayout.fixed(96, 16, window=2, causal=True)
+    assert layout.causal and pickle.loads(pickle.dumps(layout)).causal
+    assert BlockLayout(layout.blocks, 16, causal=True) == layout != BlockLayout(layout.blocks, 16)
+    with pytest.raises(TypeError, match="causal must be a bool"):
+        BlockLayout(layout.blocks, 16, causal="false")
+
+
+@pytest.mark.parametrize("first_row", [0, 2])
+def test_a_block_mask_keeps_causality_both_ways(first_row):
+    layout = BlockLayout(BlockLayout.fixed(96, 16, window=2, causal=True).blocks[:, first_row:], 16, causal=True)
+    q, k, v = make_qkv("cpu", (1, 1), 96 - 16 * first_row, 96, dtype=torch.float32)
+    block_mask = layout.to_block_mask()
+    expected = formula(q, k, v, layout=layout, causal=True)[0]
+    torch.testing.assert_close(flex_attention(q, k, v, block_mask=block_mask), expected)
+    assert block_mask.kv_num_blocks.sum() == 6 - first_row  # compiled code masks only these
+    assert BlockLayout.from_block_mask(block_mask) == layout
+
+
+def test_a_block_mask_loses_nothing_in_silence():
+    def convert(rule, **options):
+        return BlockLayout.from_block_mask(create_block_mask(rule, None, 2, 70, 70, "cpu", BLOCK_SIZE=16), **options)
+
+    assert convert(lambda b, h, query, key: key <= query).causal
+    assert not convert(lambda b, h, query, key: key // 16 <= query // 16).causal
+    for rule in (
+        lambda b, h, query, key: (key <= query) & (query - key < 20),
+        lambda b, h, query, key: (key <= query) | (key // 16 == 3),
+        lambda b, h, query, key: key <= query + h,
+    ):
+        with pytest.raises(ValueError, match="mask_mod must hide nothing within a block"):
+            convert(rule)
+        assert not convert(rule, whole_blocks=True).causal
+
+
 def test_tables_go_with_the_last_equal_layout():
     first, second = BlockLayout([[1, 0, 0, 1, 1]], 128), BlockLayout([[1, 0, 0, 1, 1]], 128)
     structure = weakref.ref(structure_of(first._handle))

@@ -92,6 +92,8 @@ def checked_sequences(
         )
     longest = [_length("max_seqlen_q", max_seqlen_q), _length("max_seqlen_k", max_seqlen_k)]
     shape = [cu_seqlens_q.shape[0] - 1, q.shape[0], *longest]
+    if cu_seqlens_q.is_cpu:  # the backward must not see what a loader writes there next
+        cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.clone(), cu_seqlens_k.clone()
     return Call(q, k, v, query_bounds=cu_seqlens_q, key_bounds=cu_seqlens_k, packed_shape=shape)
 
 
@@ -104,6 +106,9 @@ def with_options(call: Call, options: Options) -> Call:
         raise ValueError(f"softcap must be positive and finite in float32, or None, but got {softcap}")
     dropout = checked_rate("dropout", options.dropout)
     left, right = _band(options.causal, options.window)
+    layout = None if options.layout is None else checked_layout(options.layout, call)
+    if options.layout is not None and options.layout.causal:
+        right = 0
     sinks = None if options.sinks is None else checked_sinks(options.sinks, call.q)
 
     key_masks, packed = [], []
@@ -116,7 +121,7 @@ def with_options(call: Call, options: Options) -> Call:
         sinks=sinks,
         slopes=options.slopes,
         seed=draw_seed(call.q.device) if dropout > 0 else None,
-        layout=None if options.layout is None else checked_layout(options.layout, call),
+        layout=layout,
         biases=biases,
         key_masks=key_masks,
         bits=[own[0] for own in packed],

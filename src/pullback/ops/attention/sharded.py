@@ -72,4 +72,5 @@ def attend_in_parts(call: Call, options: Options, return_lse: bool) -> tuple[Ten
 @functools.lru_cache(maxsize=16)
 def _heads_of(layout: BlockLayout, heads: range) -> BlockLayout:
     """One head serves a rank that has none."""
-    return BlockLayout(layout.blocks[heads.start : heads.stop] if heads else layout.blocks[:1], layout.block_size)
+    blocks = layout.blocks[heads.start : heads.stop] if heads else layout.blocks[:1]
+    return BlockLayout(blocks, layout.block_size, causal=layout.causal)

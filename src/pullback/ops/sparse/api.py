@@ -33,7 +33,8 @@ def sparse_softmax(
         bias: A float tensor, or up to three that are added. Each broadcasts to `[B, H, M, N]`, or is compressed like
             `x`, with a batch of B or 1. Each gets its gradient in its own shape and dtype.
         mask: A bool tensor, or up to three, that broadcasts to `[B, H, M, N]`. An entry is kept where all are True.
-        causal: Hide what lies after the diagonal, which joins the last row to the last column.
+        causal: Hide what lies after the diagonal, which joins the last row to the last column. A causal
+            layout implies it.
 
     Returns:
         A compressed tensor like `x`. A row with nothing left gives zeros.
@@ -53,7 +54,8 @@ def sparse_softmax(
         check_bool(name, term)
         check_device(name, term.device, "x's", x.device)
         masks.append(_dense_term(name, term, x, layout))
-    call = Softmax(x, biases, compressed_biases, masks, checked_scale(scale), as_flag("causal", causal))
+    causal = as_flag("causal", causal) or layout.causal
+    call = Softmax(x, biases, compressed_biases, masks, checked_scale(scale), causal)
     return autograd.softmax(call, layout._handle)
 
 

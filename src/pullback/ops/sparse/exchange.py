@@ -8,20 +8,60 @@ from torch import Tensor
 
 from pullback.ops.sparse.arguments import BLOCK_SIZES, checked_block_size
 
+SCORES_PER_CHUNK = 2**22
 
-def to_block_mask(blocks: Tensor, block: int) -> Any:
+
+def to_block_mask(blocks: Tensor, block: int, causal: bool) -> Any:
     from torch.nn.attention.flex_attention import BlockMask
 
-    counts = blocks.sum(-1, dtype=torch.int32)[None]
-    columns = blocks.byte().argsort(dim=-1, descending=True, stable=True).int()[None]
-    by_head = len(blocks) > 1
+    by_head, diagonal = len(blocks) > 1, blocks.shape[2] - blocks.shape[1]
+    full = blocks.tril(diagonal - 1) if causal else blocks
+    partial = blocks.tril(diagonal) & ~full
 
-    # Compiled FlexAttention reads the lists, and eager FlexAttention this alone.
+    # Compiled FlexAttention asks this of partial blocks, and eager FlexAttention of all.
     def keeps(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return blocks[head if by_head else 0, query // block, key // block]
+        stored = blocks[head if by_head else 0, query // block, key // block]
+        return stored & (key <= query + diagonal * block) if causal else stored
 
-    none = torch.zeros_like(counts), torch.zeros_like(columns)
-    return BlockMask.from_kv_blocks(*none, counts, columns, BLOCK_SIZE=block, mask_mod=keeps)
+    return BlockMask.from_kv_blocks(*_lists(partial), *_lists(full), BLOCK_SIZE=block, mask_mod=keeps)
+
+
+def _lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """How many blocks each row has, and their columns."""
+    columns = blocks.byte().argsort(dim=-1, descending=True, stable=True)
+    return blocks.sum(-1, dtype=torch.int32)[None], columns.int()[None]
+
+
+def is_causal_within_blocks(block_mask: Any) -> bool:
+    """False if `mask_mod` hides nothing in the listed blocks. Anything else is more than a layout can say."""
+    (height, width), (queries, keys) = block_mask.BLOCK_SIZE, block_mask.seq_lengths
+    is_whole = is_causal = True
+    partial = _listed(block_mask.kv_num_blocks, block_mask.kv_indices)
+    for places in partial.split(max(SCORES_PER_CHUNK // (height * width), 1)):
+        sample, head, row, column = places.unbind(1)
+        query = (row[:, None] * height + torch.arange(height, device=row.device)).clamp(max=queries - 1)
+        key = (column[:, None] * width + torch.arange(width, device=row.device)).clamp(max=keys - 1)
+        if len(places) > 0:
+            of_block = torch.vmap(torch.vmap(block_mask.mask_mod, (None, None, None, 0)), (None, None, 0, None))
+            kept = torch.vmap(of_block)(sample, head, query, key)
+            is_whole &= bool(kept.all())
+            is_causal &= bool((kept == (key[:, None] <= query[..., None] + keys - queries)).all())
+    if block_mask.full_kv_num_blocks is not None:
+        _, _, row, column = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices).unbind(1)
+        is_causal &= bool((((column + 1) * width).clamp(max=keys) - 1 <= row * height + keys - queries).all())
+    if not (is_whole or is_causal):
+        raise ValueError(
+            "block_mask's mask_mod must hide nothing within a block, or only what causal=True hides, but it hides "
+            "other scores. Pass whole_blocks=True, and give those to attention as mask, window or causal"
+        )
+    return not is_whole
+
+
+def _listed(counts: Tensor, columns: Tensor) -> Tensor:
+    """`[blocks, 4]`: the sample, head, row and column of each."""
+    counts, columns = counts[(None,) * (3 - counts.ndim)], columns[(None,) * (4 - columns.ndim)]
+    is_listed = torch.arange(columns.shape[-1], device=columns.device) < counts[..., None]
+    return torch.cat((is_listed.nonzero()[:, :3], columns[is_listed][:, None]), 1)
 
 
 def from_block_mask(block_mask: Any) -> tuple[Tensor, int]:

@@ -37,9 +37,13 @@ class BlockLayout:
     Args:
         blocks: 0 and 1, or bools: `[H, M / block_size, N / block_size]`. With two axes, H is 1.
         block_size: 16, 32, 64 or 128.
+        causal: Attention and the softmax then hide what lies after the diagonal, within blocks too.
     """
 
-    def __init__(self, blocks: "Tensor | Array | Sequence[Any]", block_size: int) -> None:
+    _causal = False  # for a pickle that does not say
+
+    def __init__(self, blocks: "Tensor | Array | Sequence[Any]", block_size: int, *, causal: bool = False) -> None:
+        self._causal = as_flag("causal", causal)
         block = checked_block_size(block_size)
         array = checked_blocks(blocks, block)
         heads, rows, columns = array.shape
@@ -54,6 +58,10 @@ class BlockLayout:
     @property
     def block_size(self) -> int:
         return self._block
+
+    @property
+    def causal(self) -> bool:
+        return self._causal
 
     @property
     def count(self) -> int:
@@ -142,7 +150,7 @@ class BlockLayout:
     @classmethod
     def _of_heads(cls, heads: list[Array], block_size: int, causal: bool) -> "BlockLayout":
         blocks = np.stack(heads)
-        return cls(np.tril(blocks) if as_flag("causal", causal) else blocks, block_size)
+        return cls(np.tril(blocks) if as_flag("causal", causal) else blocks, block_size, causal=causal)
 
     def compress(self, dense: Tensor) -> Tensor:
         """The stored blocks of `[B, H, M, N]`. It is differentiable."""
@@ -158,13 +166,18 @@ class BlockLayout:
 
     def to_block_mask(self, device: torch.device | str = "cpu") -> "BlockMask":
         """For FlexAttention."""
-        block_mask: BlockMask = exchange.to_block_mask(self.blocks.to(device), self._block)
+        block_mask: BlockMask = exchange.to_block_mask(self.blocks.to(device), self._block, self._causal)
         return block_mask
 
     @classmethod
-    def from_block_mask(cls, block_mask: "BlockMask") -> "BlockLayout":
-        """Its full and its partial blocks. What `mask_mod` hides within a block is left to `mask` and `causal`."""
-        return cls(*exchange.from_block_mask(block_mask))
+    def from_block_mask(cls, block_mask: "BlockMask", *, whole_blocks: bool = False) -> "BlockLayout":
+        """Its full and its partial blocks. Within those, `mask_mod` must hide nothing, or be causal.
+
+        With `whole_blocks`, `mask_mod` is not read, and what it hides is left to attention's other arguments.
+        """
+        blocks, block = exchange.from_block_mask(block_mask)
+        causal = not as_flag("whole_blocks", whole_blocks) and exchange.is_causal_within_blocks(block_mask)
+        return cls(blocks, block, causal=causal)
 
     def to_bsr(self, x: Tensor, *, stack_heads: bool = False) -> Tensor:
         """A compressed tensor as torch's `[B, H, M, N]`, or as `[B, H * M, N]` for heads that differ in count."""
@@ -187,13 +200,16 @@ class BlockLayout:
         return "\n".join(map("".join, SHADES[np.where(shares < 1, np.ceil(shares * 3), 4).astype(int)]))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, BlockLayout) and torch.equal(self._handle, other._handle)
+        if not isinstance(other, BlockLayout):
+            return False
+        return self._causal == other._causal and torch.equal(self._handle, other._handle)
 
     def __hash__(self) -> int:
         return hash((self._shape, self._block, self.count))
 
     def __repr__(self) -> str:
-        return f"BlockLayout(shape={list(self._shape)}, block_size={self._block}, count={self.count})"
+        causal = ", causal=True" if self._causal else ""
+        return f"BlockLayout(shape={list(self._shape)}, block_size={self._block}, count={self.count}{causal})"
 
     # torch.load's map_location would move a tensor off the CPU.
     def __getstate__(self) -> dict[str, Any]:
