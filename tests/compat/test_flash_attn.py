@@ -56,6 +56,13 @@ def test_unpadded_func_repeats_its_bias(device, period):
     check_attention(*make_qkv(device, (2,), 53), bias=terms, attention=ours, formula=plain)
 
 
+def test_unpadded_func_is_causal_from_the_top_left(device):
+    q, k = torch.zeros(2, 1, 16, device=device), torch.zeros(5, 1, 16, device=device)
+    v, bounds = torch.arange(5.0, device=device).view(5, 1, 1), torch.tensor([[0, 2], [0, 5]], device=device)
+    out = flash_attn.flash_attn_unpadded_func(q, k, v, *bounds, 2, 5, causal=True)
+    assert out.flatten().tolist() == pytest.approx([0, 0.5])
+
+
 def test_dmattn_func_keeps_the_top_keys(device):
     bias = torch.randn(1, 2, 1, 40, device=device)
     mask = bias >= bias.topk(12).values[..., -1:]

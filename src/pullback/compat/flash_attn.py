@@ -89,7 +89,7 @@ def flash_attn_unpadded_func(
     """Attention over `[total, H, D]`, as Uni-Fold calls it.
 
     `attn_mask` is additive, `[B, H or 1, Lq or 1, Lk]`. `attn_bias` is `[n, H, Lq, Lk]`, and sequence b uses entry
-    `b % n`. Both get their gradients.
+    `b % n`. Both get their gradients. `causal` aligns the first query with the first key, as FlashAttention 1 did.
     """
     call = _packed(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     for name, term in (("attn_mask", attn_mask), ("attn_bias", attn_bias)):
@@ -108,7 +108,7 @@ def flash_attn_unpadded_func(
             attn_mask = _repeat_last(attn_mask, rows * period - count).unflatten(0, (rows, period))
     options = Options(
         bias=(attn_mask, attn_bias),
-        causal=bool(causal),
+        causal="top-left" if causal else False,
         scale=_scale(softmax_scale),
         dropout=checked_rate("dropout_p", dropout_p),
     )
