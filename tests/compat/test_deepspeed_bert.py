@@ -33,6 +33,8 @@ def test_bert_self_attention():
     assert module.state_dict()["sparse_self_attention.master_layout"].shape == (2, 128, 128)
     with pytest.raises(ValueError, match=r"attention_mask must be \[B, N\], \[2, 64\]"):
         module(hidden, mask[..., :60])
+    with pytest.raises(TypeError, match="attention_mask must be a float tensor to add"):
+        module(hidden, (mask == 0).long())
     with pytest.raises(ValueError, match="pad_to_block_size"):
         module(hidden[:, :60], None)
 

@@ -153,3 +153,11 @@ def test_json_errors(tmp_path):
     (path := tmp_path / "config.json").write_text("{}", encoding="utf-8")
     with pytest.raises(ValueError, match=r"config\.json has no sparse_attention section"):
         sparsity_config_from_json(path, 2)
+
+
+@pytest.mark.parametrize("mode", ["fixed", "variable"])
+@pytest.mark.parametrize("key", ["different_layout_per_head", "horizontal_global_attention"])
+def test_a_string_is_no_bool(mode, key):
+    with pytest.raises(TypeError, match=f"{key} must be a bool, but got str"):
+        sparsity_config_from_json({"sparse_attention": {"mode": mode, key: "false"}}, 2)
+    assert [getattr(sparsity_config_from_json({"mode": mode, key: own}, 2), key) for own in (0, 1)] == [False, True]

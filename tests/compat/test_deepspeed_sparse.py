@@ -174,9 +174,12 @@ def test_self_attention_modes(modes):
     check_self_attention("cpu", modes, batch=2)
 
 
-def test_add_mode_adds_even_a_bool_mask():
-    module, (q, k, v), mask = diagonal_attention(), torch.randn(3, 1, 2, 32, 4), torch.rand(1, 32) < 0.5
-    assert torch.equal(module(q, k, v, key_padding_mask=mask), module(q, k, v, key_padding_mask=mask.float()))
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64], ids=str)
+def test_add_mode_refuses_a_mask_of_zeros_and_ones(dtype):
+    with pytest.raises(TypeError, match="key_padding_mask must be a float tensor under key_padding_mask_mode='add'"):
+        diagonal_attention()(*torch.randn(3, 1, 2, 32, 4), key_padding_mask=torch.ones(1, 32, dtype=dtype))
+    with pytest.raises(TypeError, match="attn_mask_mode='add'"):
+        Softmax(LAYOUT, 16)(torch.zeros(1, 5, 16, 16), attn_mask=torch.ones(32, 48, dtype=dtype))
 
 
 def test_default_fixed_pattern_at_4096():
@@ -208,12 +211,15 @@ CHANGES = {
     "assign": lambda module, layout: setattr(module, "master_layout", layout),
     "assign data": lambda module, layout: setattr(module.master_layout, "data", layout),
     "write": lambda module, layout: module.master_layout.copy_(layout),
+    "write data": lambda module, layout: module.master_layout.data.copy_(layout),
+    "write a buffer's data": lambda module, layout: next(module.buffers()).data[1].copy_(layout[1]),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("inference", [False, True])
-def test_changes_of_the_master_layout_take_effect(change, inference):
+def test_changes_of_the_master_layout_take_effect(change, inference, monkeypatch):
+    monkeypatch.setattr(_corners.Corners, "_differs_on_host", lambda *_: False)  # as on a GPU
     with torch.inference_mode(inference):
         module = diagonal_attention()
         assert probe(module) == [7.5, 7.5]
@@ -222,6 +228,37 @@ def test_changes_of_the_master_layout_take_effect(change, inference):
         layout[1, 0, 1] = 1
         CHANGES[change](module, layout)
         assert probe(module) == [7.5, 15.5]
+
+
+def test_a_write_through_numpy_takes_effect():
+    module = diagonal_attention()
+    blocks = module.master_layout.numpy()
+    assert probe(module) == [7.5, 7.5]
+    blocks[1, 0, 1] = 1
+    assert probe(module) == [7.5, 15.5]
+
+
+@pytest.mark.gpu
+def test_a_write_through_data_takes_effect_on_a_gpu():
+    module = diagonal_attention().cuda()
+    data = module.master_layout.data
+    with torch.device("cuda"):
+        assert probe(module) == [7.5, 7.5]
+        data[1, 0, 1] = 1
+        assert probe(module) == [7.5, 15.5]
+
+
+def test_the_master_layout_is_saved_and_exported_as_a_plain_tensor():
+    module, qkv = diagonal_attention(), tuple(torch.randn(3, 1, 2, 32, 4))
+    expected = module(*qkv)
+    saved = module.state_dict()["master_layout"], pickle.loads(pickle.dumps(module.master_layout))
+    assert {type(x) for x in saved} == {torch.Tensor}
+    assert torch.equal(torch.export.export(module, qkv).module()(*qkv), expected)
+
+
+@pytest.mark.parametrize("first", ["cpu", "meta"])
+def test_to_empty_keeps_the_pattern(first):
+    assert probe(diagonal_attention().to(first).to_empty(device="cpu")) == [7.5, 7.5]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])

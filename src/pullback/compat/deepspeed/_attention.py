@@ -1,5 +1,6 @@
 """`SparseSelfAttention`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from pullback.compat.deepspeed._configs import SparsityConfig, whole_blocks
 from pullback.compat.deepspeed._corners import Corners
+from pullback.compat.deepspeed._counted import counting_writes
 from pullback.compat.deepspeed._operators import MatMul, Softmax
 from pullback.compat.deepspeed._terms import Scores, biases_and_masks, check_modes
 from pullback.ops.attention.api import attention
@@ -81,12 +83,12 @@ class SparseSelfAttention(nn.Module):
     def get_layout(self, L: int) -> Tensor:
         """The corner for length `L`, as a new tensor on the CPU."""
         self._check_length("L", L)
-        return self._current_corners(self.master_layout.device).blocks(L)
+        return self._current_corners(L, self.master_layout.device).blocks(L)
 
     def get_ops(self, H: int, L: int) -> tuple[MatMul, MatMul, Softmax]:
         """`query @ key.mT`, `weights @ value` and the softmax, for a subclass that needs the weights."""
         self._check_length("L", L)
-        return self._current_corners(self.master_layout.device).operators(L)
+        return self._current_corners(L, self.master_layout.device).operators(L)
 
     def transpose_key_for_scores(self, x: Tensor, L: int) -> Tensor:
         """Keys may also come as `[B, H, D, L]`."""
@@ -120,9 +122,9 @@ class SparseSelfAttention(nn.Module):
             raise ValueError(f"{name} must be at most max_seq_length, {longest}, but got {length}")
 
     def _block_layout(self, length: int, device: torch.device) -> BlockLayout:
-        return self._current_corners(device).layout(length)
+        return self._current_corners(length, device).layout(length)
 
-    def _current_corners(self, device: torch.device) -> Corners:
+    def _current_corners(self, length: int, device: torch.device) -> Corners:
         if self._awaits_first_rank():
             # On the inputs' device: the buffer may have stayed on the CPU, which NCCL does not serve.
             received = self.master_layout.to(device, copy=True, memory_format=torch.contiguous_format)
@@ -130,17 +132,14 @@ class SparseSelfAttention(nn.Module):
             # In place, since DDP keeps hold of a module's buffers.
             self._corners.read(self._versioned_master().copy_(received), self.sparsity_config.block)
             self._need_layout_synchronization = False
-        self._corners.follow(self._versioned_master(), self.sparsity_config.block)
+        self._corners.follow(self._versioned_master(), self.sparsity_config.block, length)
         return self._corners
 
     def _awaits_first_rank(self) -> bool:
         return self._need_layout_synchronization and dist.is_available() and dist.is_initialized()
 
     def _versioned_master(self) -> Tensor:
-        """A tensor made in inference mode does not count its writes."""
-        if (master := self.master_layout).is_inference():
-            with torch.inference_mode(False):
-                master = self._buffers["master_layout"] = master.clone()
+        master = self._buffers["master_layout"] = counting_writes(self.master_layout)
         return master
 
     # A compiled forward does not look at the buffer, so assigning and loading take effect at once.
@@ -154,6 +153,15 @@ class SparseSelfAttention(nn.Module):
         super().__setattr__(name, value)
         if name == "master_layout":
             self._renew_corners()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseSelfAttention":
+        """`to_empty` keeps the pattern, for no initialiser would put it back."""
+        before = self.master_layout
+        super()._apply(fn, recurse)
+        if (after := self.master_layout) is not before and not after.is_meta:
+            length = before.shape[-1] * self.sparsity_config.block
+            self._versioned_master().copy_(self.sparsity_config.make_layout(length) if before.is_meta else before)
+        return self
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)

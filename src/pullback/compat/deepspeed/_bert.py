@@ -38,6 +38,11 @@ class BertSparseSelfAttention(nn.Module):
         """`hidden_states` and the result are `[B, L, hidden_size]`. The mask is additive, `[B, 1, 1, L]`."""
         scores = self._scores_of(hidden_states)
         padding = None if attention_mask is None else over_keys("attention_mask", attention_mask, scores)
+        is_added = self.sparse_self_attention.key_padding_mask_mode == "add"
+        if padding is not None and is_added and not padding.is_floating_point():
+            raise TypeError(
+                f"attention_mask must be a float tensor to add, with -10000 for padding, but got {padding.dtype}"
+            )
         return self._attend(hidden_states, key_padding_mask=padding)
 
     def _scores_of(self, hidden_states: Tensor) -> Scores:

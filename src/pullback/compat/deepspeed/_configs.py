@@ -12,7 +12,7 @@ from torch import Tensor
 from pullback.ops.sparse import patterns
 from pullback.ops.sparse.arguments import counted
 from pullback.ops.sparse.structure import Array
-from pullback.runtime.arguments import as_integer
+from pullback.runtime.arguments import as_flag, as_integer
 
 Groups = list[tuple[int, int]]
 
@@ -23,7 +23,7 @@ class SparsityConfig:
     def __init__(self, num_heads: int, block: int = 16, different_layout_per_head: bool = False) -> None:
         self.num_heads = counted("num_heads", num_heads)
         self.block = counted("block", block)
-        self.different_layout_per_head = different_layout_per_head
+        self.different_layout_per_head = _switch("different_layout_per_head", different_layout_per_head)
         self.num_layout_heads = self.num_heads if different_layout_per_head else 1
 
     def make_layout(self, seq_len: int) -> Tensor:
@@ -76,8 +76,8 @@ class FixedSparsityConfig(SparsityConfig):
         super().__init__(num_heads, block, different_layout_per_head)
         self.num_local_blocks = counted("num_local_blocks", num_local_blocks)
         self.num_global_blocks = counted("num_global_blocks", num_global_blocks)
-        self.attention = _checked_direction(attention, horizontal_global_attention)
-        self.horizontal_global_attention = horizontal_global_attention
+        self.horizontal_global_attention = _switch("horizontal_global_attention", horizontal_global_attention)
+        self.attention = _checked_direction(attention, self.horizontal_global_attention)
         self.num_different_global_patterns = counted("num_different_global_patterns", num_different_global_patterns)
         places, rest = divmod(num_local_blocks, num_global_blocks)
         if rest:
@@ -130,8 +130,8 @@ class VariableSparsityConfig(SparsityConfig):
             raise ValueError(f"local_window_blocks must hold sizes of at least 1, but got {self.local_window_blocks}")
         self.global_block_indices = _integers("global_block_indices", global_block_indices)
         self.global_block_end_indices = _checked_ends(self.global_block_indices, global_block_end_indices)
-        self.attention = _checked_direction(attention, horizontal_global_attention)
-        self.horizontal_global_attention = horizontal_global_attention
+        self.horizontal_global_attention = _switch("horizontal_global_attention", horizontal_global_attention)
+        self.attention = _checked_direction(attention, self.horizontal_global_attention)
 
     def set_random_layout(self, h: int, layout: Tensor) -> Tensor:
         # DeepSpeed draws over the whole row even if unidirectional, and trained models depend on its draws.
@@ -237,6 +237,11 @@ def whole_blocks(name: str, length: int, block: int) -> int:
     if counted(name, length) % block != 0:
         raise ValueError(f"{name} must be a multiple of block, {block}, but got {length}")
     return length // block
+
+
+def _switch(name: str, value: object) -> bool:
+    """DeepSpeed takes anything for a bool. 0, 1 and None mean what they seem to, but "false" would not."""
+    return bool(value) if value is None or (type(value) is int and value in (0, 1)) else as_flag(name, value)
 
 
 def _is_causal(attention: str) -> bool:

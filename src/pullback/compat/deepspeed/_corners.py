@@ -36,12 +36,18 @@ class Corners:
         """A copy of the module has another buffer, so it starts afresh."""
         return Corners, ()
 
-    def follow(self, master: Tensor, block: int) -> None:
+    def follow(self, master: Tensor, block: int, length: int) -> None:
         """Read `master` if it may have changed."""
         writes = master._version - self._version
-        if self._identity != _identity_of(master, block) or (writes > 0 and writes != _writes_by_ddp()):
+        is_written = writes > 0 and writes != _writes_by_ddp()
+        if self._identity != _identity_of(master, block) or is_written or self._differs_on_host(master, length):
             self.read(master, block)
         self._version = master._version
+
+    def _differs_on_host(self, master: Tensor, length: int) -> bool:
+        """Nothing counts a write through NumPy, and here looking waits for no GPU."""
+        side = length // self._block
+        return master.is_cpu and bool((master[..., :side, :side].bool().numpy() != self._corner(length)).any())
 
     def read(self, master: Tensor, block: int) -> None:
         blocks = checked_blocks(master, block, "master_layout")

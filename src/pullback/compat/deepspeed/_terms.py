@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pullback.runtime.arguments import check_device, check_float_dtype, check_tensor
@@ -31,15 +30,21 @@ def biases_and_masks(
         check_float_dtype("rpe", rpe.dtype)
         biases.append(rpe)
     if key_padding_mask is not None:
-        given.append((over_keys("key_padding_mask", key_padding_mask, scores), key_padding_mask_mode))
+        given.append(
+            ("key_padding_mask", over_keys("key_padding_mask", key_padding_mask, scores), key_padding_mask_mode)
+        )
     if attn_mask is not None:
-        given.append((_over_pairs("attn_mask", attn_mask, scores), attn_mask_mode))
-    for mask, mode in given:
+        given.append(("attn_mask", _over_pairs("attn_mask", attn_mask, scores), attn_mask_mode))
+    for name, mask, mode in given:
         if mode == "mul":
             masks.append(mask.bool())
+        elif mask.is_floating_point():
+            biases.append(mask)
         else:
-            # DeepSpeed adds even a bool mask, as 0 and 1, and models were trained so.
-            biases.append(mask if mask.is_floating_point() else mask.to(torch.float32))
+            raise TypeError(
+                f"{name} must be a float tensor under {name}_mode='add', but got {mask.dtype}, whose 0 and 1 would "
+                f"hide nothing. Pass {name}_mode='mul' to hide its zeros, or {name}.float() to add it"
+            )
     return biases, masks
 
 
