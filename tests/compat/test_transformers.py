@@ -2,8 +2,10 @@ import copy
 
 import pytest
 import torch
+from tiers import sweep
 
 import pullback
+from pullback.compat._causal_mask import CausalMask
 
 transformers = pytest.importorskip("transformers")
 pullback.compat.transformers.register()
@@ -152,3 +154,147 @@ def test_keys_chosen_by_an_indexer_are_not_ignored():
 def test_what_is_unsupported_raises():
     with pytest.raises(NotImplementedError, match="output_attentions"):
         t5_twins("cpu")[0](**padded_text("cpu"), output_attentions=True)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Each call's function and keywords."""
+    seen = []
+    for name in ("attention", "attention_varlen"):
+
+        def record(*arguments, name=name, **keywords):
+            seen.append((name, keywords))
+            return getattr(pullback, name)(*arguments, **keywords)
+
+        monkeypatch.setattr(pullback.compat.transformers, name, record)
+    return seen
+
+
+def test_pegasus_x_does_not_see_the_future(device):
+    sizes = {f"{side}coder_{name}": 2 for side in ("en", "de") for name in ("layers", "attention_heads", "ffn_dim")}
+    config = transformers.PegasusXConfig(vocab_size=50, d_model=16, block_size=4, num_global_tokens=2, **sizes)
+    model = twins(transformers.AutoModelForSeq2SeqLM, config, device)[0]
+    ids = torch.randint(2, 49, (1, 8), device=device)
+    changed = ids + (torch.arange(8, device=device) == 7)
+    first, second = (model(input_ids=ids, decoder_input_ids=own).logits for own in (ids, changed))
+    assert torch.equal(first[:, :-1], second[:, :-1])
+    assert not torch.equal(first[:, -1], second[:, -1])
+
+
+def llama_twins(device="cpu", **settings):
+    return twins(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**GROUPED, **settings), device)
+
+
+@pytest.mark.parametrize("mode", ["plain", "inference", "checkpointed", "compiled layers", *sweep("compiled")])
+def test_an_unpadded_causal_batch_needs_no_mask(mode, calls, monkeypatch, fresh_compiler):
+    (ours, eager), ids = llama_twins(), torch.randint(50, (2, 9))
+    if mode == "checkpointed":
+        ours.train().gradient_checkpointing_enable()
+    forward = torch.compile(ours, fullgraph=True, backend="aot_eager") if mode == "compiled" else ours
+    for layer in ours.model.layers if mode == "compiled layers" else ():
+        layer.compile(fullgraph=True, backend="eager")
+    monkeypatch.delattr(CausalMask, "built")
+    with torch.inference_mode(mode == "inference"):
+        loss = forward(ids, labels=ids).loss
+    if mode != "inference":
+        loss.backward()
+    torch.testing.assert_close(loss, eager(ids, labels=ids).loss)
+    assert {(own["causal"], own["mask"]) for _, own in calls} == {("top-left", (None, None))}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_causal_mask_is_a_real_one_to_a_model_that_computes_with_it(inference):
+    attend, (q, k, v) = transformers.AttentionInterface()["pullback"], torch.randn(3, 1, 2, 5, 8)
+    expected = torch.ones(1, 1, 5, 5, dtype=torch.bool).tril()
+    with torch.inference_mode(inference):
+        mask = CausalMask((1, 1, 5, 5), "cpu")
+        assert mask.to("cpu") is mask and mask.to("meta").device.type == "meta"
+        assert torch.equal(1 - mask.to(torch.float32), 1 - expected.float())
+        assert torch.equal(expected & mask, mask.clone())
+        assert torch.equal(torch.cat([~mask, mask[..., :2]], dim=-1), torch.cat([~expected, expected[..., :2]], -1))
+        assert torch.equal(torch.zeros(5, 5).masked_fill(mask=mask, value=1), expected.float())
+        mask[..., 0, 3] = expected[..., 0, 3] = True
+        torch.testing.assert_close(*(attend(torch.nn.Identity(), q, k, v, own)[0] for own in (mask, expected)))
+
+
+PACKING = {
+    "llama": (GROUPED, {}, "attention_varlen"),
+    "llama without a cache": (GROUPED, {"use_cache": False}, "attention"),
+    "mistral": (GROUPED | {"sliding_window": 3}, {}, "attention"),
+    "bert": (SMALL | {"initializer_range": 0.3}, {}, None),
+    "bert without positions": (SMALL | {"initializer_range": 0.3}, {"position_ids": None}, "attention_varlen"),
+}
+
+
+@pytest.mark.parametrize("case", PACKING)
+def test_flattened_documents_are_as_separate_calls(device, case, calls):
+    settings, arguments, function = PACKING[case]
+    config = transformers.AutoConfig.for_model(case.split()[0], **settings)
+    ours, eager = models = twins(transformers.AutoModel, config, device)
+    if "position_ids" in arguments:
+        for model in models:
+            torch.nn.init.zeros_(model.embeddings.position_embeddings.weight).requires_grad_(False)
+    documents = [torch.randint(2, 50, (length,)) for length in (7, 1, 5)]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": own.tolist()} for own in documents])
+    batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items() if name != "labels"}
+    hidden = ours(**batch | arguments)[0], torch.cat([eager(own[None].to(device))[0] for own in documents], 1)
+    torch.testing.assert_close(*hidden, rtol=1e-4, atol=1e-4)
+    cotangent = torch.randn_like(hidden[0])
+    gradients = [
+        torch.autograd.grad(out, model.get_input_embeddings().weight, cotangent)
+        for out, model in zip(hidden, models, strict=True)
+    ]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    assert function is None or {name for name, _ in calls} == {function}
+
+
+def test_bounds_come_in_pairs():
+    with pytest.raises(ValueError, match="cu_seq_lens_q and cu_seq_lens_k must be given together"):
+        llama_twins()[0](torch.zeros(1, 4).long(), cu_seq_lens_q=torch.tensor([0, 4]))
+
+
+def test_bounds_cover_every_token():
+    bounds = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 1, 3]))
+    with pytest.raises(ValueError, match="cu_seq_lens_q must end at the 4 tokens that attention gets, but ends at 3"):
+        llama_twins()[0](torch.zeros(1, 4).long(), **bounds)
+
+
+def test_one_pair_of_bounds_cannot_describe_an_encoder_and_a_decoder():
+    bounds, ids = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 1, 4])), torch.ones(1, 4).long()
+    sizes = {f"{side}coder_{name}": 1 for side in ("en", "de") for name in ("layers", "attention_heads", "ffn_dim")}
+    model = twins(transformers.AutoModel, transformers.BartConfig(vocab_size=50, d_model=8, **sizes), "cpu")[0]
+    with pytest.raises(NotImplementedError, match="takes padding-free batches only"):
+        model(ids, **bounds)
+
+
+@pytest.mark.parametrize("name", ["pullback", {"": "pullback"}], ids=["name", "dict"])
+def test_switching_t5_reaches_every_layer(name, calls):
+    model, batch = t5_twins("cpu")[1], padded_text("cpu")
+    expected = model(**batch).loss
+    model.set_attn_implementation(name)
+    torch.testing.assert_close(model(**batch).loss, expected)
+    assert len(calls) == 6
+    model.set_attn_implementation("eager")
+    assert torch.equal(model(**batch).loss, expected)
+    assert len(calls) == 6
+
+
+def test_switching_one_part_leaves_the_others(calls):
+    config = transformers.CLIPConfig(text_config=SMALL, vision_config=SMALL | {"image_size": 32})
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    model.set_attn_implementation({"text_config": "pullback"})
+    model(torch.randint(50, (1, 4)), torch.randn(1, 3, 32, 32))
+    assert [own["causal"] for _, own in calls] == ["top-left"]
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "sam"])
+def test_a_model_that_cannot_switch_raises_and_stays_as_it_was(model_type):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(model_type)
+        with pytest.raises(ValueError, match='does not support attn_implementation="pullback"'):
+            transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation="pullback")
+        model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    with pytest.raises(ValueError, match='does not support attn_implementation="pullback"'):
+        model.set_attn_implementation("pullback")
+    assert model.config._attn_implementation == "eager"

@@ -1,11 +1,16 @@
 """`attn_implementation="pullback"` for Hugging Face transformers."""
 
-from typing import Any
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from pullback.ops.attention.api import attention
+from pullback.compat._causal_mask import CausalMask
+from pullback.ops.attention.api import attention, attention_varlen
+from pullback.runtime.uploads import is_capturing
 
 __all__ = ["register"]
 
@@ -16,8 +21,6 @@ _UNSUPPORTED = {
     "indices": "keys chosen by an indexer",
     "block_indices": "blocks chosen by an indexer",
 }
-# These rely on the mask for causality, though they claim to work without one.
-_NEED_A_CAUSAL_MASK = ("doge", "umt5")
 
 
 def register() -> None:
@@ -32,19 +35,79 @@ def register() -> None:
     # Without a mask function, transformers drops the padding.
     AttentionMaskInterface.register("pullback", _make_mask)
 
-    # transformers vets only its own implementations. A model that it would refuse for both SDPA and FlexAttention
-    # takes these masks for eager ones, and sees future tokens.
-    vet = PreTrainedModel.get_correct_attn_implementation
+    vet, switch = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.set_attn_implementation
 
+    @functools.wraps(vet)
     def vet_pullback_too(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> Any:
-        if requested_attention == "pullback" and not _takes_sdpa_masks(model):
-            raise ValueError(
-                f'{type(model).__name__} does not support attn_implementation="pullback", which needs '
-                "transformers' attention interface and its support for SDPA or FlexAttention"
-            )
+        if requested_attention == "pullback":
+            _check_model(model)
+            for table in _layer_tables(model):
+                table.setdefault("pullback", functools.partial(_refuse, next(iter(table.values()))))
         return vet(model, requested_attention, *args, **kwargs)
 
+    @functools.wraps(switch)
+    def switch_every_layer(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+        # transformers passes over a model that it cannot switch, and some releases over copies of the config.
+        for part, requested in _requests(model, model.config, attn_implementation):
+            if requested == "pullback" and isinstance(part, PreTrainedModel):
+                _check_model(part)
+            if requested == "pullback" and any(type(part) in table.values() for table in _layer_tables(part)):
+                _refuse(type(part))
+        switch(model, attn_implementation, *args, **kwargs)
+        for part, requested in _requests(model, model.config, attn_implementation):
+            if _has_config(part) and "pullback" in (requested, part.config._attn_implementation):
+                part.config._attn_implementation_internal = requested
+
     PreTrainedModel.get_correct_attn_implementation = vet_pullback_too
+    PreTrainedModel.set_attn_implementation = switch_every_layer
+
+
+def _has_config(module: Any) -> bool:
+    return hasattr(getattr(module, "config", None), "_attn_implementation")
+
+
+def _requests(module: Any, config: Any, request: Any) -> Iterator[tuple[Any, str | None]]:
+    """Each module, and what `request`, a name or a dict by sub-config, asks of it."""
+    if _has_config(module):
+        config, request = _request_of(module.config, config, request) or (config, request)
+    yield module, request.get("", config._attn_implementation) if isinstance(request, dict) else request
+    for child in module.children():
+        yield from _requests(child, config, request)
+
+
+def _request_of(wanted: Any, config: Any, request: Any) -> tuple[Any, Any] | None:
+    """`wanted` and its part of the request, if it is `config` or lies within it."""
+    if wanted is config:
+        return config, request
+    parts = [
+        (part, request.get(key, part._attn_implementation) if isinstance(request, dict) else request)
+        for key in config.sub_configs
+        if (part := getattr(config, key, None)) is not None
+    ]
+    found = (_request_of(wanted, *part) for part in parts)
+    return next(filter(None, found), None)
+
+
+def _check_model(model: Any) -> None:
+    """transformers vets only its own implementations.
+
+    A model that it would refuse for both SDPA and FlexAttention takes these masks for eager ones, and sees the future.
+    """
+    if not _takes_sdpa_masks(model):
+        _refuse(type(model))
+
+
+def _layer_tables(module: Any) -> list[dict[str, Any]]:
+    """Some layers, such as SAM's, are a class for each implementation, and never ask the attention interface."""
+    names = vars(sys.modules[type(module).__module__]) if type(module).__module__.startswith("transformers.") else {}
+    return [table for name, table in names.items() if name.endswith("_ATTENTION_CLASSES")]
+
+
+def _refuse(kind: type, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        f'{kind.__name__} does not support attn_implementation="pullback", which needs '
+        "transformers' attention interface and its support for SDPA or FlexAttention"
+    )
 
 
 def _takes_sdpa_masks(model: Any) -> bool:
@@ -56,16 +119,20 @@ def _takes_sdpa_masks(model: Any) -> bool:
 
 
 def _make_mask(*, q_length: int, **options: Any) -> Any:
-    """SDPA's bool mask, or None where the module's own causality says it all."""
+    """SDPA's bool mask. A causal one is never left out, for a layer need not know that it is causal."""
     from transformers.masking_utils import bidirectional_mask_function, sdpa_mask
 
+    if isinstance(options.get("attention_mask"), CausalMask):  # an outer model made it; a 4D tensor would pass too
+        return options["attention_mask"]
     if options.get("mask_function") is bidirectional_mask_function and options.get("attention_mask") is not None:
         # Padding alone. One expanded row is a key-only mask, which costs less than asking the GPU if it is needed.
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return sdpa_mask(q_length=1, **options).expand(-1, -1, q_length, -1)
-    if getattr(options.get("config"), "model_type", None) in _NEED_A_CAUSAL_MASK:
-        options["allow_is_causal_skip"] = False
-    return sdpa_mask(q_length=q_length, **options)
+    mask = sdpa_mask(q_length=q_length, **options)
+    # A single query is decoding: it sees the whole cache.
+    if mask is None and options.get("allow_is_causal_skip", True) and q_length > 1:
+        return CausalMask((options["batch_size"], 1, q_length, options["kv_length"]), options.get("device", "cpu"))
+    return mask
 
 
 def _attend(
@@ -73,7 +140,7 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | CausalMask | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -92,21 +159,70 @@ def _attend(
             'output_attentions=True needs attn_implementation="eager": pullback stores no weights'
         )
 
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    # A mask holds the causality itself, and a single query is decoding: it sees the whole cache.
-    causal = is_causal and attention_mask is None and query.shape[-2] > 1
+    if attention_mask is None:
+        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal) and query.shape[-2] > 1
+    elif isinstance(attention_mask, CausalMask):
+        causal = attention_mask.is_intact() and attention_mask.shape[-2:] == (query.shape[-2], key.shape[-2])
+        attention_mask = None if causal else attention_mask.built()
+    else:
+        causal = False  # the mask holds that itself
+    keywords: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "dropout": dropout, "sinks": s_aux}
+
+    bounds, same_document = _bounds_for(module, query, key, options), None
+    if bounds is not None and attention_mask is None and position_bias is None:
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        longest = _longest(options.get("max_length_q"), q), _longest(options.get("max_length_k"), k)
+        out = attention_varlen(q, k, v, *bounds, *longest, causal=bool(causal), **keywords)
+        return out.unflatten(0, (query.shape[0], query.shape[2])).contiguous(), None
+    if bounds is not None:
+        # These masks and biases go by position in the row, where the varlen kernel's go by position in a document.
+        same_document = _documents(bounds[0], query)[:, None, :, None] == _documents(bounds[1], key)[:, None, None, :]
     is_bool = attention_mask is not None and attention_mask.dtype == torch.bool
     out = attention(
         query,
         key,
         value,
         bias=(position_bias, None if is_bool else attention_mask),
-        mask=attention_mask if is_bool else None,
+        mask=(attention_mask if is_bool else None, same_document),
         causal="top-left" if causal else False,
-        scale=scaling,
-        softcap=softcap or None,
-        dropout=dropout,
-        sinks=s_aux,
+        **keywords,
     )
     return out.transpose(1, 2).contiguous(), None
+
+
+def _bounds_for(module: Any, query: Tensor, key: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    """Of the documents in a padding-free batch. Models hand them to every layer, though they describe only text."""
+    queries, keys, config = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k"), getattr(module, "config", None)
+    if (queries is None and keys is None) or (config is not None and not hasattr(config, "vocab_size")):
+        return None
+    if queries is None or keys is None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together, but got only one")
+    if getattr(config, "is_encoder_decoder", False) or query.shape[-2] != key.shape[-2]:
+        raise NotImplementedError(
+            f'{type(module).__name__} got cu_seq_lens_q, but attn_implementation="pullback" takes padding-free batches '
+            "only for self-attention without earlier keys, in a model that is an encoder or a decoder and not both"
+        )
+    if not (torch.compiler.is_compiling() or is_capturing(query.device)):
+        _check_end(queries, query.shape[0] * query.shape[-2])
+    return queries, keys
+
+
+@functools.lru_cache(maxsize=1)
+def _check_end(bounds: Tensor, tokens: int) -> None:
+    """A model may add tokens of its own. Reading waits for the GPU, so only the first layer does."""
+    if (end := int(bounds[-1])) != tokens:
+        raise ValueError(
+            f"cu_seq_lens_q must end at the {tokens} tokens that attention gets, but ends at {end}. "
+            "Count padding as a last document"
+        )
+
+
+def _longest(given: int | Tensor | None, packed: Tensor) -> int:
+    return packed.shape[0] if given is None else int(given) if isinstance(given, Tensor) else given
+
+
+def _documents(bounds: Tensor, rows: Tensor) -> Tensor:
+    """`[B, L]`: the document that each token of `[B, H, L, D]` is in."""
+    batch, _, length, _ = rows.shape
+    tokens = torch.arange(batch * length, device=rows.device).view(batch, length)
+    return torch.bucketize(tokens, bounds.to(rows.device), right=True)

@@ -1,0 +1,127 @@
+"""Every model type of transformers that we accept gives `eager`'s outputs, and sees no later token."""
+
+import collections
+import inspect
+import re
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+import pullback
+
+transformers = pytest.importorskip("transformers")
+pullback.compat.transformers.register()
+
+from shrunk_models import CLASS_NAMES, KEPT, LENGTH, NotBuilt, Refused, outputs, twins  # noqa: E402
+
+
+def distance(a, b):
+    """As a share of the largest value."""
+    a, b = a.nan_to_num(posinf=0, neginf=0), b.nan_to_num(posinf=0, neginf=0)
+    return ((a - b).abs().max() / b.abs().max().clamp(min=1e-30)).item() if a.numel() else 0
+
+
+def before(end, results):
+    """The outputs that have a row for each token, up to `end`."""
+    return {name: x[:, :end] for name, x in results.items() if x.ndim > 2 and x.shape[1] == LENGTH}
+
+
+def assert_equal_outputs(case, ours, eager):
+    assert ours.keys() == eager.keys()
+    for name in eager:
+        assert not ours[name].isnan().any(), f"{case}: {name} has a NaN"
+        assert (error := distance(ours[name], eager[name])) < 2e-4, f"{case}: {name} differs by {error:.1e}"
+
+
+def runs(model, batch):
+    try:
+        outputs(model, batch)
+    except Exception:
+        return False
+    return True
+
+
+def check(model_type):
+    """Returns how far the check reached."""
+    ours, eager, batch = twins(model_type)
+    attend = mock.Mock(wraps=transformers.AttentionInterface()["pullback"])
+    try:
+        with mock.patch.dict(transformers.AttentionInterface._global_mapping, pullback=attend):
+            first = outputs(ours, batch), outputs(eager, batch)
+    except (NotImplementedError, ValueError) as error:
+        if not re.search('attn_implementation="pullback"|head size must be 1 to 256', str(error)):
+            raise
+        raise Refused from error
+    assert_equal_outputs("unpadded", *first)
+    if not attend.called:
+        return "no call"
+    texts = [name for name in batch if name.endswith("input_ids")]
+    if not texts:
+        return "equal"
+
+    kept = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [KEPT]])).long()
+    masks = {name.replace("input_ids", "attention_mask"): kept for name in texts}
+    padded = batch | {name: mask for name, mask in masks.items() if name in inspect.signature(ours.forward).parameters}
+    if not runs(eager, padded):
+        raise NotBuilt("eager takes no padding")
+    assert_equal_outputs(
+        "padded", *(own | before(KEPT, own) for own in (outputs(ours, padded), outputs(eager, padded)))
+    )
+
+    # With each row one document, the bounds change nothing, unless they reach a layer that they do not describe.
+    bounds = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, LENGTH, 2 * LENGTH], dtype=torch.int32))
+    with_bounds = batch | bounds | {"max_length_q": LENGTH, "max_length_k": LENGTH}
+    if runs(eager, with_bounds):
+        try:
+            assert_equal_outputs("with bounds", outputs(ours, with_bounds), outputs(eager, with_bounds))
+        except NotImplementedError as error:
+            assert "takes padding-free batches only" in str(error) and "decoder_input_ids" in batch
+        except ValueError as error:  # the model adds tokens
+            assert "cu_seq_lens_q must end at" in str(error)
+
+    changed = batch | {texts[-1]: batch[texts[-1]] + (torch.arange(LENGTH) == LENGTH - 1)}
+    second, is_causal = (outputs(ours, changed), outputs(eager, changed)), False
+    for name in before(-1, first[1]):
+        moved = [distance(a[name][:, :-1], b[name][:, :-1]) for a, b in zip(first, second, strict=True)]
+        # Experts multiply other groups of tokens, so last bits can move in a causal model too.
+        if moved[1] < 1e-5 < distance(first[1][name], second[1][name]):
+            assert moved[0] < 1e-5, f"{name} depends on a later token, by {moved[0]:.1e}"
+            is_causal = True
+    return "equal and causal" if is_causal else "equal"
+
+
+@pytest.mark.parametrize("model_type", ["pegasus_x", "umt5", "doge", "gemma4_text", "whisper", "llava", "clip"])
+def test_a_model_of_each_kind(model_type):
+    assert check(model_type) == ("equal" if model_type == "clip" else "equal and causal")
+
+
+def test_a_model_that_slices_its_mask():
+    """Gemma 4 computes only the last queries in its last layers, which a mask of None would align wrongly."""
+    ours, eager, batch = twins("gemma4_text")
+    assert_equal_outputs("sliced", *(outputs(model, batch | {"logits_to_keep": 3}) for model in (ours, eager)))
+
+
+@pytest.mark.sweep
+def test_every_model_type():
+    verdicts = collections.defaultdict(list)
+    for model_type in sorted(CLASS_NAMES):
+        torch.manual_seed(0)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                verdicts[check(model_type)].append(model_type)
+        except Refused:
+            verdicts["refused"].append(model_type)
+        except NotBuilt:
+            verdicts["not built"].append(model_type)
+        except Exception as error:
+            verdicts["wrong"].append(f"{model_type}: {error!r}")
+    counts = {verdict: len(types) for verdict, types in verdicts.items()}
+    warnings.warn(
+        f"Model types: {counts}. Not built, and so unchecked: {' '.join(verdicts['not built'])}", stacklevel=1
+    )
+    assert not verdicts["wrong"], "\n".join(verdicts["wrong"])
+    assert not verdicts["no call"], "these were accepted, but no layer called us"
+    assert len(verdicts["equal"]) + len(verdicts["equal and causal"]) > 2 * len(verdicts["not built"])
