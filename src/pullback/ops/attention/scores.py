@@ -150,24 +150,18 @@ def scores_from(
         terms += (_load_term(problem.biases[n], problem, place, TILES, BY_KEY).to(tl.float32),)
     if BY_KEY or problem.key_biases_everywhere:
         terms += _key_biases(problem, place, TILES, BY_KEY)
+    scores = scaled_sum(tile, factor, terms)
     # Under BY_KEY a hidden key reaches only its own row of the results, which the kernel zeroes.
-    if BY_KEY:
-        scores = scaled_sum(tile, factor, terms)
-    elif len(terms) == 0 and len(problem.key_biases) > 0:
-        # The first term is fused with the product in the other kernels, so it must be here.
-        if place.on_edge:
-            scores = scaled_sum(tile, factor, _key_biases(problem, place, TILES, BY_KEY))
-            scores = _hide_keys(scores, problem, place, TILES)
-        else:
-            scores = scaled_sum(tile, factor, ())
-    else:
-        scores = scaled_sum(tile, factor, terms)
-        if place.on_edge:
-            if not problem.key_biases_everywhere:
-                biases = _key_biases(problem, place, TILES, BY_KEY)
+    if not BY_KEY and place.on_edge:
+        if not problem.key_biases_everywhere:
+            biases = _key_biases(problem, place, TILES, BY_KEY)
+            if len(terms) == 0 and len(biases) > 0:  # the first term is fused with the product, as under BY_KEY
+                scores = scaled_sum(tile, factor, biases)
+            else:
                 for n in tl.static_range(len(biases)):
                     scores += biases[n]
-            scores = _hide_keys(scores, problem, place, TILES)
+        kept = kept_keys(problem, place.matrix, place.extent, _keys(place, TILES), TILES.keys)
+        scores = tl.where(kept[None, :], scores, HIDDEN)
     if (problem.left is not None or problem.right is not None) and place.step.on_band:
         scores = _apply_band(scores, problem, place, TILES, BY_KEY)
     if len(problem.bits) > 0 and place.step.is_partial:
@@ -207,12 +201,6 @@ def _key_biases(problem: Problem, place: Place, TILES: tl.constexpr, BY_KEY: tl.
             bias = tl.load(pointers, inside, other=0)
         biases += (along_keys(bias.to(tl.float32), BY_KEY),)
     return biases
-
-
-@triton.jit
-def _hide_keys(scores: tl.tensor, problem: Problem, place: Place, TILES: tl.constexpr) -> tl.tensor:
-    kept = kept_keys(problem, place.matrix, place.extent, _keys(place, TILES), TILES.keys)
-    return tl.where(kept[None, :], scores, HIDDEN)
 
 
 @triton.jit
