@@ -217,6 +217,21 @@ def test_a_causal_mask_is_a_real_one_to_a_model_that_computes_with_it(inference)
         torch.testing.assert_close(*(attend(torch.nn.Identity(), q, k, v, own)[0] for own in (mask, expected)))
 
 
+def test_a_model_that_slices_its_mask():
+    """Gemma 4 computes only the last queries in its last layers, which a mask of None would align wrongly."""
+    layers = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    sizes = {"global_head_dim": 16, "vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8}
+    config = transformers.AutoConfig.for_model("gemma4_text", **GROUPED | layers | sizes)
+    ids = torch.randint(2, 50, (2, 9))
+    models = twins(transformers.AutoModelForCausalLM, config, "cpu")
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(ids, logits_to_keep=3).logits for model in models), rtol=1e-4, atol=1e-4)
+
+
 PACKING = {
     "llama": (GROUPED, {}, "attention_varlen"),
     "llama without a cache": (GROUPED, {"use_cache": False}, "attention"),

@@ -19,7 +19,7 @@ def release_memory():
 
 def pattern(block, length=2048, heads=2):
     if block == 16:
-        return BlockLayout.fixed(length, 16, num_patterns=2, heads=heads, causal=True)
+        return BlockLayout(BlockLayout.fixed(length, 16, num_patterns=2, heads=heads, causal=True).blocks, 16)
     return BlockLayout.bigbird(length, block, num_global=1, num_random=1, heads=heads)
 
 

@@ -98,7 +98,7 @@ def _check_model(model: Any) -> None:
 
 
 def _layer_tables(module: Any) -> list[dict[str, Any]]:
-    """Some layers, such as SAM's, are a class for each implementation, and never ask the attention interface."""
+    """Some layers, such as SAM's, have a class for each implementation, and never ask the attention interface."""
     names = vars(sys.modules[type(module).__module__]) if type(module).__module__.startswith("transformers.") else {}
     return [table for name, table in names.items() if name.endswith("_ATTENTION_CLASSES")]
 
