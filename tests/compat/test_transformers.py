@@ -199,7 +199,10 @@ def test_an_unpadded_causal_batch_needs_no_mask(mode, calls, monkeypatch, fresh_
     if mode != "inference":
         loss.backward()
     torch.testing.assert_close(loss, eager(ids, labels=ids).loss)
-    assert {(own["causal"], own["mask"]) for _, own in calls} == {("top-left", (None, None))}
+    # transformers 5.17 builds every mask while it is compiled, for SDPA too.
+    probe = torch.compile(transformers.masking_utils.sdpa_mask, backend="eager", disable=mode != "compiled")
+    skips = probe(batch_size=1, q_length=2, kv_length=2) is None
+    assert {(own["causal"], own["mask"][0] is None) for _, own in calls} == {("top-left" if skips else False, skips)}
 
 
 @pytest.mark.parametrize("inference", [False, True])
