@@ -18,9 +18,9 @@ Operation = Literal["softmax", "softmax-backward", "sdd", "dsd", "dds"]
 
 
 def layout_of(pattern: Pattern, length: int, heads: int = 1) -> BlockLayout:
-    """The same for all heads, as torch's batched BSR needs."""
+    """The same for all heads, and causal by block at most, as torch's batched BSR needs."""
     if pattern == "fixed-16":
-        return BlockLayout.fixed(length, 16, window=8, heads=heads, causal=True)
+        return BlockLayout(BlockLayout.fixed(length, 16, window=8, heads=heads, causal=True).blocks, 16)
     return BlockLayout(BlockLayout.bigbird(length, 64).blocks.expand(heads, -1, -1), 64)
 
 
