@@ -144,7 +144,7 @@ def test_a_backward_that_fails_leaves_nothing():
 
 
 def test_a_temporary_gradient_is_kept_without_a_copy(device):
-    tables, optimizer, batch = zeros_with_sgd(device)
+    tables, optimizer, batch = zeros_with_sgd(device, in_backward=False)
     out, addresses = tables(*batch), []
     out.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
     out.cos().sum().backward()
@@ -154,7 +154,6 @@ def test_a_temporary_gradient_is_kept_without_a_copy(device):
     del terms
     tables.zero_grad()
     assert kept() is None
-    optimizer.step()
 
 
 def test_the_default_launches_what_in_backward_does(kernel_device):
