@@ -267,9 +267,34 @@ def test_flattened_documents_are_as_separate_calls(device, case, calls):
     assert function is None or {name for name, _ in calls} == {function}
 
 
-def test_bounds_come_in_pairs():
-    with pytest.raises(ValueError, match="cu_seq_lens_q and cu_seq_lens_k must be given together"):
-        llama_twins()[0](torch.zeros(1, 4).long(), cu_seq_lens_q=torch.tensor([0, 4]))
+@pytest.mark.parametrize(
+    ("model_type", "bounds"),
+    [
+        ("llama", None),
+        ("llama", [0, 3, 8]),
+        ("llama", torch.tensor([[0, 3, 8]])),
+        ("stablelm", torch.tensor([0, 3, 8])),
+    ],
+    ids=["positions alone", "a list", "a row", "bounds that are not handed on"],
+)
+def test_documents_are_parted_however_they_are_given(model_type, bounds):
+    config = transformers.AutoConfig.for_model(model_type, **GROUPED)
+    (ours, eager), ids = twins(transformers.AutoModelForCausalLM, config, "cpu"), torch.randint(50, (1, 8))
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    packed = ours(ids, position_ids=positions, **({} if bounds is None else {"cu_seq_lens_q": bounds})).logits
+    torch.testing.assert_close(packed, torch.cat([eager(own).logits for own in ids.split([3, 5], 1)], 1))
+
+
+def test_one_document_may_go_on_from_a_cache():
+    (ours, eager), ids = llama_twins(), torch.randint(50, (1, 8))
+    bounds = {"cu_seq_lens_q": torch.tensor([0, 1]), "cu_seq_lens_k": torch.tensor([0, 8])}
+    last = ours(ids[:, 7:], past_key_values=ours(ids[:, :7]).past_key_values, **bounds).logits
+    torch.testing.assert_close(last, eager(ids).logits[:, 7:])
+
+
+def test_queries_and_keys_have_the_same_bounds():
+    with pytest.raises(ValueError, match="cu_seq_lens_k must equal cu_seq_lens_q"):
+        llama_twins()[0](torch.zeros(1, 4).long(), cu_seq_lens_q=[0, 1, 4], cu_seq_lens_k=[0, 2, 4])
 
 
 def test_bounds_cover_every_token():

@@ -19,6 +19,7 @@ class CausalMask:
     def __init__(self, shape: Sequence[int], device: torch.device | str) -> None:
         self._sizes, self.device = tuple(shape), torch.device(device)
         self._built: Tensor | None = None
+        self.documents: list[int] | None = None  # their bounds, once a layer has looked for them
 
     @property
     def shape(self) -> torch.Size:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pullback.compat._causal_mask import CausalMask
+from pullback.compat._documents import bounds_for, longest, same_document
 from pullback.ops.attention.api import attention, attention_varlen
-from pullback.runtime.uploads import is_capturing
 
 __all__ = ["register"]
 
@@ -159,6 +159,7 @@ def _attend(
             'output_attentions=True needs attn_implementation="eager": pullback stores no weights'
         )
 
+    bounds = bounds_for(module, query, key, attention_mask, options)
     if attention_mask is None:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal) and query.shape[-2] > 1
     elif isinstance(attention_mask, CausalMask):
@@ -168,61 +169,21 @@ def _attend(
         causal = False  # the mask holds that itself
     keywords: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "dropout": dropout, "sinks": s_aux}
 
-    bounds, same_document = _bounds_for(module, query, key, options), None
     if bounds is not None and attention_mask is None and position_bias is None:
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-        longest = _longest(options.get("max_length_q"), q), _longest(options.get("max_length_k"), k)
-        out = attention_varlen(q, k, v, *bounds, *longest, causal=bool(causal), **keywords)
+        most = longest(options.get("max_length_q"), bounds, q.shape[0])
+        out = attention_varlen(q, k, v, bounds, bounds, most, most, causal=bool(causal), **keywords)
         return out.unflatten(0, (query.shape[0], query.shape[2])).contiguous(), None
-    if bounds is not None:
-        # These masks and biases go by position in the row, where the varlen kernel's go by position in a document.
-        same_document = _documents(bounds[0], query)[:, None, :, None] == _documents(bounds[1], key)[:, None, None, :]
+    # These masks and biases go by position in the row, where the varlen kernel's go by position in a document.
+    documents = None if bounds is None else same_document(bounds, query)
     is_bool = attention_mask is not None and attention_mask.dtype == torch.bool
     out = attention(
         query,
         key,
         value,
         bias=(position_bias, None if is_bool else attention_mask),
-        mask=(attention_mask if is_bool else None, same_document),
+        mask=(attention_mask if is_bool else None, documents),
         causal="top-left" if causal else False,
         **keywords,
     )
     return out.transpose(1, 2).contiguous(), None
-
-
-def _bounds_for(module: Any, query: Tensor, key: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
-    """Of the documents in a padding-free batch. Models hand them to every layer, though they describe only text."""
-    queries, keys, config = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k"), getattr(module, "config", None)
-    if (queries is None and keys is None) or (config is not None and not hasattr(config, "vocab_size")):
-        return None
-    if queries is None or keys is None:
-        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together, but got only one")
-    if getattr(config, "is_encoder_decoder", False) or query.shape[-2] != key.shape[-2]:
-        raise NotImplementedError(
-            f'{type(module).__name__} got cu_seq_lens_q, but attn_implementation="pullback" takes padding-free batches '
-            "only for self-attention without earlier keys, in a model that is an encoder or a decoder and not both"
-        )
-    if not (torch.compiler.is_compiling() or is_capturing(query.device)):
-        _check_end(queries, query.shape[0] * query.shape[-2])
-    return queries, keys
-
-
-@functools.lru_cache(maxsize=1)
-def _check_end(bounds: Tensor, tokens: int) -> None:
-    """A model may add tokens of its own. Reading waits for the GPU, so only the first layer does."""
-    if (end := int(bounds[-1])) != tokens:
-        raise ValueError(
-            f"cu_seq_lens_q must end at the {tokens} tokens that attention gets, but ends at {end}. "
-            "Count padding as a last document"
-        )
-
-
-def _longest(given: int | Tensor | None, packed: Tensor) -> int:
-    return packed.shape[0] if given is None else int(given) if isinstance(given, Tensor) else given
-
-
-def _documents(bounds: Tensor, rows: Tensor) -> Tensor:
-    """`[B, L]`: the document that each token of `[B, H, L, D]` is in."""
-    batch, _, length, _ = rows.shape
-    tokens = torch.arange(batch * length, device=rows.device).view(batch, length)
-    return torch.bucketize(tokens, bounds.to(rows.device), right=True)
