@@ -29,6 +29,7 @@ from pullback.ops.attention.problem import Problem, Setup, set_up
 from pullback.ops.attention.row_terms import empty_row_terms
 from pullback.ops.attention.tile_lists import list_tiles
 from pullback.ops.attention.tiles import Plan
+from pullback.runtime.device import current_gpu
 from pullback.runtime.matrices import Matrices
 from pullback.runtime.script import Script, scripted
 
@@ -109,8 +110,10 @@ def _by_queries(
     terms = (None if own is None else axes.matrices(own) for own in (row_sums, sink_sums))
     dq, parts = axes.of_queries(axes.rows(gradients.q)), empty_parts(walk, setup, (walk.tile, call.q.shape[-1]))
     programs = tiles.programs(axes.sizes, walk.each)
-    arguments = (problem, saved, dq, parts, dpairs, *terms, row_terms, setup.interleaved(programs, walk.each), tiles)
-    script.launch(queries_kernel, programs, *arguments, **tiles.options)
+    # The widest heads leave no registers for the mainloop's invariants.
+    hoists = not (current_gpu().is_hopper and call.q.shape[-1] > 192)
+    arguments = (problem, saved, dq, parts, dpairs, *terms, row_terms, setup.interleaved(programs, walk.each))
+    script.launch(queries_kernel, programs, *arguments, hoists, tiles, **tiles.options)
     if parts:
         add_parts(problem, parts, (dq,), walk, setup)
     for own, dbias in zip(sums, summed, strict=True):

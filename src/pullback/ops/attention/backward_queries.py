@@ -112,6 +112,7 @@ def queries_kernel(
     dsinks: Matrices | None,
     row_terms: Matrices,
     interleaved: tl.tensor,
+    HOISTS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     indices, owner, _split = own_tiles(
@@ -136,7 +137,7 @@ def queries_kernel(
     steps = steps_within(problem, indices[0], owner, reach, TILES.keys)
     dqs = [zero_rows(TILES.queries, problem.qk_size) for _ in indices]
 
-    for passed in range(steps.start, steps.end, TILES.keys):
+    for passed in tl.range(steps.start, steps.end, TILES.keys, disable_licm=not HOISTS):
         step = take_step(problem, indices[0], owner, reach, steps, passed, TILES.keys)
         key, on_edge = tile_of(step.starts, TILES.keys), last_of(step.starts, TILES.keys) >= reach.edge_key
         advanced, all_dscores = (), ()
