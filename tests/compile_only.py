@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from pullback.runtime.script import forget_scripts
+from pullback.runtime.plan import forget_plans
 
 # backend, architecture, threads in a warp, shared memory for one program
 TARGETS = {
@@ -71,7 +71,7 @@ def _compile(target, launch, tf32, arguments):
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
     triton.runtime.driver.set_active(driver)
-    forget_scripts()
+    forget_plans()
     # By default torch allows TF32 in convolutions alone.
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     torch.backends.cudnn.conv.fp32_precision = "ieee" if tf32 is False else "tf32"

@@ -10,8 +10,10 @@ import math
 import os
 import pkgutil
 import re
+import zlib
 
 import hints
+import plan_modes
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -23,7 +25,7 @@ from pullback.ops.conv import autograd as conv_autograd
 from pullback.ops.embedding import autograd as embedding_autograd
 from pullback.ops.sparse import autograd as sparse_autograd
 from pullback.runtime.device import current_gpu, has_triton
-from pullback.runtime.script import forget_scripts
+from pullback.runtime.plan import forget_plans
 
 HAS_GPU = torch.cuda.is_available()
 KERNEL_PATH = pytest.param("gpu", marks=pytest.mark.gpu) if HAS_GPU else "interpreter"
@@ -75,7 +77,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 def pytest_addoption(parser):
     parser.addoption("--hopper", action="store_true", help="send even small attention calls to the Hopper kernel")
-
+    parser.addoption("--plans", choices=plan_modes.MODES, help="by default each test gets one of these, by its name")
     parser.addoption(
         "--sanitizer", action="store_true", help="compile the Hopper kernel for compute-sanitizer before 2026.1"
     )
@@ -132,12 +134,12 @@ def on_hopper(monkeypatch):
 
     if not current_gpu().is_hopper:
         pytest.skip("needs a Hopper GPU")
-    launches, launch = [], passes.launch
+    launches, launch = [], passes.launch_pass
     monkeypatch.setattr(tiles, "pays", lambda *_: True)
-    monkeypatch.setattr(passes, "launch", lambda kernel, *rest: (launches.append(kernel), launch(kernel, *rest)))
-    forget_scripts()
+    monkeypatch.setattr(passes, "launch_pass", lambda kernel, *rest: (launches.append(kernel), launch(kernel, *rest)))
+    forget_plans()
     yield launches
-    forget_scripts()
+    forget_plans()
 
 
 @pytest.fixture
@@ -160,6 +162,13 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def plan_mode(request, monkeypatch):
+    by_name = plan_modes.MODES[zlib.crc32(request.node.name.encode()) % len(plan_modes.MODES)]
+    is_real = request.node.get_closest_marker("real_plans")
+    plan_modes.enter("first-call" if is_real else request.config.getoption("plans") or by_name, monkeypatch)
 
 
 @pytest.fixture(autouse=True)

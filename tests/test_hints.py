@@ -16,7 +16,7 @@ from sparse_oracle import check_matmul, operands
 import pullback
 from pullback.nn import EmbeddingTables, Table
 from pullback.runtime.device import Gpu
-from pullback.runtime.script import forget_scripts
+from pullback.runtime.plan import forget_plans
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
@@ -57,9 +57,9 @@ def test_a_false_hint_is_caught(kernel_device, tmp_path, hint, true_at, false_at
 @pytest.fixture
 def gpu_tiles(kernel_device, monkeypatch):
     monkeypatch.setattr("pullback.runtime.device.INTERPRETER", Gpu("cuda", 90, 232448, 132))
-    forget_scripts()
+    forget_plans()
     yield kernel_device
-    forget_scripts()
+    forget_plans()
 
 
 @pytest.mark.parametrize("last", [False, True], ids=["first", "last"])

@@ -14,7 +14,7 @@ from pullback.bench.machine import describe_machine
 from pullback.ops.attention import autograd
 from pullback.runtime import selftest
 from pullback.runtime.device import Gpu, current_gpu
-from pullback.runtime.script import forget_scripts
+from pullback.runtime.plan import forget_plans
 
 pytest.importorskip("triton")
 
@@ -27,9 +27,9 @@ def unseen(monkeypatch, tmp_path):
     monkeypatch.delenv(selftest.TRUST)
     monkeypatch.setattr(selftest, "triton_release", lambda: "4.0.0")
     monkeypatch.setattr(selftest, "_folder", lambda: tmp_path)
-    selftest.verdict_on.cache_clear(), forget_scripts()
+    selftest.verdict_on.cache_clear(), forget_plans()
     yield
-    selftest.verdict_on.cache_clear(), forget_scripts()
+    selftest.verdict_on.cache_clear(), forget_plans()
 
 
 @pytest.fixture

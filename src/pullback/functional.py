@@ -13,6 +13,7 @@ from pullback.ops.conv.api import convolve, convolve_transposed
 from pullback.ops.conv.api_columns import fold, unfold
 from pullback.ops.conv.arguments import Padding, PerAxis
 from pullback.runtime.arguments import as_number, check_tensor
+from pullback.runtime.plan import planned
 from pullback.runtime.terms import is_causal_bias
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 
+@planned
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

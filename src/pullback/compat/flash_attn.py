@@ -16,12 +16,14 @@ from pullback.ops.attention.arguments import (
 )
 from pullback.ops.attention.call import Call
 from pullback.runtime.arguments import as_integer, as_number, check_float_dtype, check_tensor
+from pullback.runtime.plan import planned
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.terms import check_bool
 
 __all__ = ["flash_attn_func", "flash_attn_unpadded_func", "flash_attn_varlen_func", "flash_dmattn_func"]
 
 
+@planned
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -45,6 +47,7 @@ def flash_attn_func(
     return out.transpose(1, 2) if lse is None else (out.transpose(1, 2), lse, None)
 
 
+@planned
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -72,6 +75,7 @@ def flash_attn_varlen_func(
     return out.transpose(0, 1) if lse is None else (out.transpose(0, 1), lse, None)
 
 
+@planned
 def flash_attn_unpadded_func(
     q: Tensor,
     k: Tensor,
@@ -115,6 +119,7 @@ def flash_attn_unpadded_func(
     return run(call, options)[0].transpose(0, 1)
 
 
+@planned
 def flash_dmattn_func(
     query: Tensor,
     key: Tensor,

@@ -11,7 +11,8 @@ from pullback.coords._index import Index, Trace
 from pullback.coords._move import Move, as_it_is, move, move_in_pytorch, sum_dtype
 from pullback.coords._view import View, follow
 from pullback.runtime.arguments import FLOAT_DTYPES, check_tensor
-from pullback.runtime.operators import define_operator, differentiable
+from pullback.runtime.operators import define_operator, differentiable, with_plans
+from pullback.runtime.plan import empty, fixed, opaque, planned
 
 _EXACT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -28,34 +29,32 @@ def through(shape: Sequence[int], chain: Sequence[int]) -> Move:
     return Move(shape[:split], shape[split:], base_index, as_it_is)
 
 
-def plan_gather(base_shape: Sequence[int], shape: Sequence[int], chain: Sequence[int]) -> Move:
-    return through(shape, chain)
-
-
-def plan_scatter(shape: Sequence[int], base_shape: Sequence[int], chain: Sequence[int], adds: bool) -> Move:
+def scattering(shape: Sequence[int], chain: Sequence[int], adds: bool) -> Move:
     forwards = through(shape, chain)
     return forwards._replace(source=forwards.target, target=forwards.source, adds=adds)
 
 
 def _empty(source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Tensor:
-    return source.new_empty(shape)
+    return empty(source, shape)
 
 
 def gather_by_chain(source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Tensor:
+    source, shape, chain = fixed((source, shape, chain))  # index maps take no symbols
     if source.numel() == 0 or 0 in shape:
         return source.new_zeros(shape)
     result = _empty(source, shape, chain)
-    move(source, result, plan_gather, tuple(chain))
+    move(source, result, through(shape, chain))
     return result
 
 
 def _scatter_add(source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Tensor:
+    source, shape, chain = fixed((source, shape, chain))
     sums = source.new_zeros(shape, dtype=sum_dtype(source.dtype))
     if source.numel() and sums.numel():
         if torch.are_deterministic_algorithms_enabled():  # the kernel adds atomically; torch sorts
-            move_in_pytorch(source, sums, plan_scatter(source.shape, shape, chain, adds=True))
+            opaque(move_in_pytorch, source, sums, scattering(source.shape, chain, adds=True))
         else:
-            move(source, sums, plan_scatter, tuple(chain), True)
+            move(source, sums, scattering(source.shape, chain, adds=True))
     return sums.to(source.dtype)
 
 
@@ -65,12 +64,12 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 _SCHEMA = "(Tensor source, SymInt[] shape, SymInt[] chain) -> Tensor"
 _run_gather = differentiable(
-    define_operator("gather", _SCHEMA, gather_by_chain, _empty),
+    define_operator("gather", _SCHEMA, with_plans(gather_by_chain), _empty),
     _remember,
     lambda ctx, gradient: (_run_scatter_add(gradient, ctx.shape, ctx.chain), None, None),
 )
 _run_scatter_add: Callable[..., Tensor] = differentiable(
-    define_operator("scatter_add", _SCHEMA, _scatter_add, _empty),
+    define_operator("scatter_add", _SCHEMA, with_plans(_scatter_add), _empty),
     _remember,
     lambda ctx, gradient: (_run_gather(gradient, ctx.shape, ctx.chain), None, None),
 )
@@ -99,12 +98,14 @@ def _check(name: str, tensor: Tensor, view: View, which: str) -> None:
         raise ValueError(f"{name} must have the view's {which}, {getattr(view, which)}, but has {tuple(tensor.shape)}")
 
 
+@planned
 def gather(tensor: Tensor, view: View) -> Tensor:
     """Read `tensor` through `view`, into a new tensor of `view.shape`. Elements that are not valid are zero."""
     _check("tensor", tensor, view, "base_shape")
     return on_real_numbers("tensor", _run_gather, tensor, view.shape, view._chain)
 
 
+@planned
 def scatter_add(values: Tensor, view: View) -> Tensor:
     """Add `values` through `view`, into zeros of `view.base_shape`. Elements that are not valid are dropped."""
     _check("values", values, view, "shape")

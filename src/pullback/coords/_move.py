@@ -7,7 +7,7 @@ Elements that are not valid read as zero, and are not written. `_move_kernel.py`
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from pullback.coords._index import Index, Trace
 from pullback.coords._program import ADD, DIVIDE, MULTIPLY, IndexMap, Program, compile_map
 from pullback.runtime.paths import runs_kernels
+from pullback.runtime.plan import opaque, unrecorded
 from pullback.runtime.selftest import require
 
 ELEMENTS_AT_ONCE = 2**20
@@ -53,10 +54,6 @@ class Move(NamedTuple):
         )
 
 
-# A function of the source's and the target's shapes, and hashable settings. It must be the same object at each call.
-Planner = Callable[..., Move]
-
-
 def as_it_is(trace: Trace, *indices: Index) -> Sequence[Index]:
     return indices
 
@@ -65,15 +62,16 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
 
 
-def move(source: Tensor, target: Tensor, planner: Planner, *settings: object) -> None:
+def move(source: Tensor, target: Tensor, plan: Move) -> None:
     """Neither tensor is empty. A target that is added to has a dtype from `sum_dtype`."""
     if not runs_kernels(source.device, source.dtype):
-        move_in_pytorch(source, target, planner(source.shape, target.shape, *settings))
+        opaque(move_in_pytorch, source, target, plan)
         return
-    require("coords", source.device)
-    from pullback.coords._move_kernel import move_as_planned
+    with unrecorded():
+        require("coords", source.device)
+        from pullback.coords._move_kernel import launch_move
 
-    move_as_planned(source, target, planner, *settings)
+    launch_move(source, target, plan)
 
 
 def move_in_pytorch(source: Tensor, target: Tensor, plan: Move) -> None:

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pullback.coords._move import Move, Planner
+from pullback.coords._move import Move
 from pullback.coords._operand import Operand, as_operand, fastest_axis, load, store, tile_columns, tile_rows
 from pullback.coords._program import Program
-from pullback.runtime.script import Script, scripted
+from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div, next_power_of_two
 
 SMALL = 2**20  # elements
@@ -53,7 +53,7 @@ def _tile(plan: Move, source: Program, target: Program) -> tuple[tuple[int, int]
     return ((elements // side, side) if writes_along else (side, elements // side)), warps
 
 
-def add_move(script: Script, source: Tensor, target: Tensor, plan: Move) -> None:
+def launch_move(source: Tensor, target: Tensor, plan: Move) -> None:
     (*sizes, terms), (reading, writing) = plan.sizes, plan.programs(source, target)
     tile, warps = _tile(plan, reading, writing)
     # Triton lays both sides out for the longer vector, which would scatter the accesses of a side that has none.
@@ -65,9 +65,4 @@ def add_move(script: Script, source: Tensor, target: Tensor, plan: Move) -> None
         operands = [own._replace(is_turned=tl.constexpr(True)) for own in operands]
     row_tiles, column_tiles = map(ceil_div, sizes, tile)
     arguments = (*operands, column_tiles, terms if terms > 1 else None, *tile, plan.adds)
-    script.launch(move_kernel, row_tiles * column_tiles, *arguments, num_warps=warps)
-
-
-@scripted
-def move_as_planned(script: Script, source: Tensor, target: Tensor, planner: Planner, *settings: object) -> None:
-    add_move(script, source, target, planner(source.shape, target.shape, *settings))
+    launch(move_kernel, row_tiles * column_tiles, *arguments, num_warps=warps)

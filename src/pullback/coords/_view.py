@@ -20,6 +20,9 @@ class View:
         self.base_shape = self.shape = checked_sizes("shape", shape)
         self._chain: tuple[int, ...] = ()
 
+    def _plan_key(self) -> tuple[object, tuple[()]]:
+        return (self.base_shape, self.shape, self._chain), ()
+
     def transform(self, *transforms: Transform) -> "View":
         """Apply transforms side by side, from the first axis on. Merge takes several axes, and the others one each."""
         for transform in transforms:

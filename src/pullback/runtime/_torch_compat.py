@@ -1,14 +1,16 @@
 """What differs between the releases of torch that pullback supports, and what only its private names can do."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
 from torch.utils import _foreach_utils
+from torch.utils._device import DeviceContext
 
 Wrapper = TypeVar("Wrapper", bound=Tensor)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,6 +23,60 @@ if hasattr(torch.compiler, "_is_exporting_flag"):
 
 else:
     is_exporting = torch.compiler.is_exporting
+
+
+_C: Any = torch._C
+_compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback
+
+# A build for CPUs has neither. Their public forms take microseconds.
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+enabling_modes = _C._EnableTorchFunction  # they are off within `__torch_dispatch__`
+without_top_mode = torch.overrides._pop_mode_temporarily
+
+
+def has_derivative_transform() -> bool:
+    """Of `torch.func`, or forward mode."""
+    return forward_ad._current_level >= 0 or bool(torch._C._are_functorch_transforms_active())
+
+
+def is_compiler_active() -> bool:
+    """Also in a frame that `torch.compile` has skipped, whose callees it would still compile."""
+    return torch.compiler.is_compiling() or _compiler_callback() is not None
+
+
+def is_transformed() -> bool:
+    return has_derivative_transform() or _C._is_tracing() or _compiler_callback() is not None
+
+
+def has_modes() -> bool:
+    return bool(_C._len_torch_function_stack() or _C._len_torch_dispatch_stack())
+
+
+def has_only_default_device_mode() -> bool:
+    is_alone = _C._len_torch_function_stack() == 1 and not _C._len_torch_dispatch_stack()
+    return is_alone and type(_C._get_function_stack_at(0)) is DeviceContext
+
+
+def settings() -> Hashable:
+    """All of torch's that our choices depend on. The public ways to read TF32's take microseconds."""
+    autocast = _C._is_any_autocast_enabled() and (
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+    )
+    tf32 = _C._get_fp32_precision_getter("cuda", "matmul"), _C._get_fp32_precision_getter("cuda", "conv")
+    return torch.is_grad_enabled(), autocast, tf32, _C._get_deterministic_algorithms()
+
+
+def allocator_for(device: torch.device) -> Callable[..., Tensor]:
+    """`torch.empty_strided(sizes, strides, dtype)` on the current device of that type, as Inductor's code calls it."""
+    allocate: Callable[..., Tensor] = getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
+    return allocate
+
+
+def bare_apply(function: Any) -> Any:
+    """An autograd function's `apply`, without the Python that prepares for `torch.func`."""
+    return super(torch.autograd.Function, function).apply
 
 
 def all_gather_single(gathered: Tensor, own: Tensor, group: "dist.ProcessGroup") -> None:

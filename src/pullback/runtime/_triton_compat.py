@@ -31,6 +31,12 @@ def default_coalescing_axis() -> int:
     return 0 if triton_release().startswith("3.6.") else 1
 
 
+def has_launch_hooks(knobs: Any) -> bool:
+    """A profiler's. Each is a chain, unless someone has put a function or None in its place."""
+    before, after = knobs.launch_enter_hook, knobs.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
 def first_of(owner: object, *names: str) -> Any:
     """Gluon renames its functions, and may leave one that raises under the old name. So list the newest first."""
     return getattr(owner, next((name for name in names if hasattr(owner, name)), names[0]))

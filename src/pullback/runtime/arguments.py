@@ -6,11 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pullback.runtime.symbols import Symbol
+
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def as_number(name: str, value: object) -> float:
     """What torch takes for a number: Python's, NumPy's, or a constant CPU tensor with no axes."""
+    if isinstance(value, Symbol):
+        return value * 1.0  # type: ignore[operator]
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, np.floating, np.integer)):
         return float(value)
     if isinstance(value, np.ndarray) and value.ndim == 0:  # how torch.compile sees NumPy's numbers
@@ -21,8 +25,8 @@ def as_number(name: str, value: object) -> float:
 
 
 def as_integer(name: str, value: object) -> int:
-    if type(value) is int:
-        return value
+    if type(value) is int or (isinstance(value, Symbol) and type(value.value) is int):
+        return value  # type: ignore[return-value]
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, np.integer)):
         raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
     return int(value) if isinstance(value, np.integer) else value  # type: ignore[return-value]

@@ -1,16 +1,130 @@
-"""The one way into Triton: every kernel is compiled, and first launched, from here."""
+"""The one way into Triton. A plan's launch goes straight to the compiled kernel, with integers for pointers."""
 
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from pullback.runtime._triton_compat import fence_options, mend_interpreter
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.runtime._triton_compat import fence_options, has_launch_hooks, mend_interpreter
 from pullback.runtime.device import current_gpu, interpreting
+from pullback.runtime.listing import Statement
+from pullback.runtime.recorder import Recorder, leaves, mapped, this_thread
+from pullback.runtime.symbols import Symbol, pinned, value_of
+
+MAX_PROGRAMS = 2**31 - 1
+
+_checked: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def launch(kernel: Any, programs: int, *arguments: object, warmup: bool = False, **options: object) -> Any:
-    """Returns the compiled kernel, or None from the interpreter. With `warmup`, it compiles and does not launch."""
+class Descriptor(NamedTuple):
+    """For TMA in a Gluon kernel."""
+
+    base: Tensor
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block: Sequence[int]
+    layout: Any
+
+    def built(self) -> Any:
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        return TensorDescriptor(*self)
+
+
+def launch(
+    kernel: Any, programs: int, *arguments: Any, check: Callable[[Any], None] | None = None, **options: Any
+) -> None:
+    """Every argument of the kernel is given by position. `check` sees the compiled kernel before it first runs."""
+    if programs > MAX_PROGRAMS:
+        raise ValueError(
+            f"the tensors' shapes need {programs} tiles in one launch, but a GPU takes at most {MAX_PROGRAMS}. "
+            "Split the batch over several calls"
+        )
+    if (recorder := this_thread.recorder) is None:
+        _run(kernel, programs, arguments, check, options)
+        return
+    with recorder.paused():
+        arguments, options = mapped(_with_constants_pinned, arguments), mapped(pinned, options)
+        compiled = _run(kernel, value_of(programs), mapped(value_of, arguments), check, options)
+        if compiled is None:
+            recorder.listing.guards.append(f"{recorder.source(interpreting)}()")
+            recorder.write_call(_run, (kernel, programs, arguments, None, options), {}, None)
+        else:
+            _write_launch(recorder, kernel, compiled, programs, arguments)
+
+
+def _run(
+    kernel: Any, programs: int, arguments: Sequence[Any], check: Callable[[Any], None] | None, options: dict[str, Any]
+) -> Any:
+    """Returns the compiled kernel, or None from the interpreter."""
     if interpreting():
         mend_interpreter()
     elif current_gpu().is_hopper:
-        options |= fence_options()
+        options = options | fence_options()
+    arguments = [own.built() if type(own) is Descriptor else own for own in arguments]
     # Triton 3.10 stops fusing multiplications with additions unless it is asked to.
-    return kernel.run(*arguments, grid=(programs, 1, 1), warmup=warmup, enable_fp_fusion=True, **options)
+    run = functools.partial(kernel.run, *arguments, grid=(programs, 1, 1), enable_fp_fusion=True, **options)
+    if check is not None and (compiled := run(warmup=True)) not in _checked:
+        check(compiled)
+        _checked.add(compiled)
+    return run(warmup=False)
+
+
+def _with_constants_pinned(value: Any) -> Any:
+    is_symbolic = isinstance(value, tl.constexpr) and any(isinstance(own, Symbol) for own in leaves(value.value))
+    return tl.constexpr(mapped(pinned, value.value)) if is_symbolic else value
+
+
+def class_of(number: Any) -> tuple[bool, ...]:
+    """Triton compiles for an integer's width; and unless told not to, for whether it is 1 or a multiple of 16."""
+    return -(2**31) <= number < 2**31, number == 1, number % 16 == 0
+
+
+def _write_launch(recorder: Recorder, kernel: Any, compiled: Any, programs: int, arguments: Sequence[Any]) -> None:
+    def source(value: Any, is_specialised: bool = True) -> str:
+        if type(value) is Descriptor:
+            recorder.shape_of(value.base)
+            built = mapped(value_of, value._replace(block=mapped(pinned, value.block))).built()
+            fields = {name: own for name, own in vars(built).items() if name not in Descriptor._fields[:3]}
+            make = recorder.listing.constant(functools.partial(_descriptor, type(built), fields), "descriptor")
+            return f"{make}({', '.join(map(recorder.source, (value.base, tuple(value.shape), tuple(value.strides))))})"
+        if isinstance(value, Tensor):
+            shape = recorder.shape_of(value)
+            if shape is not None and current_gpu().backend == "hip":  # small tensors get 32-bit offsets there
+                class_of(shape.extent * value.itemsize)
+            return f"{recorder.source(value)}.data_ptr()"
+        if isinstance(value, tuple) and any(isinstance(own, (Tensor, Symbol)) for own in leaves(value)):
+            return f"({''.join(f'{source(item)}, ' for item in value)})"
+        if isinstance(value, Symbol) and type(value.value) is int:  # asking leaves the guards
+            class_of(value) if is_specialised else bool(-(2**31) <= value < 2**31)  # type: ignore[operator]
+        return recorder.source(value)
+
+    words = [
+        recorder.source(mapped(pinned, value)) if own.is_constexpr else source(value, not own.do_not_specialize)
+        for own, value in zip(kernel.params, arguments, strict=True)
+    ]
+    listing, driver, grid = recorder.listing, triton.runtime.driver.active, f"{recorder.source(programs)}, 1, 1"
+    is_hooked = has_launch_hooks(knobs := triton.knobs.runtime)
+    hooks = f"{recorder.source(has_launch_hooks)}({recorder.source(knobs)}) is {is_hooked}"
+    if hooks not in listing.guards:
+        listing.guards.append(hooks)
+        stream = listing.constant(driver.get_current_stream, "current_stream")
+        listing.body.append(Statement(f"stream = {stream}({driver.get_current_device()})"))
+    owner = listing.constant(compiled, compiled.name)  # it unloads its code when it goes
+    if is_hooked:
+        text = f"{owner}[{grid}]({', '.join(words)})"
+    else:
+        handles = f"{compiled.function}, {recorder.source(compiled.packed_metadata)}, None, None, None"
+        text = f"{listing.constant(compiled.run, compiled.name)}({grid}, stream, {handles}, {', '.join(words)})"
+    listing.body.append(Statement(text))
+
+
+def _descriptor(kind: type, fields: dict[str, Any], base: Tensor, shape: Any, strides: Any) -> Any:
+    """Without the checks of its constructor, which the first call passed."""
+    descriptor: Any = object.__new__(kind)
+    descriptor.__dict__.update(fields, base=base, shape=shape, strides=strides)
+    return descriptor

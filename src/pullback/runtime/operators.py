@@ -1,18 +1,22 @@
 """Defining operators; and derivatives for those that are linear in each of their tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from pullback.runtime._torch_compat import has_derivative_transform, is_compiler_active
 from pullback.runtime.device import interpreting
-
-_library = torch.library.Library("pullback", "FRAGMENT")
+from pullback.runtime.nodes import apply
+from pullback.runtime.plan import is_recording, opaque, run_planned
+from pullback.runtime.recorder import leaves
 
 Function = Callable[..., Any]
+
+_library = torch.library.Library("pullback", "FRAGMENT")
+_computes: dict[Any, Function] = {}
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,28 @@ class _Settings:
 
 
 def define_operator(name: str, schema: str, compute: Function, fake: Function, tags: Sequence[torch.Tag] = ()) -> Any:
+    """Operators serve compilers, modes and tensor subclasses. A plan holds what `compute` does, and skips them."""
+
+    def kernel(*arguments: Any) -> Any:
+        return (torch.compiler.disable(compute) if is_compiler_active() else compute)(*arguments)
+
     _library.define(name + schema, tags=tuple(tags))
-    _library.impl(name, compute, "CompositeExplicitAutograd")
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pullback::{name}", fake, lib=_library)
-    return getattr(torch.ops.pullback, name).default
+    operator = getattr(torch.ops.pullback, name).default
+    _computes[operator] = compute
+    return operator
+
+
+def with_plans(compute: Function, contents: Callable[..., Hashable] = lambda *arguments: None) -> Function:
+    """For an operator. `contents` gives whatever its choices depend on in the values of its tensors."""
+
+    def run(*arguments: Any) -> Any:
+        if is_recording():
+            return compute(*arguments)
+        return run_planned(compute, arguments, {}, contents(*arguments), is_operator=True)
+
+    return run
 
 
 def refuse_derivative(operator: Any, message: str) -> None:
@@ -63,6 +85,11 @@ def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
 
 def untracked(operator: Any, *arguments: Any) -> Any:
     """Call an operator. With gradients off, as inside an autograd function, this skips its costly autograd kernel."""
+    if not torch.compiler.is_compiling() and is_recording():
+        is_tracked = any(isinstance(own, Tensor) and own.requires_grad for own in leaves(arguments))
+        return (
+            opaque(operator, *arguments) if is_tracked and torch.is_grad_enabled() else _computes[operator](*arguments)
+        )
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
         return operator(*arguments)
     with torch._C._AutoDispatchBelowAutograd():
@@ -123,8 +150,8 @@ def differentiable(
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return operator(*arguments)
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        if has_derivative_transform():
             return Transformable.apply(*arguments[:count], _Settings(arguments[count:]))
-        return Eager.apply(*arguments) if torch.is_grad_enabled() else untracked(operator, *arguments)
+        return apply(Eager, *arguments) if torch.is_grad_enabled() else untracked(operator, *arguments)
 
     return call

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pullback.runtime.device import has_triton, interpreting
+from pullback.runtime.plan import unrecorded, without_plan
 from pullback.runtime.selftest import require
 
 
@@ -34,8 +35,10 @@ class Paths:
 
     def of(self, tensor: Tensor) -> Any:
         if not runs_kernels(tensor.device, tensor.dtype):
+            without_plan("runs in PyTorch")
             return self._reference
         if self._kernels is None:
-            require(self._family, tensor.device)
-            self._kernels = importlib.import_module(f"pullback.ops.{self._family}.kernels")
+            with unrecorded():
+                require(self._family, tensor.device)
+                self._kernels = importlib.import_module(f"pullback.ops.{self._family}.kernels")
         return self._kernels

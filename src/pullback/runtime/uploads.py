@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from pullback.runtime._torch_compat import current_raw_stream
+
 Value = TypeVar("Value")
 
 UPLOADS_KEPT = 32  # by each owner
@@ -41,7 +43,7 @@ class Uploads:
 
     def get(self, key: Hashable, device: torch.device, build: Callable[[], Value]) -> Value:
         # Only the stream that made a copy is sure to see it. A capture waits for every stream before it starts.
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        stream = current_raw_stream(device.index) if device.type == "cuda" else 0
         capturing = is_capturing(device)
         key = (key, device)
         found = self._built.get(key)

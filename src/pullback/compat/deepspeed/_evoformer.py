@@ -8,8 +8,10 @@ from pullback.ops.attention.api import attention
 from pullback.ops.attention.arguments import check_term
 from pullback.ops.attention.call import Call
 from pullback.runtime.arguments import check_tensor
+from pullback.runtime.plan import planned
 
 
+@planned
 def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
     """Attention over `[B, N, L, H, D]`.
 

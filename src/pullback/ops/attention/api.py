@@ -24,6 +24,7 @@ from pullback.ops.attention.masks import PreparedMask
 from pullback.ops.attention.sharded import attend_in_parts, has_dtensor
 from pullback.ops.sparse.layout import BlockLayout
 from pullback.runtime.arguments import as_flag
+from pullback.runtime.plan import planned
 from pullback.runtime.terms import check_bool
 
 
@@ -51,6 +52,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@planned
 def attention(
     q: Tensor,
     k: Tensor,
@@ -126,6 +128,7 @@ def attention_varlen(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@planned
 def attention_varlen(
     q: Tensor,
     k: Tensor,

@@ -10,7 +10,9 @@ from torch import Tensor
 from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.masks import empty_packed, unexpanded
+from pullback.ops.sparse.structure import structure_of
 from pullback.runtime._torch_compat import is_exporting
+from pullback.runtime.nodes import apply
 from pullback.runtime.operators import (
     define_operator,
     narrowed,
@@ -19,8 +21,10 @@ from pullback.runtime.operators import (
     track_through,
     untracked,
     widened,
+    with_plans,
 )
 from pullback.runtime.paths import Paths
+from pullback.runtime.plan import opaque
 
 _PATHS = Paths(reference, "attention")
 _CALL = (
@@ -30,13 +34,22 @@ _CALL = (
     "bool deterministic"
 )
 _SINGLES, _LISTS = 9, 4  # a call starts with this many tensors, and then lists of them
+_LAYOUT = Call._fields.index("layout") - len(Call._fields)
 _SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wanted"
 # The results take their strides from the inputs', so a compiler may not re-lay those.
 _TAGS = (torch.Tag.needs_exact_strides,)
 
 
-def _path_for(call: Call) -> Any:
-    return reference if call.is_empty else _PATHS.of(call.q)
+def _run_pass(name: str, call: Call, *tensors: Any) -> None:
+    if call.is_empty:
+        opaque(getattr(reference, name), call, *tensors)
+    else:
+        getattr(_PATHS.of(call.q), name)(call, *tensors)
+
+
+def _layout_of(*arguments: Any) -> bytes | None:
+    """Of the arguments that end with a call's."""
+    return None if (handle := arguments[_LAYOUT]) is None else structure_of(handle).digest
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -46,7 +59,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         outputs.out.zero_()
         outputs.statistics[..., 0, :] = 0
         outputs.statistics[..., 1, :] = -math.inf
-    _path_for(call).forward(call, outputs)
+    _run_pass("forward", call, outputs)
     return outputs
 
 
@@ -58,7 +71,7 @@ def _backward(
     if call.is_packed:
         for gradient in gradients.q, gradients.k, gradients.v:
             gradient.zero_()
-    _path_for(call).backward(call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
+    _run_pass("backward", call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
     return _flatten(gradients)
 
 
@@ -85,16 +98,16 @@ def _pack(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pack(mask: Tensor) -> tuple[Tensor, Tensor]:
-    bits, cells = _pack_operator(unexpanded(mask))
+    bits, cells = untracked(_pack_operator, unexpanded(mask))
     return bits, cells
 
 
-_pack_operator = define_operator("pack_mask", "(Tensor mask) -> (Tensor, Tensor)", _pack, empty_packed)
+_pack_operator = define_operator("pack_mask", "(Tensor mask) -> (Tensor, Tensor)", with_plans(_pack), empty_packed)
 _forward_operator = define_operator(
-    "attention_forward", f"({_CALL}) -> (Tensor, Tensor)", _forward, _fake_forward, _TAGS
+    "attention_forward", f"({_CALL}) -> (Tensor, Tensor)", with_plans(_forward, _layout_of), _fake_forward, _TAGS
 )
 _backward_operator = define_operator(
-    "attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", _backward, _fake_backward, _TAGS
+    "attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", with_plans(_backward, _layout_of), _fake_backward, _TAGS
 )
 refuse_derivative(_backward_operator, "pullback.attention has no second derivative")
 
@@ -155,5 +168,5 @@ def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     if is_exporting():
         out, statistics = _forward_operator(*_regroup(tensors, counts), *options)
     else:
-        out, statistics = _Attention.apply(options, counts, return_lse, *separate(tensors))
+        out, statistics = apply(_Attention, options, counts, return_lse, *separate(tensors))
     return narrowed(out, call.q.dtype), statistics.sum(-2) if return_lse else None

@@ -30,8 +30,9 @@ from pullback.ops.attention.row_terms import empty_row_terms
 from pullback.ops.attention.tile_lists import list_tiles
 from pullback.ops.attention.tiles import Plan
 from pullback.runtime.device import current_gpu
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices
-from pullback.runtime.script import Script, scripted
+from pullback.runtime.plan import opaque
 
 
 class BiasGradients(NamedTuple):
@@ -44,9 +45,7 @@ class BiasGradients(NamedTuple):
     by_row: list[Tensor]
 
 
-@scripted
 def backward(
-    script: Script,
     call: Call,
     outputs: Outputs,
     dout: Tensor,
@@ -54,7 +53,7 @@ def backward(
     gradients: Gradients,
     plan: Plan | None,
 ) -> None:
-    setup = set_up(script, call, plan)
+    setup = set_up(call, plan)
     axes, dbiases = setup.axes, _sort(gradients.biases, setup)
     saved = Saved(
         axes.of_queries(axes.rows(outputs.out)),
@@ -84,22 +83,22 @@ def _on_hopper(saved: Saved, gradients: Gradients, dbiases: BiasGradients, setup
     from pullback.ops.attention.hopper import passes
 
     shape = (*setup.call.shape[:-2], 1, setup.call.shape[-1])
-    key_sums = setup.script.buffer(shape, torch.float32, zeroed=True) if dbiases.by_key else None
+    key_sums = setup.buffer(shape, torch.float32, zeroed=True) if dbiases.by_key else None
     passes.backward(setup, saved, gradients, next(iter(dbiases.atomic), None), key_sums, (by_queries, by_keys))
     for dbias in dbiases.by_key:
-        setup.script.call(_reduce_into, dbias, key_sums, setup.call)
+        opaque(_reduce_into, dbias, key_sums, setup.call)
     return True
 
 
 def _by_queries(
     problem: Problem, saved: Saved, row_terms: Matrices, gradients: Gradients, dbiases: BiasGradients, setup: Setup
 ) -> None:
-    script, call, axes, tiles = setup.script, setup.call, setup.axes, setup.plan.queries
+    call, axes, tiles = setup.call, setup.axes, setup.plan.queries
     if call.has_band or call.bits or call.is_packed or setup.traits.block:
         for dbias in dbiases.stored:
-            script.call(Tensor.zero_, dbias)  # some tiles are never visited
+            dbias.zero_()  # some tiles are never visited
     summed, added = ([], dbiases.atomic) if setup.traits.block else (dbiases.atomic, [])
-    totals = [script.buffer(dbias.shape, torch.float32, zeroed=True) for dbias in added]
+    totals = [setup.buffer(dbias.shape, torch.float32, zeroed=True) for dbias in added]
     stored, sums = tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sums(dbias, setup) for dbias in summed)
     dpairs = PairGradients(stored, sums, tuple(map(axes.matrices, totals)))
 
@@ -113,26 +112,26 @@ def _by_queries(
     # The widest heads leave no registers for the mainloop's invariants.
     hoists = not (current_gpu().is_hopper and call.q.shape[-1] > 192)
     arguments = (problem, saved, dq, parts, dpairs, *terms, row_terms, setup.interleaved(programs, walk.each))
-    script.launch(queries_kernel, programs, *arguments, hoists, tiles, **tiles.options)
+    launch(queries_kernel, programs, *arguments, hoists, tiles, **tiles.options)
     if parts:
         add_parts(problem, parts, (dq,), walk, setup)
     for own, dbias in zip(sums, summed, strict=True):
         unstage(own, dbias, setup)
     for total, dbias in zip(totals, added, strict=True):
-        script.call(Tensor.copy_, dbias, total)
+        dbias.copy_(total)
     for dbias in dbiases.by_row:
-        script.call(_reduce_into, dbias, row_sums, call, True)
+        opaque(_reduce_into, dbias, row_sums, call, True)
     for gradient in dsinks:
-        script.call(_reduce_into, gradient, sink_sums, call)
+        opaque(_reduce_into, gradient, sink_sums, call)
 
 
 def _by_keys(
     problem: Problem, dout: Matrices, row_terms: Matrices, gradients: Gradients, dbiases: list[Tensor], setup: Setup
 ) -> None:
-    script, axes, tiles = setup.script, setup.axes, setup.plan.keys
+    axes, tiles = setup.axes, setup.plan.keys
     if setup.compacts:
-        script.call(Tensor.zero_, gradients.k)
-        script.call(Tensor.zero_, gradients.v)
+        gradients.k.zero_()
+        gradients.v.zero_()
     problem, kv_sizes = problem._replace(tile_lists=list_tiles(setup, tiles, by_key=True)), (1, *axes.sizes[1:])
     problem, walk = walk_layout(problem, setup, tiles, problem.keys, by_key=True)
     key_sums = _terms_of_sum(setup, walk.most_parts, problem.keys) if dbiases else None
@@ -142,17 +141,17 @@ def _by_keys(
 
     programs = tiles.programs(kv_sizes, walk.each)
     arguments = (problem, kv_sizes, dout, row_terms, *results, setup.interleaved(programs, walk.each), tiles)
-    script.launch(keys_kernel, programs, *arguments, **tiles.options)
+    launch(keys_kernel, programs, *arguments, **tiles.options)
     if parts:
         add_parts(problem, parts, (dk, dv), walk, setup)
     for dbias in dbiases:
-        script.call(_reduce_into, dbias, key_sums, setup.call)
+        opaque(_reduce_into, dbias, key_sums, setup.call)
 
 
 def _terms_of_sum(setup: Setup, rows: int, columns: int) -> Tensor:
     """What each matrix adds to a gradient."""
     has_gaps = setup.call.is_packed or setup.compacts or setup.traits.block > 0
-    return setup.script.buffer((*setup.call.shape[:-2], rows, columns), torch.float32, zeroed=has_gaps)
+    return setup.buffer((*setup.call.shape[:-2], rows, columns), torch.float32, zeroed=has_gaps)
 
 
 def _sort(dbiases: list[Tensor | None], setup: Setup) -> BiasGradients:

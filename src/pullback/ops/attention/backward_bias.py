@@ -21,7 +21,9 @@ from pullback.ops.attention.row_terms import load_row_terms
 from pullback.ops.attention.scores import dropout_stream, load_staged, pull_back
 from pullback.ops.attention.visit import Place, Step, band_of_queries, load_keys
 from pullback.runtime.device import current_gpu
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, load_tile, store_tile, unravel
+from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import ceil_div
 
 PROGRAMS_PER_PROCESSOR = 4
@@ -89,11 +91,11 @@ def sum_in_order(problem: Problem, dout: Matrices, row_terms: Matrices, dbias: T
     affordable = max(1, setup.call.q.numel() // dbias.numel())
     slices = min(shared_count, affordable, ceil_div(PROGRAMS_PER_PROCESSOR * current_gpu().processors, programs))
 
-    partial_sums = setup.script.buffer((slices, *dbias.shape), torch.float32)
+    partial_sums = setup.buffer((slices, *dbias.shape), torch.float32)
     operands = (problem, dout, row_terms, axes.stacked(partial_sums), stored_blocks(setup))
     walk = (own_sizes, shared_sizes, shared_count, slices, setup.traits.block, tiles)
-    setup.script.launch(bias_kernel, programs * slices, *operands, *walk, **tiles.options)
-    setup.script.call(_add_slices, dbias, partial_sums)
+    launch(bias_kernel, programs * slices, *operands, *walk, **tiles.options)
+    opaque(_add_slices, dbias, partial_sums)
 
 
 def _add_slices(dbias: Tensor, partial_sums: Tensor) -> None:

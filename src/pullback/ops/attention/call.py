@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pullback.runtime.memo import remembered
+from pullback.runtime.plan import empty
 
 
 class Call(NamedTuple):
@@ -24,7 +24,7 @@ class Call(NamedTuple):
     seed: Tensor | None = None
     query_bounds: Tensor | None = None
     key_bounds: Tensor | None = None
-    layout: Any = None  # a handle; for a launcher, its structure held weakly. See sparse/structure.py
+    layout: Any = None  # a handle; for a launcher, its structure. See sparse/structure.py
     biases: Sequence[Tensor] = ()
     key_masks: Sequence[Tensor] = ()  # the same for all queries that read a key head
     bits: Sequence[Tensor] = ()  # the other masks; see masks.py
@@ -90,7 +90,8 @@ class Gradients(NamedTuple):
 def empty_outputs(call: Call) -> Outputs:
     q = call.q
     # Interleaved, so that fewer strides depend on the length, whose alignment Triton compiles for.
-    statistics = q.new_empty((*q.shape[:-1], 2), dtype=call.accumulator_dtype).mT
+    order = (*range(q.ndim - 2), q.ndim - 1, q.ndim - 2)
+    statistics = empty(q, (*q.shape[:-2], 2, q.shape[-2]), call.accumulator_dtype, order)
     return Outputs(_empty_rows_like(q, call.v.shape[-1]), statistics)
 
 
@@ -98,17 +99,15 @@ def empty_gradients(call: Call, wanted: Sequence[bool]) -> Gradients:
     """`wanted` has an entry for the sinks, and then one for each bias."""
     dq, dk, dv = (_empty_rows_like(x, x.shape[-1]) for x in (call.q, call.k, call.v))
     terms = zip((call.sinks, *call.biases), wanted, strict=True)
-    dsinks, *dbiases = (term.new_empty(term.shape) if want and term is not None else None for term, want in terms)
+    dsinks, *dbiases = (empty(term, term.shape) if want and term is not None else None for term, want in terms)
     return Gradients(dq, dk, dv, dsinks, dbiases)
 
 
 def _empty_rows_like(like: Tensor, width: int) -> Tensor:
     """Contiguous rows, with the other axes in `like`'s order, so that undoing the caller's transpose is free."""
-    shape = (*like.shape[:-1], width)
-    return torch.empty_permuted(shape, _order_of(like.stride()), dtype=like.dtype, device=like.device)
+    return empty(like, (*like.shape[:-1], width), order=_order_of(like.stride()))
 
 
-@remembered
 def _order_of(strides: Sequence[int]) -> tuple[int, ...]:
     order: list[int] = []
     for axis in range(len(strides) - 1):

@@ -15,6 +15,7 @@ from pullback.ops.attention.call import joint_batch, varies
 from pullback.ops.attention.heads import load_rows, store_rows
 from pullback.ops.attention.problem import Problem, Setup
 from pullback.ops.attention.tile_lists import list_keys, listed, rank_of
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, unravel
 from pullback.runtime.sizes import ceil_div, round_up
 
@@ -38,23 +39,23 @@ def compact_kernel(
 def compacted(problem: Problem, setup: Setup) -> Problem:
     if not setup.compacts:
         return problem
-    script, call, axes = setup.script, setup.call, setup.axes
+    call, axes = setup.call, setup.axes
     kept = list_keys(setup)
 
     def copy(sources: list[Matrices], copies: list[Matrices], widths: tuple[int, ...]) -> None:
         sizes = axes.sizes_of(copies[0])
         programs = math.prod(sizes) * ceil_div(problem.keys, ROWS.value)
-        script.launch(compact_kernel, programs, tuple(sources), tuple(copies), kept, sizes, problem.keys, widths)
+        launch(compact_kernel, programs, tuple(sources), tuple(copies), kept, sizes, problem.keys, widths)
 
     def key_bias(bias: Tensor) -> Matrices:
         if not varies(bias, -1):
             return axes.term(bias)
         shape = (*joint_batch([bias, *call.key_masks]), 1, round_up(problem.keys, 16))
-        source, target = axes.term(bias), axes.term(script.buffer(shape, torch.float32))
+        source, target = axes.term(bias), axes.term(setup.buffer(shape, torch.float32))
         copy([_as_column(source)], [_as_column(target)], (1,))
         return target
 
-    k, v = (axes.rows(script.buffer(x.shape, x.dtype)) for x in (call.k, call.v))
+    k, v = (axes.rows(setup.buffer(x.shape, x.dtype)) for x in (call.k, call.v))
     copy([problem.k, problem.v], [k, v], (call.k.shape[-1], call.v.shape[-1]))
     key_biases = tuple(key_bias(bias) for bias in call.biases if not varies(bias, -2))
     return problem._replace(k=k, v=v, key_biases=key_biases, key_masks=(), kept_keys=kept)

@@ -44,8 +44,8 @@ from pullback.ops.attention.visit import (
 from pullback.ops.sparse.walks_kernel import last_of, tile_of
 from pullback.runtime.device import current_gpu
 from pullback.runtime.exponentials import HIDDEN, LOWEST, exp_below
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import BROADCAST, Matrices, row_pointers, rows_from
-from pullback.runtime.script import Script, scripted
 
 
 @triton.jit
@@ -139,9 +139,8 @@ def forward_kernel(
             _store(problem, out, statistics, index, query, present, states[m])
 
 
-@scripted
-def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None) -> None:
-    setup = set_up(script, call, plan)
+def forward(call: Call, outputs: Outputs, plan: Plan | None) -> None:
+    setup = set_up(call, plan)
     if plan is None and (on_hopper := hopper_tiles.tiles_for(setup, "forward", outputs.out)):
         from pullback.ops.attention.hopper import passes
 
@@ -167,7 +166,7 @@ def forward(script: Script, call: Call, outputs: Outputs, plan: Plan | None) -> 
     schedule = setup.interleaved(programs, walk.each), splits if splits > 1 else None
     hoists = not current_gpu().is_hopper  # there, the mainloop's invariants cost more in registers than they save
     arguments = (problem, sizes, out, statistics, parts, *schedule, whole_group, hoists, tiles)
-    script.launch(forward_kernel, programs * splits, *arguments, **tiles.options)
+    launch(forward_kernel, programs * splits, *arguments, **tiles.options)
     if splits > 1:
         merge(targets, outputs, setup)
     if parts:

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from pullback.ops.attention.call import varies
 from pullback.ops.attention.problem import Setup
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, load_tile, start_of_row, store_tile, unravel
 from pullback.runtime.sizes import ceil_div, round_up
 
@@ -130,16 +131,16 @@ def _programs(sizes: Sequence[int], shape: Sequence[int], height: int, width: in
 
 def stage(bias: Tensor, setup: Setup, *heights: int) -> tuple[Matrices, ...]:
     """A copy of a pair bias in strips of the first height and, given a second, one of its transpose in those."""
-    script, axes, block, shape = setup.script, setup.axes, setup.plan.block, tuple(bias.shape[-2:])
+    axes, block, shape = setup.axes, setup.plan.block, tuple(bias.shape[-2:])
     batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
     dtype = torch.float32 if bias.dtype == torch.float64 else bias.dtype
     copies = tuple(
-        axes.matrices(script.buffer(_padded(batch, oriented, height, setup), dtype))
+        axes.matrices(setup.buffer(_padded(batch, oriented, height, setup), dtype))
         for oriented, height in zip((shape, shape[::-1]), heights, strict=False)
     )
     sizes = axes.sizes_of(copies[0])
     programs, warps = _programs(sizes, shape, block, block), 4 if block <= 64 else 8
-    script.launch(stage_kernel, programs, axes.term(bias), copies, sizes, shape, block, heights, num_warps=warps)
+    launch(stage_kernel, programs, axes.term(bias), copies, sizes, shape, block, heights, num_warps=warps)
     return copies
 
 
@@ -148,7 +149,7 @@ def zero_sums(dbias: Tensor, setup: Setup) -> Sums:
     shape = _padded(dbias.shape[:-2], dbias.shape[-2:], setup.plan.queries.queries, setup)
     affordable = SMALL_BIAS_COPIES * math.prod(shape) <= setup.call.q.numel() // 4
     copies = SMALL_BIAS_COPIES if shape[-2] * shape[-1] < SMALL_BIAS and affordable else 1
-    stack = setup.script.buffer((copies, *shape), torch.float32, zeroed=True)
+    stack = setup.buffer((copies, *shape), torch.float32, zeroed=True)
     return Sums(setup.axes.stacked(stack), tl.constexpr(copies))
 
 
@@ -156,4 +157,4 @@ def unstage(sums: Sums, dbias: Tensor, setup: Setup) -> None:
     target, shape = setup.axes.matrices(dbias), tuple(dbias.shape[-2:])
     sizes, tile = setup.axes.sizes_of(target), (setup.plan.queries.queries, min(setup.plan.block, 64))
     arguments = (sums, target, sizes, shape, *tile, 1 if shape[1] % 8 else 8)
-    setup.script.launch(unstage_kernel, _programs(sizes, shape, *tile), *arguments)
+    launch(unstage_kernel, _programs(sizes, shape, *tile), *arguments)

@@ -1,7 +1,5 @@
 """The launchers, under the names that `reference.py` has. Importing this needs Triton."""
 
-import weakref
-
 from pullback.ops.attention import backward as backward_pass
 from pullback.ops.attention import forward as forward_pass
 from pullback.ops.attention import late_check, reference
@@ -11,15 +9,16 @@ from pullback.ops.attention.sequences import is_on_host, with_bounds_on_device
 from pullback.ops.attention.tiles import Plan
 from pullback.ops.sparse.structure import structure_of
 from pullback.runtime.device import current_gpu, launching_on
+from pullback.runtime.plan import opaque
 
 __all__ = ["backward", "forward", "pack_mask"]
 
 
 def for_launchers(call: Call) -> Call:
     if call.is_packed:
-        late_check.raise_reported(call.q.device)
+        opaque(late_check.raise_reported, call.q.device)
     call = with_bounds_on_device(call)
-    return call if call.layout is None else call._replace(layout=weakref.ref(structure_of(call.layout)))
+    return call if call.layout is None else call._replace(layout=opaque(structure_of, call.layout))
 
 
 def forward(call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
@@ -41,7 +40,7 @@ def backward(
     call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, plan: Plan | None = None
 ) -> None:
     if _is_too_wide(call):
-        reference.backward(call, outputs, cotangents, gradients)
+        opaque(reference.backward, call, outputs, cotangents, gradients)
         return
     # The cotangent of a sum is one expanded number, which the kernels would load element by element.
     dout = cotangents.out if cotangents.out.stride(-1) == 1 else cotangents.out.contiguous()

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from pullback.ops.attention.call import Call, Outputs
 from pullback.ops.attention.sequences import fault_of
-from pullback.runtime.script import Script, scripted
+from pullback.runtime.launch import launch
+from pullback.runtime.plan import opaque
 from pullback.runtime.uploads import is_capturing, refuse_first_use_in_capture
 
 STEP = tl.constexpr(1024)
@@ -73,23 +74,20 @@ def check_bounds_kernel(
         _spoil(statistics, statistics_size)
 
 
-@scripted
-def _launch(
-    script: Script, outputs: Outputs, bounds: tuple[Tensor, Tensor], report: Tensor, lengths: tuple[int, ...]
-) -> None:
-    sizes = (len(bounds[0]) - 1, *lengths, outputs.out.numel(), outputs.statistics.numel())
-    script.launch(check_bounds_kernel, 1, *bounds, report, *outputs, *sizes)
-
-
 def check_bounds(call: Call, outputs: Outputs) -> None:
     assert call.query_bounds is not None and call.key_bounds is not None
-    if (device := call.q.device) not in _reports:
+    lengths = call.query_bounds.shape[0] - 1, call.q.shape[-2], call.k.shape[-2], *call.shape[-2:]
+    tensors = call.query_bounds, call.key_bounds, opaque(_report_of, call.q.device), *outputs
+    launch(check_bounds_kernel, 1, *tensors, *lengths, outputs.out.numel(), outputs.statistics.numel())
+
+
+def _report_of(device: torch.device) -> Tensor:
+    if device not in _reports:
         refuse_first_use_in_capture(device)
         with torch.inference_mode(False):
             report = torch.zeros(2, WORDS.value, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         _reports[device] = report, report.numpy()
-    lengths = call.q.shape[-2], call.k.shape[-2], *call.shape[-2:]
-    _launch(outputs, (call.query_bounds, call.key_bounds), _reports[device][0], lengths)
+    return _reports[device][0]
 
 
 def raise_reported(device: torch.device) -> None:

@@ -30,6 +30,7 @@ from pullback.ops.sparse.walks_kernel import (
 )
 from pullback.runtime.device import current_gpu
 from pullback.runtime.exponentials import LOWEST
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, row_pointers, store_tile
 from pullback.runtime.sizes import ceil_div, next_power_of_two
 
@@ -52,12 +53,12 @@ def walk_layout(
     if call.layout is None:
         return problem, Walk(by_key, tile, ceil_div(length, tile))
     # Packed sequences each have a diagonal of their own.
-    structure, band = call.layout(), (None, None) if call.is_packed and not call.top_left else setup.band
+    structure, band = call.layout, (None, None) if call.is_packed and not call.top_left else setup.band
     most_steps = most_steps_for(structure, math.prod(setup.axes.sizes), tile, step, current_gpu())
     if structure.heads == 1:
         most_steps, group = ceil_div(most_steps, group), 1
     cut = Cut(by_key, tile, step, most_steps, (problem.queries, problem.keys), band, group)
-    tables = structure.tables_in(setup.script, cut_into_walks, cut)
+    tables = structure.tables(setup.call.q.device, cut_into_walks, cut)
     walks = walks_from(tables, setup.axes.matrices(tables.records), structure.block)
     return problem._replace(walks=walks), Walk(by_key, tile, walks.each, tables.parts, tables.most_parts)
 
@@ -75,7 +76,7 @@ def _blocks_of(structure: Structure) -> _Blocks:
 def stored_blocks(setup: Setup) -> Matrices | None:
     """The layout whole, for the kernel that owns tiles of a bias."""
     layout = setup.call.layout
-    return None if layout is None else setup.axes.matrices(layout().tables_in(setup.script, _blocks_of).stored)
+    return None if layout is None else setup.axes.matrices(layout.tables(setup.call.q.device, _blocks_of).stored)
 
 
 @triton.jit
@@ -147,7 +148,7 @@ def empty_parts(walk: Walk, setup: Setup, *shapes: tuple[int, int]) -> tuple[Mat
     """An fp32 matrix of each shape for every part; or nothing, if no walk is cut."""
     heads = (setup.call.k if walk.by_key else setup.call.q).shape[-3]
     stack = (walk.parts, *setup.call.shape[:-3], heads)
-    buffers = (setup.script.buffer((*stack, *shape), torch.float32) for shape in shapes if walk.parts)
+    buffers = (setup.buffer((*stack, *shape), torch.float32) for shape in shapes if walk.parts)
     return tuple(map(setup.axes.stacked, buffers))
 
 
@@ -161,11 +162,11 @@ def add_parts(
     sizes = (1, *problem.sizes[1:]) if walk.by_key else problem.sizes
     columns = next_power_of_two(max(own.pointer.shape[-1] for own in parts))
     arguments = (problem, parts, targets, sizes, walk.parts, walk.by_key, walk.tile, columns)
-    setup.script.launch(add_parts_kernel, _programs(walk, sizes), *arguments)
+    launch(add_parts_kernel, _programs(walk, sizes), *arguments)
 
 
 def merge_parts(
     problem: Problem, parts: tuple[Matrices, ...], out: Matrices, statistics: Matrices, walk: Walk, setup: Setup
 ) -> None:
     arguments = (problem, parts, out, statistics, walk.parts, walk.tile, next_power_of_two(setup.call.v.shape[-1]))
-    setup.script.launch(merge_parts_kernel, _programs(walk, problem.sizes), *arguments)
+    launch(merge_parts_kernel, _programs(walk, problem.sizes), *arguments)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pullback.ops.attention.call import varies
+from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 
 CELL = 32
@@ -29,14 +29,18 @@ class PreparedMask:
     def device(self) -> torch.device:
         return self._tensors[0].device
 
+    def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
+        return self.shape, self._tensors
+
     def __repr__(self) -> str:
         return f"PreparedMask(shape={list(self.shape)}, device='{self.device}')"
 
 
 def unexpanded(mask: Tensor) -> Tensor:
     """With two axes at least, and size 1 wherever it was expanded."""
-    mask = mask[(None,) * (2 - mask.ndim)]
-    return mask[tuple([slice(None if varies(mask, axis) else 1) for axis in range(-mask.ndim, 0)])]
+    mask = mask[(None,) * (2 - mask.ndim)] if mask.ndim < 2 else mask
+    expanded = [mask.shape[axis] > 1 and mask.stride(axis) == 0 for axis in range(mask.ndim)]
+    return mask[tuple([slice(1 if own else None) for own in expanded])] if any(expanded) else mask
 
 
 def unpack(bits: Tensor, keys: Tensor) -> Tensor:
@@ -48,5 +52,4 @@ def unpack(bits: Tensor, keys: Tensor) -> Tensor:
 def empty_packed(mask: Tensor) -> tuple[Tensor, Tensor]:
     *batch, queries, keys = mask.shape
     rows, columns = ceil_div(queries, CELL), ceil_div(keys, CELL)
-    bits = mask.new_empty((*batch, columns, queries), dtype=torch.int32)
-    return bits, mask.new_empty((*batch, rows, columns), dtype=torch.int8)
+    return empty(mask, (*batch, columns, queries), torch.int32), empty(mask, (*batch, rows, columns), torch.int8)

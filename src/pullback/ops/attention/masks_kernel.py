@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pullback.ops.attention import masks
 from pullback.ops.attention.axes import Axes
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, load_tile, store_tile, unravel
-from pullback.runtime.script import Script, scripted
 from pullback.runtime.sizes import ceil_div
 
 CELL, KEEPS, HIDES = map(tl.constexpr, (masks.CELL, masks.KEEPS, masks.HIDES))
@@ -37,9 +37,8 @@ def pack_kernel(mask: Matrices, bits: Matrices, cells: Matrices, sizes: tl.tuple
     store_tile(cells, index, tile[1] * ROWS, tile[0] * COLUMNS, cell_counts, kinds)
 
 
-@scripted
-def pack_mask(script: Script, mask: Tensor, bits: Tensor, cells: Tensor) -> None:
+def pack_mask(mask: Tensor, bits: Tensor, cells: Tensor) -> None:
     axes, shape = Axes.over(mask.shape[:-2]), tuple(mask.shape[-2:])
     tiles = ceil_div(shape[0], ROWS.value * masks.CELL) * ceil_div(shape[1], COLUMNS.value * masks.CELL)
     operands = axes.term(mask), axes.matrices(bits), axes.matrices(cells)
-    script.launch(pack_kernel, math.prod(axes.sizes) * tiles, *operands, axes.sizes, shape)
+    launch(pack_kernel, math.prod(axes.sizes) * tiles, *operands, axes.sizes, shape)

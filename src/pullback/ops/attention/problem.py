@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -13,8 +14,8 @@ from pullback.ops.attention.tiles import FEW_QUERIES, SHORT, Plan, Traits, long_
 from pullback.ops.sparse.walks_kernel import Walks
 from pullback.runtime.device import allows_tf32, current_gpu
 from pullback.runtime.matrices import BROADCAST, Matrices
+from pullback.runtime.plan import empty
 from pullback.runtime.random import threshold_of
-from pullback.runtime.script import Script
 from pullback.runtime.sizes import round_up
 
 SMALL_PADDING = 2**20  # elements
@@ -68,9 +69,8 @@ class Problem(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What the launchers decide about a call, and the script that they write."""
+    """What the launchers decide about a call."""
 
-    script: Script
     call: Call
     axes: Axes
     traits: Traits
@@ -98,6 +98,10 @@ class Setup(NamedTuple):
             None if call.left is None else diagonal - call.left,
             None if call.right is None else diagonal + call.right,
         )
+
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
+        buffer = empty(self.call.q, shape, dtype)
+        return buffer.zero_() if zeroed else buffer
 
     def interleaved(self, programs: int, tiles: int) -> int:
         """How many bundles of matrices take turns where walks differ: enough to fill the GPU, few enough for L2."""
@@ -165,15 +169,15 @@ class Setup(NamedTuple):
         )
 
 
-def set_up(script: Script, call: Call, plan: Plan | None) -> Setup:
+def set_up(call: Call, plan: Plan | None) -> Setup:
     axes = axes_of(call)
     traits = traits_of(call, axes)
-    return Setup(script, call, axes, traits, plan or plan_for(traits, current_gpu()))
+    return Setup(call, axes, traits, plan or plan_for(traits, current_gpu()))
 
 
 def traits_of(call: Call, axes: Axes) -> Traits:
     *_, queries, keys = call.shape
-    block = 0 if call.layout is None else call.layout().block
+    block = 0 if call.layout is None else call.layout.block
     short = max(queries, keys) <= SHORT and not block
     decoded_rows = queries * axes.sizes[0] if queries <= FEW_QUERIES and not (short or block) else 0
     # With a whole group in a tile, a bias for each head and key fills it too.

@@ -23,7 +23,7 @@ def empty_row_terms(setup: Setup) -> Matrices:
     (*batch, queries, _), block = setup.call.q.shape, setup.plan.queries.queries
     sequences = math.prod(setup.call.shape[:-3]) if setup.call.is_packed else 0
     shape = (*batch, 3, round_up(queries, block) + sequences * block)
-    return setup.axes.by_block(setup.axes.matrices(setup.script.buffer(shape, torch.float32)), block)
+    return setup.axes.by_block(setup.axes.matrices(setup.buffer(shape, torch.float32)), block)
 
 
 @triton.jit

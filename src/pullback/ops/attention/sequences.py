@@ -5,6 +5,7 @@ import itertools
 from torch import Tensor
 
 from pullback.ops.attention.call import Call
+from pullback.runtime.plan import opaque
 from pullback.runtime.uploads import is_capturing
 
 
@@ -25,12 +26,16 @@ def with_bounds_on_device(call: Call) -> Call:
         return call
     bounds = [call.query_bounds, call.key_bounds]
     if is_on_host(call.query_bounds):
-        if is_capturing(call.q.device):
-            raise ValueError("cu_seqlens_q and cu_seqlens_k must be on the GPU in a CUDA graph, but are on the CPU")
-        checked_spans(call)
+        opaque(_check_on_host, call)
         # The GPU reads pinned memory after the call has returned, when the caller may have written to it.
         bounds = [x.clone().to(call.q.device, non_blocking=True) for x in bounds]
     return call._replace(query_bounds=bounds[0].contiguous(), key_bounds=bounds[1].contiguous())
+
+
+def _check_on_host(call: Call) -> None:
+    if is_capturing(call.q.device):
+        raise ValueError("cu_seqlens_q and cu_seqlens_k must be on the GPU in a CUDA graph, but are on the CPU")
+    checked_spans(call)
 
 
 def fault_of(side: str, number: int, start: int, end: int, total: int, longest: int) -> str | None:

@@ -10,12 +10,12 @@ import math
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from pullback.ops.attention.call import Outputs
 from pullback.ops.attention.problem import Setup
 from pullback.ops.attention.tiles import MOST_SPLITS
 from pullback.runtime.exponentials import HIDDEN, LOWEST
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, row_pointers, start_of_row, unravel
 from pullback.runtime.sizes import next_power_of_two
 
@@ -52,9 +52,9 @@ def merge_kernel(
 
 
 def empty_partials(outputs: Outputs, splits: int, setup: Setup) -> Outputs:
-    partials = Outputs(*(setup.script.buffer((splits, *x.shape), torch.float32) for x in outputs))
+    partials = Outputs(*(setup.buffer((splits, *x.shape), torch.float32) for x in outputs))
     if setup.call.is_packed:  # some tokens may belong to no sequence
-        setup.script.call(Tensor.fill_, partials.statistics, -math.inf)
+        partials.statistics.fill_(-math.inf)
     return partials
 
 
@@ -62,5 +62,5 @@ def merge(partials: Outputs, outputs: Outputs, setup: Setup) -> None:
     axes, (queries, v_size) = setup.axes, outputs.out.shape[-2:]
     operands = (*map(axes.stacked, partials), *map(axes.matrices, outputs))
     sizes = axes.sizes_of(operands[-1])
-    arguments = (*operands, sizes, queries, len(partials.out), v_size, next_power_of_two(v_size))
-    setup.script.launch(merge_kernel, math.prod(sizes) * queries, *arguments)
+    arguments = (*operands, sizes, queries, partials.out.shape[0], v_size, next_power_of_two(v_size))
+    launch(merge_kernel, math.prod(sizes) * queries, *arguments)

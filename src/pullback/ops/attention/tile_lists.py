@@ -21,6 +21,7 @@ from pullback.ops.attention.call import joint_batch
 from pullback.ops.attention.masks_kernel import HIDES, KEEPS
 from pullback.ops.attention.problem import Setup
 from pullback.ops.attention.tiles import Tiles
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, row_pointers, unravel
 from pullback.runtime.sizes import ceil_div
 
@@ -104,9 +105,9 @@ def _make(
 ) -> Matrices:
     owners, items = map(ceil_div, shape, tile)
     # Whole multiples of 16 bytes, or Triton would compile for each alignment.
-    buffer = setup.script.buffer((*joint_batch(tensors), owners, 4 * ceil_div(2 * items + 1, 4)), torch.int32)
+    buffer = setup.buffer((*joint_batch(tensors), owners, 4 * ceil_div(2 * items + 1, 4)), torch.int32)
     lists = setup.axes.matrices(buffer)
     sizes = setup.axes.sizes_of(lists)
     arguments = (tuple(summaries), lists, sizes, shape, *tile, cell, step)
-    setup.script.launch(list_kernel, math.prod(sizes) * owners, *arguments, num_warps=4 if step <= 256 else 8)
+    launch(list_kernel, math.prod(sizes) * owners, *arguments, num_warps=4 if step <= 256 else 8)
     return lists

@@ -11,8 +11,10 @@ from pullback.ops.conv.layout import is_channels_last
 from pullback.runtime.arguments import as_integer, checked_alike
 from pullback.runtime.dtensors import is_dtensor, over_batch
 from pullback.runtime.operators import narrowed, widened
+from pullback.runtime.plan import planned
 
 
+@planned
 def conv_backward_data(
     grad_output: Tensor,
     weight: Tensor,
@@ -55,6 +57,7 @@ def conv_backward_data(
     return _run(IMAGE, grad_output, weight, None, leading + pixels, is_channels_last(grad_output), windows, groups)
 
 
+@planned
 def convolve(
     rank: int,
     input: Tensor,
@@ -82,6 +85,7 @@ def convolve(
     return result if input.ndim == weight.ndim else result.squeeze(0)
 
 
+@planned
 def convolve_transposed(
     rank: int,
     input: Tensor,

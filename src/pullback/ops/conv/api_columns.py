@@ -9,8 +9,10 @@ from pullback.ops.conv.arguments import Padding, PerAxis, Windows, checked_windo
 from pullback.ops.conv.autograd import run_fold, run_unfold
 from pullback.runtime.arguments import check_tensor
 from pullback.runtime.dtensors import is_dtensor, over_batch
+from pullback.runtime.plan import planned
 
 
+@planned
 def unfold(
     input: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: Padding = 0, stride: PerAxis = 1
 ) -> Tensor:
@@ -31,6 +33,7 @@ def unfold(
     return _apply(run_unfold, input, rank + 2, pixels, windows.positions("input", pixels), windows)
 
 
+@planned
 def fold(
     input: Tensor,
     output_size: PerAxis,

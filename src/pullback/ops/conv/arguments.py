@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pullback.runtime.arguments import as_integer
-from pullback.runtime.memo import remembered
 
 LARGEST = 2**30  # of any size along one axis, padding included
 
@@ -70,7 +69,6 @@ def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
     return [_size(name, item, least) for item in _spread(name, value, rank)]
 
 
-@remembered
 def checked_windows(taps: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis) -> Windows:
     rank, sides = len(taps), []
     if isinstance(padding, str) or (isinstance(padding, tuple) and any(isinstance(item, str) for item in padding)):

@@ -15,8 +15,9 @@ from pullback.ops.conv import columns, reference
 from pullback.ops.conv.call import IMAGE, Convolution
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.layout import empty_image, is_channels_last
-from pullback.runtime.operators import define_operator, differentiable
+from pullback.runtime.operators import define_operator, differentiable, with_plans
 from pullback.runtime.paths import Paths
+from pullback.runtime.plan import fixed, opaque
 
 _PATHS = Paths(reference, "conv")
 _NAMES = ("backward_data", "backward_weight", "forward")  # by what they make
@@ -36,6 +37,7 @@ def empty_result(
 
 
 def _compute(made: int, first: Tensor, second: Tensor, *rest: Any) -> Tensor:
+    first, second, rest = fixed((first, second, rest))  # index maps take no symbols
     result, tensors = empty_result(first, second, *rest), [first, second]
     tensors.insert(made, result)
     (image, weight, responses), (bias, _, _, stride, dilation, left, groups) = tensors, rest
@@ -44,8 +46,16 @@ def _compute(made: int, first: Tensor, second: Tensor, *rest: Any) -> Tensor:
     if call.is_empty:
         return result.zero_() if bias is None else result.copy_(bias.view(-1, *[1] * len(axes)))
     path = _PATHS.of(result) if made == IMAGE or call.is_depthwise else reference
-    found: Tensor = getattr(path, _NAMES[made])(call)
-    if found is result or (found.dtype, found.stride()) == (result.dtype, result.stride()):
+    if path is reference:
+        return opaque(_in_pytorch, made, call)
+    getattr(path, _NAMES[made])(call)
+    return result
+
+
+def _in_pytorch(made: int, call: Convolution) -> Tensor:
+    found: Tensor = getattr(reference, _NAMES[made])(call)
+    result = (call.image, call.weight, call.responses)[made]
+    if (found.dtype, found.stride()) == (result.dtype, result.stride()):
         # torch's 1-D results are views, which autograd would not let an activation change in place.
         return found.detach() if found._is_view() else found
     return result.copy_(found)
@@ -88,6 +98,7 @@ def empty_folded(
 
 
 def _fold(given: Tensor, *windows: Any) -> Tensor:
+    given, windows = fixed((given, windows))
     image = empty_folded(given, *windows)
     columns.fold(given, image, as_axes(*windows))
     return image
@@ -98,24 +109,25 @@ def _remember_windows(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
 
 
 def _unfold(image: Tensor, *windows: Any) -> Tensor:
+    image, windows = fixed((image, windows))
     return columns.unfold(image, as_axes(*windows))
 
 
 def _define_pass(made: int, name: str) -> Callable[..., Tensor]:
     schema = f"(Tensor first, Tensor second, {_REST}) -> Tensor"
-    operator = define_operator(name, schema, functools.partial(_compute, made), empty_result)
+    operator = define_operator(name, schema, with_plans(functools.partial(_compute, made)), empty_result)
     rules = (functools.partial(rule, made) for rule in (_pass_gradients, _pass_tangent))
     return differentiable(operator, _remember_pass, *rules)
 
 
 _PASSES = [_define_pass(made, f"conv_{name}") for made, name in enumerate(_NAMES)]
 run_unfold = differentiable(
-    define_operator("unfold", f"(Tensor image, {_WINDOWS}) -> Tensor", _unfold, empty_columns),
+    define_operator("unfold", f"(Tensor image, {_WINDOWS}) -> Tensor", with_plans(_unfold), empty_columns),
     _remember_windows,
     lambda ctx, gradient: (run_fold(gradient, *ctx.windows), *[None] * 6),
 )
 run_fold: Callable[..., Tensor] = differentiable(
-    define_operator("fold", f"(Tensor columns, {_WINDOWS}) -> Tensor", _fold, empty_folded),
+    define_operator("fold", f"(Tensor columns, {_WINDOWS}) -> Tensor", with_plans(_fold), empty_folded),
     _remember_windows,
     lambda ctx, gradient: (run_unfold(gradient, *ctx.windows), *[None] * 6),
 )

@@ -14,17 +14,17 @@ from torch import Tensor
 
 from pullback.coords._index import Index, Trace
 from pullback.coords._move import Move, as_it_is
-from pullback.coords._move_kernel import add_move
+from pullback.coords._move_kernel import launch_move
 from pullback.coords._operand import Operand, as_operand, load, store, tile_columns, tile_rows
 from pullback.coords._program import Program, compile_map
 from pullback.ops.conv.call import Convolution
-from pullback.ops.conv.layout import is_channels_last, relaying
+from pullback.ops.conv.layout import empty_image, is_channels_last, relaying
 from pullback.ops.conv.products import Indices, Products
-from pullback.ops.conv.staging import image_buffer
 from pullback.ops.conv.tiles import ProductTiles, choose_products, product_tiles
 from pullback.runtime.device import current_gpu
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import dot
-from pullback.runtime.script import Script, scripted
+from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div, round_up
 
 
@@ -91,7 +91,7 @@ def _loads_vectors(tensor: Tensor, program: Program) -> bool:
     return max(program.vectors[:2]) * tensor.itemsize >= 16
 
 
-def _weight_operand(script: Script, weight: Tensor, products: Products, tiles: ProductTiles) -> Operand:
+def _weight_operand(weight: Tensor, products: Products, tiles: ProductTiles) -> Operand:
     """The weight itself if it can be read in vectors; or else a copy, with its zeros written out."""
     depth, columns = round_up(products.depth, tiles.depth), round_up(products.columns, tiles.columns)
 
@@ -107,15 +107,12 @@ def _weight_operand(script: Script, weight: Tensor, products: Products, tiles: P
     program = compile_map(weight, (depth, columns, *products.scalars), in_original)
     if _loads_vectors(weight, program) and products.bundled == 1:
         return as_operand(weight, program)
-    copy = script.buffer(
-        (products.bundles, products.depth, *products.taps, round_up(products.columns, 8)), weight.dtype
-    )
-    add_move(script, weight, copy, Move(copy.shape[:-1], copy.shape[-1:], for_copy, as_it_is))
+    copy = empty(weight, (products.bundles, products.depth, *products.taps, round_up(products.columns, 8)))
+    launch_move(weight, copy, Move(copy.shape[:-1], copy.shape[-1:], for_copy, as_it_is))
     return as_operand(copy, compile_map(copy, (depth, columns, *products.scalars), in_copy))
 
 
-@scripted
-def multiply(script: Script, call: Convolution, allows_tf32: bool) -> None:
+def multiply(call: Convolution, allows_tf32: bool) -> None:
     image, responses = call.image, call.responses
     products = choose_products(call, is_channels_last(image))
     tiles = product_tiles(products, image.itemsize, current_gpu())
@@ -124,7 +121,7 @@ def multiply(script: Script, call: Convolution, allows_tf32: bool) -> None:
     walk = Walk(column_tiles, depth_tiles, *counts, allows_tf32 and image.dtype == torch.float32, call.bias is not None)
     stored_columns = column_tiles * tiles.columns // products.interleaved
 
-    weight, bias = _weight_operand(script, call.weight, products, tiles), None
+    weight, bias = _weight_operand(call.weight, products, tiles), None
     if call.bias is not None:
         bias = as_operand(call.bias, compile_map(call.bias, (1, stored_columns, products.bundles), products.in_bias))
 
@@ -132,25 +129,25 @@ def multiply(script: Script, call: Convolution, allows_tf32: bool) -> None:
         sizes = (math.prod(products.rows(len(samples))) + 1, depth_tiles * tiles.depth, *products.scalars)
         return compile_map(tensor, sizes, lambda trace, *at: products.in_responses(trace, samples, *at))
 
-    def launch(source: Tensor, program: Program, samples: range) -> None:
+    def launch_for(source: Tensor, program: Program, samples: range) -> None:
         rows = math.prod(products.rows(len(samples)))
         sizes = (rows * products.interleaved + 1, stored_columns, products.bundles, *products.phases)
         writing = compile_map(image, sizes, lambda trace, *at: products.in_image(trace, samples, *at))
         target = as_operand(image, writing, axis=int(products.channels_last))
         programs = ceil_div(rows, tiles.rows) * column_tiles * products.bundles * math.prod(products.phases)
         arguments = as_operand(source, program), weight, bias, target, walk, tiles
-        script.launch(backward_data_kernel, programs, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
+        launch(backward_data_kernel, programs, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
 
     # A shifted row of pixels cannot be read in vectors. So channels-first responses are copied channels-last, as many
     # samples at a time as fit in the size of an fp32 image.
     samples, direct = len(image), reading(responses, range(len(image)))
     at_once = min(4 * image.numel() // (responses[0].numel() * responses.itemsize), samples)
     if _loads_vectors(responses, direct) or is_channels_last(responses) or at_once == 0 or products.depth % 2:
-        launch(responses, direct, range(samples))
+        launch_for(responses, direct, range(samples))
         return
     at_once = ceil_div(samples, ceil_div(samples, at_once))
-    copy = image_buffer(script, responses, (at_once, *responses.shape[1:]), channels_last=True)
+    copy = empty_image(responses, (at_once, *responses.shape[1:]), channels_last=True)
     for first in range(0, samples, at_once):
         own = range(first, min(first + at_once, samples))
-        add_move(script, responses, copy, relaying((len(own), *responses.shape[1:]), first))
-        launch(copy, reading(copy, range(len(own))), own)
+        launch_move(responses, copy, relaying((len(own), *responses.shape[1:]), first))
+        launch_for(copy, reading(copy, range(len(own))), own)

@@ -1,20 +1,17 @@
 """Unfold and fold, on any device. Unfold reads through the column view. Fold has each pixel read its own terms."""
 
-import functools
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from pullback.coords._autograd import gather_by_chain, plan_scatter
+from pullback.coords._autograd import gather_by_chain, scattering
 from pullback.coords._index import Index, Trace, linear_index
 from pullback.coords._move import Move, as_it_is, move
 from pullback.ops.conv.geometry import Axis, Cells, column_view
 
-_column_view = functools.lru_cache(maxsize=512)(column_view)
-
 
 def unfold(image: Tensor, axes: tuple[Axis, ...]) -> Tensor:
-    view = _column_view(image.shape[0], image.shape[1], axes)
+    view = column_view(image.shape[0], image.shape[1], axes)
     return gather_by_chain(image, view.shape, view._chain)
 
 
@@ -23,12 +20,12 @@ def fold(columns: Tensor, image: Tensor, axes: tuple[Axis, ...]) -> None:
         image.zero_()
     elif all(axis.span == axis.taps == axis.stride and axis.right >= 0 for axis in axes):
         # The windows tile the image, so this is only a permutation.
-        move(columns, image, plan_scatter, _column_view(image.shape[0], image.shape[1], axes)._chain, False)
+        move(columns, image, scattering(columns.shape, column_view(image.shape[0], image.shape[1], axes)._chain, False))
     else:
-        move(columns, image, _plan_sums, axes)
+        move(columns, image, _summing(columns.shape, image.shape, axes))
 
 
-def _plan_sums(columns_shape: Sequence[int], shape: Sequence[int], axes: Sequence[Axis]) -> Move:
+def _summing(columns_shape: Sequence[int], shape: Sequence[int], axes: Sequence[Axis]) -> Move:
     all_cells = [Cells.of(axis) for axis in axes]
 
     def in_columns(trace: Trace, sample: Index, channel: Index, *rest: Index) -> Sequence[Index]:

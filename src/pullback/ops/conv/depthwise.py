@@ -13,7 +13,7 @@ import triton.language as tl
 
 from pullback.coords._index import Index, Trace
 from pullback.coords._move import Move, as_it_is
-from pullback.coords._move_kernel import add_move
+from pullback.coords._move_kernel import launch_move
 from pullback.coords._operand import Operand, load, tile_columns, tile_rows
 from pullback.ops.conv.call import IMAGE, Convolution
 from pullback.ops.conv.geometry import Cells
@@ -21,7 +21,8 @@ from pullback.ops.conv.layout import is_channels_last
 from pullback.ops.conv.products import Indices
 from pullback.ops.conv.staging import in_layout
 from pullback.ops.conv.stencils import Stencil, load_block, open_rows, store_row
-from pullback.runtime.script import Script, scripted
+from pullback.runtime.launch import launch
+from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 
 
@@ -75,12 +76,11 @@ def depthwise_kernel(
         store_row(results, block * ROWS + row, totals[row], target.is_turned)
 
 
-@scripted
-def depthwise(script: Script, call: Convolution, made: int) -> None:
+def depthwise(call: Convolution, made: int) -> None:
     is_backward = made == IMAGE
     source, target = (call.responses, call.image) if is_backward else (call.image, call.responses)
     stencil = Stencil.of(call, is_channels_last(target), made)
-    source, tiles = in_layout(script, source, stencil.channels_last), stencil.tiles
+    source, tiles = in_layout(source, stencil.channels_last), stencil.tiles
     all_cells = [Cells.of(axis) for axis in stencil.walked]
     extents = [len(target), *(axis.pixels if is_backward else axis.positions for axis in stencil.walked)]
     reads = [cells.reads if is_backward else cells.axis.taps for cells in all_cells]
@@ -109,13 +109,13 @@ def depthwise(script: Script, call: Convolution, made: int) -> None:
         own = zip(all_cells, trace.digits(pixel, extents)[1:], strict=True)
         return read, tap, *(cells.cell_and_slot(trace, at)[1] for cells, at in own), channel
 
-    copy = script.buffer((math.prod(reads), stencil.unrolled.taps, *slots, call.groups), torch.float32)
-    add_move(script, call.weight, copy, Move(copy.shape[:-1], copy.shape[-1:], for_copy, as_it_is))
+    copy = empty(source, (math.prod(reads), stencil.unrolled.taps, *slots, call.groups), torch.float32)
+    launch_move(call.weight, copy, Move(copy.shape[:-1], copy.shape[-1:], for_copy, as_it_is))
     bias = None
     if call.bias is not None:
         bias = stencil.operand(call.bias, extents, (), lambda trace, pixel, channel: [channel], is_image=False)
     block, channel_tiles = stencil.block(of_pixels=is_backward), ceil_div(call.groups, tiles.channels)
-    script.launch(
+    launch(
         depthwise_kernel,
         ceil_div(math.prod(extents), tiles.pixels) * channel_tiles * ceil_div(stencil.rows_of(target)[0], block.rows),
         *(stencil.operand(source, extents, copy.shape[:1], in_source), *stencil.rows_of(source)),

@@ -11,7 +11,6 @@ import math
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from pullback.coords._index import Index, Trace
 from pullback.coords._operand import Operand, store, tile_columns, tile_rows
@@ -21,7 +20,8 @@ from pullback.ops.conv.products import Indices
 from pullback.ops.conv.staging import in_layout
 from pullback.ops.conv.stencils import Stencil, load_block, load_row, open_rows
 from pullback.runtime.device import current_gpu
-from pullback.runtime.script import Script, scripted
+from pullback.runtime.launch import launch
+from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 
 MOST_SUMS = 16  # that a thread keeps
@@ -84,14 +84,9 @@ def depthwise_weight_kernel(
             )
 
 
-def _add_shares(sums: Tensor, dweight: Tensor) -> None:
-    dweight.copy_(sums.sum(0))
-
-
-@scripted
-def depthwise_weight(script: Script, call: Convolution) -> None:
+def depthwise_weight(call: Convolution) -> None:
     stencil = Stencil.of(call, is_channels_last(call.image), WEIGHT)
-    image, responses, tiles = call.image, in_layout(script, call.responses, stencil.channels_last), stencil.tiles
+    image, responses, tiles = call.image, in_layout(call.responses, stencil.channels_last), stencil.tiles
     extents, taps = [len(image), *(axis.positions for axis in stencil.walked)], [axis.taps for axis in stencil.walked]
     block = stencil.block(of_pixels=False)
     read_groups = ceil_div(math.prod(taps), min(max(MOST_SUMS // block.taps, 1), 9))
@@ -112,8 +107,8 @@ def depthwise_weight(script: Script, call: Convolution) -> None:
     channel_tiles, position_tiles = ceil_div(call.groups, tiles.channels), ceil_div(math.prod(extents), tiles.pixels)
     jobs = position_tiles * ceil_div(stencil.unrolled.positions, block.rows)
     shares = min(ceil_div(PROGRAMS_PER_PROCESSOR * current_gpu().processors, channel_tiles * read_groups), jobs)
-    sums = script.buffer((shares, *call.weight.shape), torch.float32)
-    script.launch(
+    sums = empty(image, (shares, *call.weight.shape), torch.float32)
+    launch(
         depthwise_weight_kernel,
         channel_tiles * shares * read_groups,
         *(stencil.operand(image, extents, [reads * read_groups], in_image), *stencil.rows_of(image)),
@@ -123,4 +118,4 @@ def depthwise_weight(script: Script, call: Convolution) -> None:
         num_warps=tiles.warps,
         num_stages=1,
     )
-    script.call(_add_shares, sums, call.weight)
+    call.weight.copy_(sums.sum(0))

@@ -2,31 +2,22 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from pullback.coords._index import Index, Trace
 from pullback.coords._move import Move
-from pullback.runtime.memo import remembered
+from pullback.runtime.plan import empty
 
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether channels lie closer together than pixels. With one channel, or one pixel, either answer is right."""
-    return _is_channels_last(tuple(tensor.shape), tensor.stride())
-
-
-@remembered
-def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    shape, strides = tensor.shape, tensor.stride()
     spatial = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
     return shape[1] > 1 and len(spatial) > 0 and all(0 < strides[1] < stride for stride in spatial)
 
 
-def image_order(rank: int, channels_last: bool) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
-
-
 def empty_image(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    return torch.empty_permuted(shape, image_order(len(shape), channels_last), dtype=like.dtype, device=like.device)
+    return empty(like, shape, order=(0, *range(2, len(shape)), 1) if channels_last else None)
 
 
 def relaying(shape: Sequence[int], first_sample: int = 0) -> Move:

@@ -11,11 +11,13 @@ from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Softmax
 from pullback.ops.sparse.layout import BlockLayout, check_layout
 from pullback.runtime.arguments import as_flag, check_device, check_float_dtype, check_tensor, checked_alike
 from pullback.runtime.operators import narrowed, widened
+from pullback.runtime.plan import planned
 from pullback.runtime.terms import check_bias, check_bool, checked_scale, named_terms
 
 Terms = Tensor | Sequence[Tensor | None] | None
 
 
+@planned
 def sparse_softmax(
     x: Tensor,
     layout: BlockLayout,
@@ -59,6 +61,7 @@ def sparse_softmax(
     return autograd.softmax(call, layout._handle)
 
 
+@planned
 def sparse_matmul(
     a: Tensor,
     b: Tensor,

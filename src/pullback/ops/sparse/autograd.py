@@ -11,6 +11,7 @@ from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Product, Softmax, empt
 from pullback.ops.sparse.compression import sum_into_dense
 from pullback.ops.sparse.structure import structure_of
 from pullback.runtime._torch_compat import is_exporting
+from pullback.runtime.nodes import apply
 from pullback.runtime.operators import (
     define_operator,
     differentiable,
@@ -20,17 +21,23 @@ from pullback.runtime.operators import (
     track_through,
     untracked,
     widened,
+    with_plans,
 )
 from pullback.runtime.paths import Paths
+from pullback.runtime.plan import opaque
 
 _PATHS = Paths(reference, "sparse")
+
+
+def _digest(layout: Tensor, *_: Any) -> bytes:
+    return structure_of(layout).digest
 
 
 def _softmax(layout: Tensor, *arguments: Any) -> Tensor:
     call = Softmax(*arguments)
     y = empty_like_compressed(call.x)
     if y.numel() > 0:
-        _PATHS.of(y).softmax(call, y, structure_of(layout))
+        _PATHS.of(y).softmax(call, y, opaque(structure_of, layout))
     return y
 
 
@@ -47,9 +54,9 @@ def _softmax_backward(
     dx, *dbiases = gradients = _empty_gradients(layout, y, dy, biases, compressed_biases, scale)
     if y.numel() == 0:
         return [gradient.zero_() for gradient in gradients]
-    dscores = _PATHS.of(y).softmax_backward(y, dy, dx, scale, bool(dbiases), structure_of(layout))
+    dscores = _PATHS.of(y).softmax_backward(y, dy, dx, scale, bool(dbiases), opaque(structure_of, layout))
     for dbias in dbiases[: len(biases)]:
-        sum_into_dense(dbias, dscores, structure_of(layout))
+        opaque(sum_into_dense, dbias, dscores, opaque(structure_of, layout))
     for dbias in dbiases[len(biases) :]:
         dbias.copy_(dscores.sum_to_size(dbias.shape))
     return gradients
@@ -59,13 +66,13 @@ _BIASES = "Tensor[] biases, Tensor[] compressed_biases"
 _softmax_operator = define_operator(
     "sparse_softmax",
     f"(Tensor layout, Tensor x, {_BIASES}, Tensor[] masks, float scale, bool causal) -> Tensor",
-    _softmax,
+    with_plans(_softmax, _digest),
     lambda layout, x, *_: empty_like_compressed(x),
 )
 _softmax_backward_operator = define_operator(
     "sparse_softmax_backward",
     f"(Tensor layout, Tensor y, Tensor dy, {_BIASES}, float scale) -> Tensor[]",
-    _softmax_backward,
+    with_plans(_softmax_backward, _digest),
     _empty_gradients,
 )
 refuse_derivative(_softmax_backward_operator, "pullback.sparse_softmax has no second derivative")
@@ -98,7 +105,7 @@ def _tracked(layout: Tensor, *arguments: Any) -> Any:
     call = Softmax(*arguments)
     tensors = separate([call.x, *call.biases, *call.compressed_biases, *call.masks])
     ends = len(call.biases), len(call.biases) + len(call.compressed_biases)
-    return _Softmax.apply(layout, ends, call.scale, call.causal, *tensors)
+    return apply(_Softmax, layout, ends, call.scale, call.causal, *tensors)
 
 
 track_through(_softmax_operator, _tracked)
@@ -106,8 +113,8 @@ track_through(_softmax_operator, _tracked)
 
 def softmax(call: Softmax, layout: Tensor) -> Tensor:
     biases = [[widened(bias) for bias in own] for own in (call.biases, call.compressed_biases)]
-    apply = _softmax_operator if is_exporting() else _tracked
-    return narrowed(apply(layout, widened(call.x), *biases, list(call.masks), call.scale, call.causal), call.x.dtype)
+    run = _softmax_operator if is_exporting() else _tracked
+    return narrowed(run(layout, widened(call.x), *biases, list(call.masks), call.scale, call.causal), call.x.dtype)
 
 
 def _empty_product(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: Any) -> Tensor:
@@ -122,7 +129,7 @@ def _multiply(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: A
     if call.sparse.numel() == 0 or call.left.numel() == 0:
         result.zero_()
     else:
-        _PATHS.of(result).multiply(call, structure_of(layout))
+        _PATHS.of(result).multiply(call, opaque(structure_of, layout))
     return result
 
 
@@ -165,7 +172,7 @@ multiply = differentiable(
     define_operator(
         "sparse_matmul",
         "(Tensor first, Tensor second, Tensor layout, int made, SymInt[] shape, bool transposed) -> Tensor",
-        _multiply,
+        with_plans(_multiply, lambda first, second, *rest: _digest(*rest)),
         _empty_product,
     ),
     _remember,

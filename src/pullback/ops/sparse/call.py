@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from pullback.runtime.plan import empty
 
 
 class Softmax(NamedTuple):
@@ -34,13 +35,13 @@ SPARSE, LEFT, RIGHT = range(3)
 
 
 def empty_like_compressed(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
+    return empty(x, x.shape)
 
 
 def empty_product(first: Tensor, second: Tensor, shape: Sequence[int], transposed: bool) -> Tensor:
     """`shape` is without the batch, and without K unless the result is sparse. `transposed` is its order in memory."""
     batch, width = second.shape[0], second.shape[-1]
     if len(shape) == 3:
-        return first.new_empty((batch, *shape))
+        return empty(first, (batch, *shape))
     order = (0, 1, 3, 2) if transposed else (0, 1, 2, 3)  # a view could not be changed in place
-    return torch.empty_permuted((batch, *shape, width), order, dtype=first.dtype, device=first.device)
+    return empty(first, (batch, *shape, width), order=order)

@@ -17,7 +17,7 @@ from pullback.ops.sparse.arguments import (
     counted,
 )
 from pullback.ops.sparse.compression import compress, to_dense
-from pullback.ops.sparse.structure import HEADER, Array, make_handle
+from pullback.ops.sparse.structure import HEADER, Array, make_handle, structure_of
 from pullback.runtime.arguments import as_flag, as_integer, as_number
 from pullback.runtime.sizes import ceil_div
 
@@ -49,6 +49,9 @@ class BlockLayout:
         heads, rows, columns = array.shape
         self._shape, self._block = (heads, rows * block, columns * block), block
         self._handle = make_handle(array, block)
+
+    def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
+        return (structure_of(self._handle).digest, self._causal), (self._handle,)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Product
-from pullback.ops.sparse.structure import StructureReference
+from pullback.ops.sparse.structure import Structure
 from pullback.ops.sparse.tiles import matmul_tiles, most_steps_for
 from pullback.ops.sparse.walks import Cut, cut_into_walks
 from pullback.ops.sparse.walks_kernel import (
@@ -38,8 +38,9 @@ from pullback.ops.sparse.walks_kernel import (
     walks_from,
 )
 from pullback.runtime.device import allows_tf32, current_gpu
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, dot, load_tile, matrices_of, store_tile, unravel
-from pullback.runtime.script import Script, scripted
+from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 
 
@@ -198,14 +199,13 @@ def _dense(tensor: Tensor) -> Dense:
     return Dense(matrices, length, tl.constexpr(width), tl.constexpr(transposed))
 
 
-@scripted
-def multiply(script: Script, call: Product, layout: StructureReference) -> None:
-    structure, gpu, (batch, heads, rows, width) = layout(), current_gpu(), call.left.shape
+def multiply(call: Product, structure: Structure) -> None:
+    gpu, (batch, heads, rows, width) = current_gpu(), call.left.shape
     tiles = matmul_tiles(call.made == SPARSE, width, call.left.element_size(), gpu)
     sizes = (batch, heads) if call.made == SPARSE else (batch, heads, ceil_div(width, tiles.width))
     most_steps = tiles.most_steps or most_steps_for(structure, math.prod(sizes), tiles.tile, tiles.step, gpu)
     cut = Cut(call.made == RIGHT, tiles.tile, tiles.step, most_steps, (rows, call.right.shape[2]), with_blocks=True)
-    tables = structure.tables_in(script, cut_into_walks, cut)
+    tables = structure.tables(call.left.device, cut_into_walks, cut)
     walks = walks_from(tables, matrices_of(tables.records[None])._replace(pointer=tables.records), structure.block)
 
     sample, block, row, column = call.sparse.stride()
@@ -213,13 +213,13 @@ def multiply(script: Script, call: Product, layout: StructureReference) -> None:
     left, right, programs = _dense(call.left), _dense(call.right), walks.each * math.prod(sizes)
     constants = allows_tf32(call.sparse.dtype), tiles._replace(most_steps=0)
     if call.made == SPARSE:
-        script.launch(to_sparse_kernel, programs, walks, left, right, sparse, sizes, *constants, **tiles.options)
+        launch(to_sparse_kernel, programs, walks, left, right, sparse, sizes, *constants, **tiles.options)
         return
     out, given = (left, right) if call.made == LEFT else (right, left)
     parts = None
     if tables.parts:
-        parts = matrices_of(script.buffer((tables.parts, batch, heads, tiles.tile, width), torch.float32))
-    script.launch(to_dense_kernel, programs, walks, sparse, given, out, parts, sizes, *constants, **tiles.options)
+        parts = matrices_of(empty(call.left, (tables.parts, batch, heads, tiles.tile, width), torch.float32))
+    launch(to_dense_kernel, programs, walks, sparse, given, out, parts, sizes, *constants, **tiles.options)
     if parts is not None:
         programs = tiles.tile // MERGED_ROWS.value * tables.parts * math.prod(sizes)
-        script.launch(add_parts_kernel, programs, walks, parts, out, sizes, tables.parts, constants[1])
+        launch(add_parts_kernel, programs, walks, parts, out, sizes, tables.parts, constants[1])

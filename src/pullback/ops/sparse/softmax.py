@@ -10,17 +10,19 @@ same work. A row too long for any branch is read twice, a tile at a time.
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.sparse.call import Softmax
-from pullback.ops.sparse.structure import Structure, StructureReference
+from pullback.ops.sparse.structure import Structure
 from pullback.ops.sparse.tiles import softmax_tiles
 from pullback.runtime.device import current_gpu
 from pullback.runtime.exponentials import HIDDEN, LOWEST, exp_below
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, matrices_of, start_of_row, unravel
-from pullback.runtime.script import Script, scripted
+from pullback.runtime.plan import empty
 
 LEAST_RUN = 64  # elements that lie together in memory, in any tile
 
@@ -205,24 +207,23 @@ def softmax_backward_kernel(tensors: Gradients, records: tl.tensor, batch: tl.te
             _backward(tensors, share, SHAPES[branch][0], SHAPES[branch][1], SHAPES[branch][2])
 
 
-@scripted
-def forward(script: Script, call: Softmax, y: Tensor, layout: StructureReference) -> None:
-    structure, tiles = layout(), softmax_tiles(current_gpu())
-    shares, block = structure.tables_in(script, deal_rows, tiles.elements), structure.block
+def softmax(call: Softmax, y: Tensor, structure: Structure) -> None:
+    tiles = softmax_tiles(current_gpu())
+    shares, block = structure.tables(y.device, deal_rows, tiles.elements), structure.block
     read = (tuple(map(matrices_of, own)) for own in (call.biases, call.compressed_biases, call.masks))
     diagonal = (structure.columns - structure.rows) * block if call.causal else None
     terms = Terms(next(read), next(read), next(read), shares.columns, call.scale, diagonal, tl.constexpr(block))
-    arguments = (matrices_of(call.x), matrices_of(y), terms, shares.records, len(y), shares.shapes)
-    script.launch(softmax_kernel, len(y) * len(shares.records), *arguments, num_warps=tiles.warps)
+    arguments = (matrices_of(call.x), matrices_of(y), terms, shares.records, y.shape[0], shares.shapes)
+    launch(softmax_kernel, y.shape[0] * len(shares.records), *arguments, num_warps=tiles.warps)
 
 
-@scripted
-def backward(
-    script: Script, y: Tensor, dy: Tensor, dx: Tensor, dscores: Tensor | None, scale: float, layout: StructureReference
-) -> None:
-    structure, tiles = layout(), softmax_tiles(current_gpu())
-    shares = structure.tables_in(script, deal_rows, tiles.elements)
+def softmax_backward(
+    y: Tensor, dy: Tensor, dx: Tensor, scale: float, has_biases: bool, structure: Structure
+) -> Tensor | None:
+    tiles, dscores = softmax_tiles(current_gpu()), empty(y, y.shape, torch.float32) if has_biases else None
+    shares = structure.tables(y.device, deal_rows, tiles.elements)
     wide = None if dscores is None else matrices_of(dscores)
     tensors = Gradients(matrices_of(y), matrices_of(dy), matrices_of(dx), wide, scale, tl.constexpr(structure.block))
-    arguments = (tensors, shares.records, len(y), shares.shapes)
-    script.launch(softmax_backward_kernel, len(y) * len(shares.records), *arguments, num_warps=tiles.warps)
+    arguments = (tensors, shares.records, y.shape[0], shares.shapes)
+    launch(softmax_backward_kernel, y.shape[0] * len(shares.records), *arguments, num_warps=tiles.warps)
+    return dscores

@@ -17,14 +17,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pullback.runtime.script import Script
+from pullback.runtime.plan import opaque
 from pullback.runtime.uploads import Uploads
 
 HEADER = 4
 CPU = torch.device("cpu")
 
 Array = NDArray[Any]
-StructureReference = Callable[[], Any]
 Tables = TypeVar("Tables", bound=tuple[Any, ...])
 
 
@@ -37,7 +36,8 @@ class Places(NamedTuple):
 
 
 class Structure:
-    def __init__(self, numbers: Array) -> None:
+    def __init__(self, numbers: Array, digest: bytes) -> None:
+        self.digest = digest
         self.heads: int
         self.rows: int
         self.columns: int
@@ -49,7 +49,10 @@ class Structure:
 
     def tables(self, device: torch.device, build: Callable[..., Tables], *settings: Hashable) -> Tables:
         """`build(self, *settings)`, a named tuple, with its arrays as tensors on `device`."""
+        tables: Tables = opaque(Structure._tables, self, device, build, *settings)
+        return tables
 
+    def _tables(self, device: torch.device, build: Callable[..., Tables], *settings: Hashable) -> Tables:
         def make() -> Tables:
             source = build(self, *settings) if device == CPU else self.tables(CPU, build, *settings)
             with torch.inference_mode(False):  # what validation built must serve training too
@@ -57,10 +60,8 @@ class Structure:
 
         return self._uploads.get((build, settings), device, make)
 
-    def tables_in(self, script: Script, build: Callable[..., Tables], *settings: Hashable) -> Tables:
-        """The same for a launcher. Its script is kept longer than a layout may be, and so holds this weakly."""
-        structure: Any = weakref.proxy(self)
-        return script.tables(self.tables(CPU, build, *settings), lambda on: structure.tables(on, build, *settings))
+    def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
+        return self.digest, ()
 
 
 def _moved(field: object, device: torch.device) -> Any:
@@ -90,5 +91,5 @@ def structure_of(handle: Tensor) -> Structure:
     if (structure := _by_storage.get(storage)) is None:
         numbers = handle.cpu().numpy()
         digest = hashlib.blake2b(numbers.data).digest()
-        structure = _by_storage[storage] = _by_contents[digest] = _by_contents.get(digest) or Structure(numbers)
+        structure = _by_storage[storage] = _by_contents[digest] = _by_contents.get(digest) or Structure(numbers, digest)
     return structure

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from pullback.ops.attention.hopper import consumers
 from pullback.ops.attention.hopper.hazards import refuse_hazards
@@ -15,8 +14,8 @@ from pullback.ops.attention.hopper.tiles import ROWS, SECTION_BYTES, Tiles, thre
 from pullback.ops.attention.problem import Setup
 from pullback.ops.attention.tiles import Kernel
 from pullback.runtime.device import current_gpu
+from pullback.runtime.launch import Descriptor, launch
 from pullback.runtime.matrices import BROADCAST, Matrices
-from pullback.runtime.script import Deferred
 from pullback.runtime.sizes import ceil_div
 
 
@@ -30,7 +29,7 @@ class Operands(NamedTuple):
     sums: Matrices | None = None  # a stack of copies for a pair bias
 
 
-def launch(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, tiles: Tiles) -> None:
+def launch_pass(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, tiles: Tiles) -> None:
     call, by_key, step = setup.call, kernel == "keys", tiles.step
     schedule, scoring = _describe(operands, keys, setup, by_key)
 
@@ -55,7 +54,7 @@ def launch(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, tiles: 
     # Every thread starts with an equal share of the registers, and the producer then gives most of its own away.
     registers = 2**16 // (128 * (1 + tiles.consumers)) // 8 * 8
     programs = min(jobs, current_gpu().processors)
-    setup.script.launch(hopper_kernel, programs, *arguments, check=refuse_hazards, num_warps=4, maxnreg=registers)
+    launch(hopper_kernel, programs, *arguments, check=refuse_hazards, num_warps=4, maxnreg=registers)
 
 
 def _chosen(values: Sequence[Any], setup: Setup, otherwise: Any) -> tuple[Any, ...]:
@@ -70,7 +69,7 @@ def _strides(matrices: Matrices | None, setup: Setup) -> tuple[int, ...]:
     return tuple(0 if step is BROADCAST else step // matrices.itemsize.value for step in batch)
 
 
-def _descriptor(tensor: Tensor | None, box: tuple[int, int, int], setup: Setup) -> Deferred | None:
+def _descriptor(tensor: Tensor | None, box: tuple[int, int, int], setup: Setup) -> Descriptor | None:
     """`box` is the matrices, rows and columns of one copy. A stride of 0 broadcasts here too."""
     if tensor is None:
         return None
@@ -78,7 +77,7 @@ def _descriptor(tensor: Tensor | None, box: tuple[int, int, int], setup: Setup) 
     strides = [*_strides(setup.axes.matrices(tensor), setup), tensor.stride(-2) * (tensor.shape[-2] > 1), 1]
     swizzle = min(box[2] * tensor.itemsize, 128) if box[1] > 1 else 0
     layout, block = gl.NVMMASharedLayout(swizzle, 8 * tensor.itemsize, rank=5), [1, box[0], 1, *box[1:]]
-    return Deferred(lambda base: TensorDescriptor(base, shape, strides, block, layout), tensor)
+    return Descriptor(tensor, shape, strides, block, layout)
 
 
 def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tuple[Schedule, Scoring]:

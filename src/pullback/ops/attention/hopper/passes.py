@@ -6,19 +6,20 @@ from torch import Tensor
 from pullback.ops.attention.backward_queries import Saved
 from pullback.ops.attention.call import Gradients, Outputs, is_pair_term, varies
 from pullback.ops.attention.fragments import unstage, zero_sums
-from pullback.ops.attention.hopper.launch import Operands, launch
+from pullback.ops.attention.hopper.launch import Operands, launch_pass
 from pullback.ops.attention.hopper.prepare import prepare_keys, prepare_rows
 from pullback.ops.attention.hopper.tiles import ROWS, Tiles, can_copy
 from pullback.ops.attention.problem import Problem, Setup
 from pullback.ops.attention.tiles import Plan
 from pullback.ops.attention.tiles import Tiles as PortableTiles
+from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import round_up
 
 
 def forward(setup: Setup, outputs: Outputs, tiles: Tiles) -> None:
     call, (problem, bias) = setup.call, _split_biases(setup)
     keys = prepare_keys(problem, setup, tiles.matrices, tiles.step)
-    launch(
+    launch_pass(
         "forward",
         Operands([call.q], [call.k, call.v], [outputs.out], keys.terms, outputs.statistics, bias),
         keys,
@@ -47,14 +48,14 @@ def backward(
     operands = Operands(
         [call.q, dout], [call.k, call.v], [gradients.q], keys.terms, row_terms, bias, sums and sums.stack
     )
-    launch("queries", operands, keys, setup, tiles[0])
+    launch_pass("queries", operands, keys, setup, tiles[0])
     if sums is not None and dpair is not None:
         unstage(sums, dpair, setup)
     by_key = None if key_sums is None else setup.axes.matrices(key_sums)
     operands = Operands(
         [call.k, call.v], [call.q, dout], [gradients.k, gradients.v], row_terms, keys.terms, bias, by_key
     )
-    launch("keys", operands, keys, setup, tiles[1])
+    launch_pass("keys", operands, keys, setup, tiles[1])
 
 
 def _split_biases(setup: Setup) -> tuple[Problem, Tensor | None]:
@@ -67,8 +68,8 @@ def _split_biases(setup: Setup) -> tuple[Problem, Tensor | None]:
     if bias is None or can_copy(bias):
         return problem, bias
     batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
-    padded = setup.script.buffer((*batch, bias.shape[-2], round_up(bias.shape[-1], 8)), bias.dtype)
-    setup.script.call(_pad_into, padded, bias)
+    padded = setup.buffer((*batch, bias.shape[-2], round_up(bias.shape[-1], 8)), bias.dtype)
+    opaque(_pad_into, padded, bias)
     return problem, padded
 
 

@@ -21,6 +21,7 @@ from pullback.ops.attention.problem import Problem, Setup
 from pullback.ops.attention.row_terms import store_row_terms
 from pullback.ops.attention.visit import kept_keys
 from pullback.runtime.exponentials import HIDDEN
+from pullback.runtime.launch import launch
 from pullback.runtime.matrices import Matrices, row_pointers, unravel
 from pullback.runtime.sizes import ceil_div, round_up
 
@@ -81,21 +82,21 @@ def key_terms_kernel(
 
 
 def prepare_keys(problem: Problem, setup: Setup, matrices: int, step: int) -> Keys:
-    script, axes, k = setup.script, setup.axes, setup.call.k
+    axes, k = setup.axes, setup.call.k
     if not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS)):
-        return Keys(script.buffer((2,), torch.int32, zeroed=True))
-    terms = script.buffer((*k.shape[:-2], 1, round_up(problem.keys, 128)), torch.float32)
-    edges, sizes = script.buffer((*k.shape[:-2], 1, 4), torch.int32), (1, *axes.sizes[1:])
-    cleaned = tuple(script.buffer(own.shape, own.dtype) for own in (k, setup.call.v) if problem.key_masks)
+        return Keys(setup.buffer((2,), torch.int32, zeroed=True))
+    terms = setup.buffer((*k.shape[:-2], 1, round_up(problem.keys, 128)), torch.float32)
+    edges, sizes = setup.buffer((*k.shape[:-2], 1, 4), torch.int32), (1, *axes.sizes[1:])
+    cleaned = tuple(setup.buffer(own.shape, own.dtype) for own in (k, setup.call.v) if problem.key_masks)
     results = axes.matrices(terms), axes.matrices(edges), tuple(map(axes.rows, cleaned))
     programs = math.prod(sizes) * ceil_div(problem.keys, KEYS.value)
-    script.launch(
+    launch(
         key_terms_kernel,
         programs,
         problem,
         sizes,
         *results,
-        counters := script.buffer((2,), torch.int32),
+        counters := setup.buffer((2,), torch.int32),
         matrices,
         step,
     )
@@ -118,6 +119,6 @@ def prepare_rows(problem: Problem, saved: Saved, setup: Setup) -> Tensor:
     """The row terms, which the portable queries kernel finds on its way."""
     queries = 2 * ROWS if setup.call.q.shape[-1] <= 32 else ROWS
     shape = (*setup.call.q.shape[:-2], 3, round_up(problem.queries, queries))
-    row_terms, programs = setup.script.buffer(shape, torch.float32), math.prod(problem.sizes) * shape[-1] // queries
-    setup.script.launch(row_terms_kernel, programs, problem, saved, setup.axes.matrices(row_terms), queries)
+    row_terms, programs = setup.buffer(shape, torch.float32), math.prod(problem.sizes) * shape[-1] // queries
+    launch(row_terms_kernel, programs, problem, saved, setup.axes.matrices(row_terms), queries)
     return row_terms

@@ -15,7 +15,7 @@ from pullback.ops.attention.call import is_pair_term, varies
 from pullback.ops.attention.problem import Setup
 from pullback.ops.attention.tiles import Kernel
 from pullback.runtime.device import current_gpu
-from pullback.runtime.script import forget_scripts
+from pullback.runtime.plan import forget_plans, is_aligned
 from pullback.runtime.selftest import may_run
 from pullback.runtime.sizes import ceil_div
 
@@ -81,12 +81,12 @@ def forcing(choice: int) -> Iterator[None]:
     """Every call that the kernel can serve goes there, however small, with the first (0) or second of its tiles."""
     global _forced
     _forced = choice
-    forget_scripts()
+    forget_plans()
     try:
         yield
     finally:
         _forced = None
-        forget_scripts()
+        forget_plans()
 
 
 def pays(setup: Setup, gain: float) -> bool:
@@ -99,7 +99,7 @@ def pays(setup: Setup, gain: float) -> bool:
 def can_copy(tensor: Tensor) -> bool:
     """A bulk copy takes contiguous rows that start at multiples of 16 bytes."""
     steps = [step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
-    return tensor.stride(-1) == 1 and not any(own * tensor.itemsize % 16 for own in (*steps, tensor.storage_offset()))
+    return tensor.stride(-1) == 1 and is_aligned(tensor) and not any(own * tensor.itemsize % 16 for own in steps)
 
 
 def three_axes(sizes: tuple[int, ...]) -> list[int | None]:

@@ -1,0 +1,295 @@
+"""Launch plans: a warm call pays for one key, and then only allocates and launches.
+
+Checking arguments, choosing tiles and Triton's own dispatch take longer than many kernels do, and none of it depends on
+the data. So the first call with each key runs all that under a recorder (`recorder.py`), which leaves a plan:
+straight-line Python. Finding a plan proves that the checks passed.
+
+Where calls keep differing in some numbers, as when decoding, those become symbols (`symbols.py`), and one plan serves
+every value that leads to the same choices.
+
+Planned code may read its arguments, `current_gpu()` and the settings in the key. Anything else goes through `opaque`.
+"""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from pullback.runtime import _torch_compat as compat
+from pullback.runtime.device import interpreting
+from pullback.runtime.listing import UNFIT, Plan
+from pullback.runtime.recorder import Recorder, leaves, mapped, this_thread
+from pullback.runtime.shapes import Shape
+from pullback.runtime.symbols import Symbol, source_of, value_of
+
+KEYS_KEPT = 4096
+PLANS_FOR_A_KEY = 32
+SHAPES_BEFORE_SYMBOLS = 4  # so that the stages of a model each get a plan with no arithmetic
+
+_VALUES = {type(None), bool, str, torch.dtype, torch.device}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
+
+
+class _Plans(list[Plan]):
+    """The newest first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_hopeless = False
+        self.seen: collections.deque[list[Any]] = collections.deque(maxlen=SHAPES_BEFORE_SYMBOLS)
+        self.varying: set[int] = set()
+
+
+# Under `(facts, numbers)`, the plans recorded for exactly that call. Under `facts` alone, those that have symbols.
+_plans: dict[Hashable, _Plans] = {}
+_lock = threading.Lock()
+forget_plans = _plans.clear
+
+
+def planned(function: Function) -> Function:
+    """For a function that users call. Where something watches or transforms torch's calls, it runs as written."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or compat.is_transformed():
+            return function(*args, **kwargs)
+        return run_planned(function, args, kwargs)
+
+    # torch.compile counts recompilations for each code object.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return cast(Function, functools.wraps(function)(call))
+
+
+def run_planned(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    also: Hashable = None,
+    is_operator: bool = False,
+) -> Any:
+    """`also` is what else the function's choices depend on."""
+    if compat.has_modes():
+        return _run_under_modes(function, args, kwargs, also)
+    held: list[Any] = []
+    numbers: list[Any] = []
+    found = [function, also, compat.settings(), *kwargs]
+    try:
+        _describe((*args, *kwargs.values()), found, held, numbers)
+    except (_NoKey, RuntimeError):  # a sparse or nested tensor has no strides
+        if is_operator:  # a subclass that gets this far has had its say
+            return run_planned(function, mapped(_as_plain, args), kwargs, also)
+        return _run_as_written(function, args, kwargs)
+    key = (facts := tuple(found)), tuple(numbers)
+    for plan in _plans.get(key) or _plans.get(facts) or ():
+        if (result := plan(held, numbers)) is not UNFIT:
+            return result
+
+    device = _device_of(held)
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device.index):
+            return run_planned(function, args, kwargs, also)
+    if not _can_record(device, held) or _entry(key).is_hopeless:
+        return function(*args, **kwargs)
+    return _record(function, args, kwargs, key, held)
+
+
+class _NoKey(Exception):
+    pass
+
+
+def _describe(items: Sequence[Any], facts: list[Any], held: list[Any], numbers: list[Any]) -> None:
+    """An object takes part through `_plan_key()`, which gives its own facts and its tensors."""
+    for item in items:
+        kind = type(item)
+        if kind is Tensor or kind is Parameter:
+            held.append(item)
+            numbers += (shape := item.shape), item.stride()
+            # Triton compiles for the alignment of pointers.
+            alignment = pointer % 16 if (pointer := item.data_ptr()) else None
+            facts += len(shape), item.dtype, item.device, item.requires_grad, item.is_neg(), alignment
+        elif kind in _VALUES:
+            facts += kind, item
+        elif kind is int or kind is float:
+            facts.append(kind)
+            numbers.append(item)
+        elif isinstance(item, (tuple, list)):
+            facts += kind, len(item)
+            _describe(item, facts, held, numbers)
+        elif hasattr(kind, "_plan_key"):
+            held.append(item)
+            own, tensors = item._plan_key()
+            facts += kind, own, len(tensors)
+            _describe(tensors, facts, held, numbers)
+        else:
+            raise _NoKey
+
+
+def _as_plain(value: Any) -> Any:
+    return value.as_subclass(Tensor) if isinstance(value, Tensor) else value
+
+
+def _run_under_modes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], also: Hashable) -> Any:
+    if this_thread.recorder is not None:
+        return function(*args, **kwargs)
+    if not compat.has_only_default_device_mode():
+        return _run_as_written(function, args, kwargs)
+    with compat.without_top_mode():  # planned code names its devices
+        return run_planned(function, args, kwargs, also)
+
+
+def _run_as_written(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    device = _device_of([own for own in leaves((args, kwargs)) if type(own) in (Tensor, Parameter)])
+    with torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext():
+        return function(*args, **kwargs)
+
+
+def _device_of(held: Sequence[Any]) -> torch.device:
+    return next((own.device for own in held if isinstance(own, Tensor) and not own.is_cpu), torch.device("cpu"))
+
+
+def launches_on(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and interpreting())
+
+
+def _can_record(device: torch.device, held: Sequence[Any]) -> bool:
+    """Only the dispatcher knows what to do with a lazily negated tensor, or with autograd's zeros with no memory."""
+    tensors = (own for own in held if isinstance(own, Tensor))
+    return launches_on(device) and not any(own.is_neg() or (own.numel() and not own.data_ptr()) for own in tensors)
+
+
+def _entry(key: Hashable) -> _Plans:
+    with _lock:
+        while key not in _plans and len(_plans) >= KEYS_KEPT:
+            del _plans[next(iter(_plans))]
+        return _plans.setdefault(key, _Plans())
+
+
+def _varying_places(similar: _Plans, values: list[Any]) -> set[int]:
+    if len(similar.seen) == SHAPES_BEFORE_SYMBOLS:
+        similar.varying |= {n for earlier in list(similar.seen) for n, own in enumerate(earlier) if own != values[n]}
+    return set(similar.varying)
+
+
+def _record(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], key: tuple[Any, Any], held: list[Any]
+) -> Any:
+    (facts, numbers), recorder = key, Recorder()
+    listing, similar, values = recorder.listing, _entry(facts), list(leaves(numbers))
+    varying, counted = _varying_places(similar, values), iter(range(len(values)))
+    symbols = mapped(
+        lambda own: listing.algebra.root(f"n{n}", own) if (n := next(counted)) in varying else own, numbers
+    )
+    names: list[str] = []
+    args, kwargs = mapped(functools.partial(_introduce, recorder, iter(symbols), names), (args, kwargs))
+    if (device := _device_of(held)).type == "cuda":
+        listing.guards.append(f"{recorder.source(compat.current_device)}() == {device.index}")
+    try:
+        with compat.enabling_modes(), recorder:
+            result = function(*args, **kwargs)
+        returned = recorder.source(result)
+        if not recorder.has_plan:
+            _entry(key).is_hopeless = True
+            return mapped(value_of, result)
+        has_symbols = any(isinstance(own, Symbol) and own.varies for own in leaves(symbols))
+        pinned = (f"{own.name} = {source_of(own)}" for own in leaves(symbols) if isinstance(own, Symbol))
+        prologue = [f"[{', '.join(names)}] = held", *(_matching(symbols, recorder) if has_symbols else pinned)]
+        plan = listing.compile(getattr(function, "__name__", "a pass"), prologue, returned)
+    finally:
+        listing.algebra.is_open = False
+    similar.seen.append(values)
+    for plans in (_entry(key), similar)[: 1 + has_symbols]:
+        plans[:] = [plan, *plans[: PLANS_FOR_A_KEY - 1]]
+    return mapped(value_of, result)
+
+
+def _introduce(recorder: Recorder, symbols: Iterator[Any], names: list[str], item: Any) -> Any:
+    """An argument as the recorded call gets it. This goes in the order of `_describe`."""
+    if type(item) in (int, float):
+        return next(symbols)
+    if type(item) in _VALUES:
+        return item
+    earlier = recorder.find(item)
+    shape = Shape(tuple(next(symbols)), next(symbols)) if isinstance(item, Tensor) else None
+    names.append(recorder.name(item, shape))
+    if earlier is not None:  # the recorder cannot tell their uses apart
+        recorder.listing.guards.append(f"{names[-1]} is {earlier.name}")
+    for tensor in leaves(item._plan_key()[1]) if shape is None else ():
+        _introduce(recorder, symbols, names, tensor)
+    return item
+
+
+def _matching(symbols: Sequence[Any], recorder: Recorder) -> list[str]:
+    """Lines that name the numbers which vary, and compare the others."""
+    constants: dict[str, Any] = {}
+
+    def pattern(value: Any) -> str:
+        if isinstance(value, Symbol):
+            constants.update({} if value.varies else {value.name: value.value})
+            return value.name
+        if any(isinstance(own, Symbol) for own in leaves(value)):
+            return f"[{', '.join(map(pattern, value))}]"
+        constants[name := f"c{len(constants)}"] = value
+        return name
+
+    unpacking = f"{pattern(symbols)} = numbers"
+    expected = [source_of(own) if type(own) in (int, float) else recorder.source(own) for own in constants.values()]
+    return [unpacking, *(f"if {name} != {own}: return UNFIT" for name, own in zip(constants, expected, strict=True))]
+
+
+# For planned code.
+
+
+def is_recording() -> bool:
+    return this_thread.recorder is not None
+
+
+def opaque(function: Callable[..., Result], *args: Any) -> Result:
+    """Run on every call, warm ones too. All of its result but the contents of tensors must follow from the key."""
+    if (recorder := this_thread.recorder) is None:
+        return function(*args)
+    with recorder.paused():
+        result = function(*mapped(value_of, args))
+        recorder.write_call(function, args, {}, result)
+    return result
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """For work that only the first call needs."""
+    return contextlib.nullcontext() if this_thread.recorder is None else this_thread.recorder.paused()
+
+
+def without_plan(reason: str) -> None:
+    if this_thread.recorder is not None:
+        this_thread.recorder.give_up(reason)
+
+
+def empty(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, order: Sequence[int] | None = None
+) -> Tensor:
+    """On `like`'s device. `order` lists the axes from the slowest in memory to the fastest."""
+    if (recorder := this_thread.recorder) is not None:
+        return recorder.allocate(Shape.dense(shape, order), dtype or like.dtype, like.device)
+    order = range(len(shape)) if order is None else order
+    return torch.empty_permuted(tuple(shape), tuple(order), dtype=dtype or like.dtype, device=like.device)
+
+
+def fixed(values: Result) -> Result:
+    """For code that takes no symbols: the plan will serve only these numbers, and these tensors' present shapes."""
+    if (recorder := this_thread.recorder) is not None:
+        recorder.listing.algebra.pinned |= recorder.roots_of(values)
+    return cast(Result, mapped(value_of, values))
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """To 16 bytes."""
+    if this_thread.recorder is not None:
+        this_thread.recorder.shape_of(tensor)
+    with unrecorded():
+        return tensor.data_ptr() % 16 == 0
