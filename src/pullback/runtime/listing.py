@@ -1,6 +1,7 @@
 """The source of a plan: guards and arithmetic first, so that a plan which does not fit has done nothing yet."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ class Listing:
         self.algebra = Algebra()
         self.guards: list[str] = []  # on anything but symbols
         self.body: list[Statement] = []
-        self._constants: dict[str, Any] = {"UNFIT": UNFIT}
+        self._constants: dict[str, Any] = {"UNFIT": UNFIT, "gcd": math.gcd}
         self._names: dict[int, str] = {}
 
     def constant(self, value: object, hint: str = "constant") -> str:
@@ -36,11 +37,11 @@ class Listing:
         """`prologue` names the items of the plan's arguments, `held` and `numbers`."""
         guards = [f"if not {own}: return UNFIT" for own in dict.fromkeys(self.guards)]
         statements = [Statement(own) for own in (*prologue, *guards)]
-        for name, expression, roots in self.algebra.lines.values():
-            if name is not None:
-                statements.append(Statement(f"{name} = {expression}", name))
-            elif not roots <= self.algebra.pinned:
-                statements.append(Statement(f"if {expression}: return UNFIT"))
+        for line in self.algebra.lines.values():
+            if line.name is not None:
+                statements.append(Statement(f"{line.name} = {line.expression}", line.name))
+            elif failures := self.algebra.failures(line):
+                statements.append(Statement(f"if {' or '.join(failures)}: return UNFIT"))
         source = "\n    ".join(["def plan(held, numbers):", *_live([*statements, *self.body], f"return {result}")])
         logging.getLogger("pullback.plans").debug("a new plan for %s:\n%s", title, source)
         exec(compile(source, f"<plan for {title}>", "exec"), self._constants)

@@ -29,7 +29,7 @@ from pullback.runtime.shapes import Shape
 from pullback.runtime.symbols import Symbol, source_of, value_of
 
 KEYS_KEPT = 4096
-PLANS_FOR_A_KEY = 32
+PLANS_FOR_A_KEY = 64
 SHAPES_BEFORE_SYMBOLS = 4  # so that the stages of a model each get a plan with no arithmetic
 
 _VALUES = {type(None), bool, str, torch.dtype, torch.device}
@@ -39,13 +39,16 @@ Result = TypeVar("Result")
 
 
 class _Plans(list[Plan]):
-    """The newest first."""
+    """The last used first."""
 
     def __init__(self) -> None:
         super().__init__()
         self.is_hopeless = False
         self.seen: collections.deque[list[Any]] = collections.deque(maxlen=SHAPES_BEFORE_SYMBOLS)
         self.varying: set[int] = set()
+
+    def put_first(self, plan: Plan) -> None:
+        self[:] = [plan, *[other for other in self if other is not plan][: PLANS_FOR_A_KEY - 1]]
 
 
 # Under `(facts, numbers)`, the plans recorded for exactly that call. Under `facts` alone, those that have symbols.
@@ -87,9 +90,12 @@ def run_planned(
             return run_planned(function, mapped(_as_plain, args), kwargs, also)
         return _run_as_written(function, args, kwargs)
     key = (facts := tuple(found)), tuple(numbers)
-    for plan in _plans.get(key) or _plans.get(facts) or ():
-        if (result := plan(held, numbers)) is not UNFIT:
-            return result
+    if plans := _plans.get(key) or _plans.get(facts):
+        for plan in plans:
+            if (result := plan(held, numbers)) is not UNFIT:
+                if plan is not plans[0]:
+                    plans.put_first(plan)
+                return result
 
     device = _device_of(held)
     if device.type == "cuda" and device.index != torch.cuda.current_device():
@@ -205,7 +211,7 @@ def _record(
         listing.algebra.is_open = False
     similar.seen.append(values)
     for plans in (_entry(key), similar)[: 1 + has_symbols]:
-        plans[:] = [plan, *plans[: PLANS_FOR_A_KEY - 1]]
+        plans.put_first(plan)
     return mapped(value_of, result)
 
 
@@ -240,7 +246,8 @@ def _matching(symbols: Sequence[Any], recorder: Recorder) -> list[str]:
 
     unpacking = f"{pattern(symbols)} = numbers"
     expected = [source_of(own) if type(own) in (int, float) else recorder.source(own) for own in constants.values()]
-    return [unpacking, *(f"if {name} != {own}: return UNFIT" for name, own in zip(constants, expected, strict=True))]
+    failures = [f"{name} != {own}" for name, own in zip(constants, expected, strict=True)]
+    return [unpacking, f"if {' or '.join(failures) or False}: return UNFIT"]
 
 
 # For planned code.

@@ -19,11 +19,37 @@ class Line(NamedTuple):
     roots: frozenset[str]
 
 
+class Range:
+    """What the guards on one integer leave. Most comparisons are with constants, and most of those repeat others."""
+
+    def __init__(self) -> None:
+        self.least, self.most = -math.inf, math.inf
+        self.gaps: set[int] = set()
+
+    def narrow(self, value: int, sign: str, other: int) -> None:
+        """To the integers that compare with `other` as `value` does."""
+        if sign in ("==", "!=") and value == other:
+            self.least = self.most = value
+        elif sign in ("==", "!="):
+            self.gaps.add(other)
+        elif value >= (border := other + (sign in ("<=", ">"))):
+            self.least = max(self.least, border)
+        else:
+            self.most = min(self.most, border - 1)
+
+    def failures(self, name: str) -> list[str]:
+        if self.least == self.most:
+            return [f"{name} != {self.least}"]
+        bounds = [f"{name} {sign} {own}" for sign, own in (("<", self.least), (">", self.most)) if math.isfinite(own)]
+        return bounds + [f"{name} == {own}" for own in sorted(self.gaps) if self.least <= own <= self.most]
+
+
 class Algebra:
     """The symbols of one recording. Its *roots* are those that a call supplies."""
 
     def __init__(self) -> None:
         self.lines: dict[str, Line] = {}
+        self.ranges: dict[str, Range] = {}
         self.pinned: set[str] = set()
         self.is_open = True
 
@@ -39,6 +65,16 @@ class Algebra:
         failure = f"not {condition}" if holds else condition
         self.lines.setdefault(failure, Line(None, failure, roots))
         return holds
+
+    def range_of(self, symbol: "Symbol") -> Range:
+        self.lines.setdefault(symbol.name, Line(None, symbol.name, symbol.roots))
+        return self.ranges.setdefault(symbol.name, Range())
+
+    def failures(self, guard: Line) -> list[str]:
+        """The conditions under which a call does not fit."""
+        if guard.roots <= self.pinned:
+            return []
+        return self.ranges[name].failures(name) if (name := guard.expression) in self.ranges else [guard.expression]
 
 
 class Symbol:
@@ -109,6 +145,12 @@ def roots_of(numbers: Iterable[Any]) -> frozenset[str]:
     return frozenset().union(*[own.roots for own in numbers if isinstance(own, Symbol) and own.varies])
 
 
+def calculated(function: Callable[..., Any], *numbers: int) -> int:
+    """`min`, `max` or `math.gcd` with no guard, where a plan for each of their outcomes would be a waste."""
+    result: int = _apply(f"{function.__name__}({', '.join(['{}'] * len(numbers))})", function, *numbers)
+    return result
+
+
 def _algebra_of(numbers: Iterable[Any]) -> Algebra | None:
     return next((own.algebra for own in numbers if isinstance(own, Symbol) and own.varies), None)
 
@@ -123,6 +165,9 @@ def _apply(form: str, function: Callable[..., Any], *operands: Any) -> Any:
 def _compare(sign: str, function: Callable[..., Any], left: Any, right: Any) -> bool:
     holds, sides = bool(function(value_of(left), value_of(right))), (source_of(left), source_of(right))
     if (algebra := _algebra_of((left, right))) is None or sides[0] == sides[1]:
+        return holds
+    if type(right) is int and type(left.value) is int:
+        algebra.range_of(left).narrow(left.value, sign, right)
         return holds
     return algebra.guard(f" {sign} ".join(sides), holds, roots_of((left, right)))
 

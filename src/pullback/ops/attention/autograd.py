@@ -41,10 +41,10 @@ _TAGS = (torch.Tag.needs_exact_strides,)
 
 
 def _run_pass(name: str, call: Call, *tensors: Any) -> None:
-    if call.is_empty:
+    if call.is_empty or (path := _PATHS.of(call.q)) is reference:
         opaque(getattr(reference, name), call, *tensors)
     else:
-        getattr(_PATHS.of(call.q), name)(call, *tensors)
+        getattr(path, name)(call, *tensors)
 
 
 def _layout_of(*arguments: Any) -> bytes | None:

@@ -17,6 +17,7 @@ from pullback.runtime.matrices import BROADCAST, Matrices
 from pullback.runtime.plan import empty
 from pullback.runtime.random import threshold_of
 from pullback.runtime.sizes import round_up
+from pullback.runtime.symbols import calculated
 
 SMALL_PADDING = 2**20  # elements
 
@@ -105,7 +106,7 @@ class Setup(NamedTuple):
 
     def interleaved(self, programs: int, tiles: int) -> int:
         """How many bundles of matrices take turns where walks differ: enough to fill the GPU, few enough for L2."""
-        return math.gcd(programs // tiles, 8 if tiles < 128 else 4)
+        return calculated(math.gcd, programs // tiles, 8 if tiles < 128 else 4)
 
     def can_pad(self, matrices: int) -> bool:
         """Whether padding this many matrices of scores to whole tiles takes little memory beside the queries."""

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from pullback.runtime._triton_compat import register_scheduling
 from pullback.runtime.device import Gpu, current_gpu
 from pullback.runtime.sizes import ceil_div, next_power_of_two
+from pullback.runtime.symbols import calculated
 
 SHORT = 64
 FEW_QUERIES = 16
@@ -132,7 +133,9 @@ def splits_for(programs: int, queries: int, keys: int, tiles: Tiles, gpu: Gpu) -
     """Into how many parts to cut the forward's walks: enough for four programs on a processor, of four steps each."""
     if keys < 4 * queries:
         return 1
-    return max(min(round(4 * gpu.processors / programs), keys // (4 * tiles.keys), MOST_SPLITS), 1)
+    return calculated(
+        max, calculated(min, round(4 * gpu.processors / programs), keys // (4 * tiles.keys), MOST_SPLITS), 1
+    )
 
 
 def long_length(gpu: Gpu) -> int:

@@ -17,6 +17,7 @@ from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import Descriptor, launch
 from pullback.runtime.matrices import BROADCAST, Matrices
 from pullback.runtime.sizes import ceil_div
+from pullback.runtime.symbols import calculated
 
 
 class Operands(NamedTuple):
@@ -49,11 +50,11 @@ def launch_pass(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, ti
     jobs = ceil_div(scoring.length, ROWS * tiles.consumers) * first * ceil_div(inner, tiles.matrices) * last
     # Bundles whose walked rows L2 can hold together.
     walked_bytes = 2 * schedule.length * call.q.shape[-1] * call.q.itemsize * tiles.matrices * scoring.heads
-    section = max(SECTION_BYTES // walked_bytes, 1) * (1 if by_key else setup.axes.sizes[0])
-    arguments = (*descriptors, schedule, scoring, min(section, 64), getattr(consumers, kernel), tiles)
+    section = calculated(max, SECTION_BYTES // walked_bytes, 1) * (1 if by_key else setup.axes.sizes[0])
+    arguments = (*descriptors, schedule, scoring, calculated(min, section, 64), getattr(consumers, kernel), tiles)
     # Every thread starts with an equal share of the registers, and the producer then gives most of its own away.
     registers = 2**16 // (128 * (1 + tiles.consumers)) // 8 * 8
-    programs = min(jobs, current_gpu().processors)
+    programs = calculated(min, jobs, current_gpu().processors)
     launch(hopper_kernel, programs, *arguments, check=refuse_hazards, num_warps=4, maxnreg=registers)
 
 
