@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import pullback
+from pullback import _cli
 from pullback._cli import main
-from pullback.bench import calls, t5
 from pullback.bench.attention import Attention
+from pullback.bench.case import Measurement, Result
 from pullback.bench.run import _groups, run_all
 from pullback.bench.sharded import Sharded
-from pullback.bench.workloads import QUICK
+from pullback.bench.workloads import FULL, GROUPS, QUICK
 
 
 def test_info_names_the_path(device, capsys):
@@ -26,24 +27,59 @@ def test_quick_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert [result["workload"] for result in results] == list(QUICK)
     for result in results:
         ours, *peers = result["measurements"]
-        assert result["speedup"] == pytest.approx(min(peer["step_ms"] for peer in peers) / ours["step_ms"])
-        assert f"{ours['step_ms']:.3f}" in table
+        best = min(peer["step_ms"]["python"] for peer in peers if peer["is_peer"])
+        assert result["speedup"]["python"] == pytest.approx(best / ours["step_ms"]["python"])
+        assert f"{ours['step_ms']['python']:.3f}" in table
+        assert ("gpu" in result["speedup"]) == torch.cuda.is_available()
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_bench_without_peers(tmp_path):
     assert main(["bench", "--quick", "--no-peers", "conv-strided", "--json", str(tmp_path / "r.json")]) == 0
     (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
-    assert [(own["name"], own["step_ms"] > 0) for own in result["measurements"]] == [("pullback", True)]
-    assert result["speedup"] is None
+    assert [(own["name"], own["step_ms"]["python"] > 0) for own in result["measurements"]] == [("pullback", True)]
+    assert result["speedup"] == {}
 
 
-def test_first_and_warm_calls_are_timed(monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", "")  # restored afterwards
-    monkeypatch.setattr(calls, "WARM_CALLS", 2)
-    ours, peer = (calls.measure("attention-documents", is_ours) for is_ours in (True, False))
-    assert (ours[:2], peer[:2]) == (("attention-documents", "pullback"), ("", "SDPA"))
-    assert all(0 < float(row[-2]) < float(row[-1]) * 10 and len(row) == len(calls.COLUMNS) for row in (ours, peer))
+@pytest.mark.sweep
+def test_first_calls_are_timed_in_a_process_of_their_own(tmp_path, capsys):
+    cache = os.environ.get("TRITON_CACHE_DIR")
+    assert main(["bench", "--quick", "--first-calls", "attention-causal", "--json", str(tmp_path / "r.json")]) == 0
+    ours, peer = json.loads((tmp_path / "r.json").read_text())["results"][0]["measurements"]
+    assert ours["first_forward_s"] > 0 and ours["first_step_s"] > 0 and peer["first_step_s"] is None
+    assert "First forward, s" in capsys.readouterr().out
+    assert os.environ.get("TRITON_CACHE_DIR") == cache
+
+
+def test_a_group_is_reported_on_both_clocks(monkeypatch, tmp_path, capsys):
+    def timed(workloads, *options):
+        def result(name, ours):
+            steps = {"pullback": (ours, 1.0), "eager": (8.0, 5.0), "SDPA": (9.0, 3.0)}
+            times = {own: dict(zip(("python", "gpu"), ms, strict=True)) for own, ms in steps.items()}
+            return Result(name, [Measurement(own, own != "pullback", step_ms=ms) for own, ms in times.items()])
+
+        failed = Result(workloads[-1].name, [Measurement("pullback", False, failure="it broke")])
+        return [*(result(own.name, (1.0, 16.0)[place % 2]) for place, own in enumerate(workloads[:-1])), failed]
+
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(_cli, "run_all", timed)
+    monkeypatch.setattr(_cli, "describe_machine", lambda: {"gpu": "a GPU", "torch": "2"})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    files = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]
+    assert main(["bench", "models", "t5-base", *files]) == 1
+    table, written = capsys.readouterr().out, json.loads((tmp_path / "r.json").read_text())
+    assert [result["workload"] for result in written["results"]] == list(GROUPS["models"])
+    assert written["results"][0]["speedup"] == {"python": 8, "gpu": 3}  # each clock has its own best peer
+    assert written["geometric_means"]["models"]["python"] == {"speedup": pytest.approx(2), "rows": 10}
+    assert "in models, of 11 rows: Python 2.00 over 10; GPU 3.00 over 10." in table
+    assert "|t5-small|pullback|1.000|8.00|1.000|3.00|" in table.replace(" ", "")
+    assert "mobilenetv3-large, pullback: it broke" in table
+    assert all(label in (tmp_path / "r.svg").read_text() for label in ("8.00x eager", "3.00x SDPA"))
+
+
+def test_a_name_means_one_thing():
+    names = [*GROUPS, *QUICK, *(name for group in GROUPS.values() for name in group)]
+    assert len(set(names)) == len(names) == len(GROUPS) + len(QUICK) + len(FULL)
 
 
 def test_wrong_results_are_not_timed(monkeypatch, capsys):
@@ -57,13 +93,14 @@ def test_one_broken_workload_does_not_stop_the_others():
     workloads = [Attention(name, (size, 1, 8, 8), with_flex=False) for name, size in (("broken", -1), ("fine", 2))]
     broken, fine = run_all(workloads, torch.device("cpu"), jobs=2)
     assert "negative dimension" in broken.ours.failure
-    assert fine.ours.step_ms > 0
+    assert fine.ours.step_ms["python"] > 0
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--quick", "nope"], "unknown workload 'nope'"),
+        (["--quick", "models"], "unknown workload 'models'"),
         (["--quick", "--json", "missing/r.json"], "folder that exists"),
         (["--quick", "--plot", "r.txt"], "must end in .png"),
         (["--quick", "--plot", "r.png", "--no-peers"], "cannot go with --no-peers"),
@@ -76,20 +113,9 @@ def test_bad_arguments(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("graphed", [False, True])
-def test_t5_contenders_compute_the_same_model(monkeypatch, graphed):
-    pytest.importorskip("transformers")
-    monkeypatch.setattr(t5, "Replays", lambda: None)  # the graphed workload's masks, with no GPU to capture on
-    workload = t5.T5Step("small", graphed, batch=2, source_length=8, padded_from=5, target_length=4, layers=1)
-    ours, *peers = workload.prepare(torch.device("cpu")).contenders
-    for peer in peers:
-        peer.check()
-    assert ours.forward().loss.isfinite()
-
-
 @pytest.mark.sweep
 def test_sharded_workload_runs_alone_and_is_right():
     sharded, other = Sharded("sharded", QUICK["embedding-skewed"], sorts=True), QUICK["fold-small"]
     assert [len(group) for group in _groups([other] * 3 + [sharded] * 2, jobs=2)] == [2, 1, 1, 1]
     (result,) = run_all([sharded], torch.device("cpu"), jobs=2)
-    assert [(own.failure, own.step_ms > 0) for own in result.measurements] == [(None, True)] * 2
+    assert [(own.failure, own.step_ms["python"] > 0) for own in result.measurements] == [(None, True)] * 2

@@ -10,7 +10,7 @@ import torch
 from pullback.bench import report
 from pullback.bench.machine import default_device, describe_machine
 from pullback.bench.run import run_all
-from pullback.bench.workloads import FULL, QUICK
+from pullback.bench.workloads import FULL, GROUPS, QUICK
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,12 +18,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, the GPU, and which path will run")
     bench = commands.add_parser("bench", help="check and time the kernels beside their peers")
-    bench.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(FULL)}")
+    groups = "; ".join(f"{group} ({', '.join(members)})" for group, members in GROUPS.items())
+    bench.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"or a group; default: all of {groups}")
     bench.add_argument("--quick", action="store_true", help="small shapes beside plain PyTorch; needs no GPU")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="also draw them (.png, .svg or .pdf)")
     bench.add_argument("--jobs", type=int, default=9, help="workloads to compile at once (default: 9)")
     bench.add_argument("--no-peers", action="store_true", help="check and time pullback alone; not with --plot")
+    bench.add_argument("--first-calls", action="store_true", help="also time pullback's first calls, which compile")
     options = parser.parse_args(arguments)
 
     if options.command == "info":
@@ -36,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     """Refuse at once what would otherwise fail after minutes of timing."""
-    known = QUICK if options.quick else FULL
+    known = [*QUICK] if options.quick else [*GROUPS, *FULL]
     for name in options.workloads:
         if name not in known:
             parser.error(f"unknown workload {name!r}; choose from {', '.join(known)}")
@@ -57,9 +59,10 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
 
 def _bench(options: argparse.Namespace) -> int:
     known = QUICK if options.quick else FULL
-    workloads = [known[name] for name in dict.fromkeys(options.workloads or known)]
+    names = [name for given in options.workloads or known for name in GROUPS.get(given, [given])]
+    workloads = [known[name] for name in dict.fromkeys(names)]
     jobs = 1 if options.quick else options.jobs
-    results = run_all(workloads, default_device(), jobs, with_peers=not options.no_peers)
+    results = run_all(workloads, default_device(), jobs, not options.no_peers, options.first_calls)
     machine = describe_machine()
     print(report.as_text(results, machine))
     if options.json is not None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -115,9 +115,9 @@ class Attention:
             contenders.append(_contender("FlexAttention", lambda: flex()(), x, expected))
         if self.with_flex and x.bias is not None:
             bare = x._replace(bias=None, mask=None)
-            contenders.append(_contender("cuDNN, no bias", _cudnn(bare), bare, _expected(bare), is_peer=False))
+            contenders.append(_on_cudnn(_contender("cuDNN, no bias", _sdpa(bare), bare, _expected(bare), False)))
         if self.with_flex and x.bias is None and x.mask is None and x.layout is None:
-            contenders.append(_contender("cuDNN", _cudnn(x), x, expected))
+            contenders.append(_on_cudnn(_contender("cuDNN", _sdpa(x), x, expected)))
 
         # Seven products a step. Each input is read by both passes, and each result and gradient crosses once or twice.
         share = math.prod(float(own.count_nonzero()) / own.numel() for own in (x.band(), x.mask) if own is not None)
@@ -188,8 +188,8 @@ def _sdpa(x: Inputs) -> Callable[[], Tensor]:
     return attend
 
 
-def _cudnn(x: Inputs) -> Callable[[], Tensor]:
-    return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_sdpa(x))
+def _on_cudnn(contender: Contender) -> Contender:
+    return replace(contender, settings=lambda: sdpa_kernel(SDPBackend.CUDNN_ATTENTION))
 
 
 def _flex(x: Inputs, documents: Sequence[Sequence[int]], pattern: Pattern | None) -> Callable[[], Tensor]:

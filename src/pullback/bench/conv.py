@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pullback
-from pullback.bench.case import OURS, Case, float_dtype, single_pass
+from pullback.bench.case import CUDNN_SEARCHES, OURS, Case, float_dtype, single_pass
 from pullback.ops.conv.layout import empty_image
 
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
@@ -56,19 +56,17 @@ class Layer:
         x, w, dy = (draw(device, shape, self.channels_last) for shape in shapes)
         settings = [self.stride] * rank, [self.padding] * rank, [self.dilation] * rank
 
-        def torchs(x: Tensor, w: Tensor, dy: Tensor, searches: bool = True) -> Tensor:
+        def torchs(x: Tensor, w: Tensor, dy: Tensor) -> Callable[[], Tensor]:
             # cuDNN takes one spatial axis channels-last only as the second of two.
             lifts = rank == 1 and self.channels_last
             own = [[extra, *setting] if lifts else setting for extra, setting in zip((1, 0, 1), settings, strict=True)]
             x, w, dy = (tensor.unsqueeze(2) if lifts else tensor for tensor in (x, w, dy))
             arguments: tuple[Any, ...] = (*own, False, [0] * len(own[0]), self.groups)
-            with torch.backends.cudnn.flags(enabled=True, benchmark=searches, allow_tf32=searches):
-                if self.makes == "output":
-                    result = torch.convolution(x, w, None, *arguments)
-                else:
-                    wanted = [self.makes == "input gradient", self.makes == "weight gradient", False]
-                    result = torch.ops.aten.convolution_backward(dy, x, w, None, *arguments, wanted)[wanted.index(True)]
-            return result.squeeze(2) if lifts else result
+            if self.makes == "output":
+                return lambda: torch.convolution(x, w, None, *arguments)
+            wanted = [self.makes == "input gradient", self.makes == "weight gradient", False]
+            backward, place = torch.ops.aten.convolution_backward.default, wanted.index(True)
+            return lambda: backward(dy, x, w, None, *arguments, wanted)[place]
 
         ours = functools.partial(pullback.conv_backward_data, dy, w, self.shape, *settings, self.groups)
         if self.makes != "input gradient":
@@ -81,9 +79,13 @@ class Layer:
                 ours = functools.partial(lambda: torch.autograd.grad(y, leaf, dy, retain_graph=True)[0])
 
         def expected() -> Tensor:
-            return torchs(x.float().contiguous(), w.float().contiguous(), dy.float().contiguous(), searches=False)
+            with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+                return torchs(x.float().contiguous(), w.float().contiguous(), dy.float().contiguous())()
 
-        contenders = [_contender(OURS, ours, expected), _contender("PyTorch", lambda: torchs(x, w, dy), expected)]
+        contenders = [
+            _contender(OURS, ours, expected),
+            _contender("PyTorch", torchs(x, w, dy), expected, settings=CUDNN_SEARCHES),
+        ]
         return Case(contenders, flops=2 * dy.numel() * w[0].numel(), traffic=x.nbytes + w.nbytes + dy.nbytes)
 
 

@@ -44,7 +44,7 @@ class Embedding:
     dtype: torch.dtype = torch.float32
     weighted: bool = False
     weight_decay: float = 0.0
-    recorded: tuple[float, float] | None = None  # FBGEMM 1.6.0's forward and step on an H200, in ms
+    recorded: tuple[float, float] | None = None  # FBGEMM 1.6.0's forward and step on an H200's GPU clock, in ms
 
     def inputs(self, device: torch.device) -> Inputs:
         generator = torch.Generator(device).manual_seed(0)
@@ -72,7 +72,8 @@ class Embedding:
         if fbgemm is not None:
             contenders.append(self.contender("FBGEMM", fbgemm, x))
         elif self.recorded is not None:
-            recorded.append(Measurement("FBGEMM, as recorded on an H200", True, *self.recorded))
+            forward, step = self.recorded
+            recorded.append(Measurement("FBGEMM, as recorded on an H200", True, {"gpu": forward}, {"gpu": step}))
         # Each pass reads the batch. A row that is used is read twice, and written once.
         used = sum(len(part.ids.unique()) * part.dout.shape[1] for part in self._by_table(x)) * self.dtype.itemsize
         return Case(contenders, traffic=2 * sum(t.nbytes for t in x if t is not None) + 3 * used, recorded=recorded)
@@ -163,7 +164,7 @@ class Embedding:
 
         def before_step() -> None:
             """In a model, the output's gradient is a temporary that nothing else holds."""
-            fresh[:] = [x.dout.clone()]
+            fresh.append(x.dout.clone())
 
         def step() -> list[Tensor]:
             out = model.forward()

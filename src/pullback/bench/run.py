@@ -1,38 +1,37 @@
-"""Check every contender, then time it. Peers compile for minutes, so workloads do that in parallel processes."""
+"""Run workloads. Peers compile for minutes, so workloads do that in parallel processes, and are then timed in turn."""
 
-import contextlib
 import dataclasses
-import gc
 import itertools
 import multiprocessing
+import os
+import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from pullback.bench import timing
-from pullback.bench.case import OURS, Case, Contender, Measurement, Result, Workload, first_line
+from pullback.bench.case import OURS, Measurement, Result, Workload, first_line
+from pullback.bench.contest import Contest, release
 
 
-def run_all(workloads: Sequence[Workload], device: torch.device, jobs: int, with_peers: bool = True) -> list[Result]:
+def run_all(
+    workloads: Sequence[Workload], device: torch.device, jobs: int, with_peers: bool = True, first_calls: bool = False
+) -> list[Result]:
     results = []
     with tqdm(total=len(workloads), unit="workload", leave=False, disable=None) as progress:
-        for group in _groups(workloads, jobs):
+        for group in _groups(workloads, 1 if first_calls else jobs):
             progress.set_description(", ".join(workload.name for workload in group))
-            if jobs == 1:
-                results.append(_run(group[0], device, with_peers, threading.Barrier(1), threading.Lock()))
+            # The profiler would slow the launches of all later workloads in this process.
+            if jobs == 1 and not first_calls and not (_is_profiled(group[0]) and device.type == "cuda"):
+                results.append(_run(group[0], device, with_peers, False, threading.Barrier(1), threading.Lock()))
                 progress.update()
-                continue
-            context = multiprocessing.get_context("spawn")
-            with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
-                all_compiled, turn = manager.Barrier(len(group)), manager.Lock()
-                futures = [pool.submit(_run, workload, device, with_peers, all_compiled, turn) for workload in group]
-                for future in futures:
-                    future.add_done_callback(lambda _: progress.update())
-                results += [future.result() for future in futures]
+            else:
+                results += _in_processes(group, progress.update, device, with_peers, first_calls)
     return results
 
 
@@ -42,60 +41,71 @@ def _groups(workloads: Sequence[Workload], jobs: int) -> Iterator[Sequence[Workl
         yield from (own[start : start + size] for start in range(0, len(own), size))
 
 
-def _run(workload: Workload, device: torch.device, with_peers: bool, all_compiled: Any, turn: Any) -> Result:
+def _is_profiled(workload: Workload) -> bool:
+    return getattr(workload, "profiled", False)
+
+
+def _in_processes(
+    group: Sequence[Workload], on_done: Callable[[], object], device: torch.device, with_peers: bool, first_calls: bool
+) -> list[Result]:
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        context.Manager() as manager,
+        ProcessPoolExecutor(len(group), context, _use_triton_cache, (empty if first_calls else None,)) as pool,
+    ):
+        all_compiled, turn = manager.Barrier(len(group)), manager.Lock()
+        futures = [pool.submit(_run, own, device, with_peers, first_calls, all_compiled, turn) for own in group]
+        for future in futures:
+            future.add_done_callback(lambda _: on_done())
+        return [_result_of(*pair) for pair in zip(group, futures, strict=True)]
+
+
+def _use_triton_cache(folder: str | None) -> None:
+    if folder is not None:
+        os.environ["TRITON_CACHE_DIR"] = folder
+
+
+def _result_of(workload: Workload, future: Future[Result]) -> Result:
+    """A process that dies takes the rest of its group along, but not the results so far."""
+    try:
+        return future.result()
+    except BrokenProcessPool as error:
+        return _failed(workload, error)
+
+
+def _failed(workload: Workload, error: Exception) -> Result:
+    return Result(workload.name, [Measurement(OURS, is_peer=False, failure=first_line(error))])
+
+
+def _run(
+    workload: Workload, device: torch.device, with_peers: bool, first_calls: bool, all_compiled: Any, turn: Any
+) -> Result:
+    """From `all_compiled` on, a process does nothing outside its `turn`."""
     try:
         case = workload.prepare(device)
         if not with_peers:
             case = dataclasses.replace(case, contenders=case.contenders[:1], recorded=())
-        measurements = [Measurement(contender.name, contender.is_peer) for contender in case.contenders]
-        for contender, measurement in zip(case.contenders, measurements, strict=True):
-            with _noting_failure(measurement, device):
-                contender.check()
+        contest = Contest(case, device)
+        if first_calls:
+            contest.time_first_calls()
+        if case.compile is None:
+            contest.check()
+        else:
+            contest.compile(case.compile)
     except Exception as error:
-        return Result(workload.name, [Measurement(OURS, is_peer=False, failure=first_line(error))])
+        return _failed(workload, error)
     finally:
         all_compiled.wait()
     with turn:
-        for contender, measurement in zip(case.contenders, measurements, strict=True):
-            if measurement.failure is None:
-                with _noting_failure(measurement, device):
-                    _measure(case, contender, measurement, device)
-        has_floor = device.type == "cuda" and case.traffic > 0
-        floor = timing.floor_ms(case.flops, case.traffic) if has_floor else None
-        measurements += case.recorded
-        del case, contender
-        _release(device)
-    return Result(workload.name, measurements, floor)
-
-
-def _measure(case: Case, contender: Contender, measurement: Measurement, device: torch.device) -> None:
-    on_gpu = device.type == "cuda"
-    measurement.forward_ms, measurement.step_ms = (
-        None
-        if call is None
-        else timing.device_ms(call, before=contender.before_step)
-        if on_gpu and not case.counts_host_time
-        else timing.wall_ms(call, device, before=contender.before_step)
-        for call in (contender.forward, contender.step)
-    )
-    if on_gpu and case.shows_memory:
-        contender.before_step()
-        measurement.scratch_mib, measurement.peak_mib = timing.memory_mib(contender.step)
-
-
-@contextlib.contextmanager
-def _noting_failure(measurement: Measurement, device: torch.device) -> Iterator[None]:
-    """A contender may refuse a workload, or run out of memory, in any way. The report says how."""
-    try:
-        yield
-    except Exception as error:
-        measurement.failure = first_line(error)
-    _release(device)
-
-
-def _release(device: torch.device) -> None:
-    """Other processes share the GPU's memory."""
-    if device.type == "cuda":
-        gc.collect()
-        with contextlib.suppress(RuntimeError):  # a contender that failed may have left the context unusable
-            torch.cuda.empty_cache()
+        if case.compile is not None:
+            contest.check()
+        contest.time_from_python()
+        floor = None
+        if device.type == "cuda":
+            contest.measure_gpu(timing.kernels_ms if _is_profiled(workload) else timing.device_ms)
+            floor = timing.floor_ms(case.flops, case.traffic) if case.traffic > 0 else None
+        result = Result(workload.name, [*contest.measurements, *case.recorded], floor)
+        del case, contest
+        release(device)
+    return result

@@ -16,13 +16,18 @@ from pullback.bench.embedding import Embedding
 
 @dataclass(frozen=True)
 class Sharded:
-    """On the GPU's clock, a step routes the next batch and looks up the last. On the host's, it routes its own."""
+    """A step routes the next batch and looks up the last, unless it `routes_its_own`."""
 
     name: str
     workload: Embedding
     sorts: bool = False  # as tables that are split by rows do. One rank splits none, but skipping bad ids sorts too.
-    counts_host_time: bool = False
+    routes_its_own: bool = False
     runs_alone = True  # it holds the tables twice
+
+    @property
+    def profiled(self) -> bool:
+        """A lookup waits for its batch's routing."""
+        return self.routes_its_own
 
     def prepare(self, device: torch.device) -> Case:
         if not dist.is_initialized():
@@ -44,9 +49,9 @@ class Sharded:
             out: Tensor = made[0](ahead.pop(0))
             return out
 
-        ours = model if self.counts_host_time else model._replace(forward=forward)
+        ours = model if self.routes_its_own else model._replace(forward=forward)
         contenders = [
             self.workload.contender(OURS, ours, x),
             self.workload.contender("not sharded", self.workload.ours(x), x),
         ]
-        return Case(contenders, counts_host_time=self.counts_host_time)
+        return Case(contenders)

@@ -8,11 +8,12 @@ import torch
 from pullback.bench.attention import Attention
 from pullback.bench.case import Workload
 from pullback.bench.conv import Columns, Layer
-from pullback.bench.convnext import ConvNextStep
 from pullback.bench.embedding import Embedding
+from pullback.bench.host import AttentionCalls, DecodingCalls, DepthwiseCalls
+from pullback.bench.model import Model
+from pullback.bench.networks import T5, Bert, ConvNext, Generating, Llama, Swin, Timm, Triangles
 from pullback.bench.sharded import Sharded
 from pullback.bench.sparse import Operation, Pattern, Sparse
-from pullback.bench.t5 import T5Step
 
 # MLPerf's DLRM-DCNv2, with its tables capped at ten million rows; and the Criteo Kaggle data set.
 DCN_ROWS = [10**7, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 10**7, 3067956, 405282, 10, 2209, 11938, 155, 4, 976]
@@ -52,11 +53,14 @@ OTHER_PASSES = [
     for layer in DEPTHWISE
     for suffix, makes in (("forward", "output"), ("dweight", "weight gradient"))
 ]
-CONVNEXT_STEPS = [
-    ConvNextStep("convnext-t-256", 256),
-    ConvNextStep("convnext-t-128", 128),
-    ConvNextStep("convnext-t-128-graph", 128, graphed=True),
-]
+T5_BASE = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "num_layers": 12}
+LLAMA = {
+    "num_hidden_layers": 8,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
 WINDOWS = {
     "3x3": ((64, 64, 56, 56), 3, 1, 1),
     "7x7-s3": ((32, 40, 108, 108), 7, 3, 3),
@@ -64,7 +68,7 @@ WINDOWS = {
 }
 
 
-def _in_both_layouts(*layers: Layer | ConvNextStep) -> list[Workload]:
+def _in_both_layouts(*layers: Layer) -> list[Workload]:
     return [
         own
         for layer in layers
@@ -76,7 +80,33 @@ def _by_name(*workloads: Workload) -> dict[str, Workload]:
     return {workload.name: workload for workload in workloads}
 
 
-FULL = _by_name(
+# An empty config is transformers' default: T5-small, BERT-base, Swin-T and ConvNeXt-T.
+MODELS = _by_name(
+    Model("t5-small", T5({}, 32, 512, 128)),
+    Model("t5-base-512", T5(T5_BASE, 16, 512, 128)),
+    Model("t5-base", T5(T5_BASE, 16, 1024, 256)),
+    Model("triangle-layers", Triangles(layers=8, width=128, heads=4, length=256)),
+    Model("bert-base", Bert({}, 32, 512)),
+    Model("swin-t", Swin({}, 128)),
+    Model("llama", Llama(LLAMA, 4, 2048)),
+    Model("llama-generate", Generating(LLAMA, 4, 512, new_tokens=24)),
+    # The usual layer scale of 1e-6 would hide a block's errors from the check.
+    Model("convnext-t", Timm({"model_name": "convnext_tiny", "ls_init_value": 0.5}, 64)),
+    Model("efficientnet-b0", Timm({"model_name": "efficientnet_b0"}, 128)),
+    Model("mobilenetv3-large", Timm({"model_name": "mobilenetv3_large_100"}, 128)),
+)
+MODEL_VARIANTS = _by_name(
+    Model("t5-base-graph", T5(T5_BASE, 16, 1024, 256, capturable=True), graphed=True),
+    *(
+        Model(
+            f"convnext-t-{name}{suffix}", ConvNext({"layer_scale_init_value": 0.5}, batch, channels_last=last), graphed
+        )
+        for name, batch, graphed in (("256", 256, False), ("128", 128, False), ("128-graph", 128, True))
+        for suffix, last in (("", False), ("-last", True))
+    ),
+)
+HOST = _by_name(AttentionCalls("host-attention"), DepthwiseCalls("host-depthwise"), DecodingCalls("host-decoding"))
+ATTENTION = _by_name(
     Attention("triangle-384", (384, 4, 384, 32), bias="shared", key_mask=True),
     Attention("triangle-768", (768, 4, 768, 32), bias="shared", key_mask=True),
     Attention("msa-row", (512, 8, 384, 32), bias="shared", key_mask=True),
@@ -93,11 +123,13 @@ FULL = _by_name(
     Attention("triangle-383", (383, 4, 383, 32), bias="shared", key_mask=True),
     Attention("t5-1000", (16, 12, 1000, 64), bias="shared", key_mask=True),
     Attention("causal-4000", (4, 16, 4000, 128), causal=True),
+)
+BLOCK_SPARSE = _by_name(
     Attention("bigbird-64", (4, 12, 4096, 64), pattern="bigbird-64"),
     Attention("fixed-16", (4, 16, 4096, 64), pattern="fixed-16", causal=True),
     *SPARSE,
-    T5Step("t5-base"),
-    T5Step("t5-base-graph", graphed=True),
+)
+EMBEDDINGS = _by_name(
     Embedding("uniform", [10**5] * 32, [128] * 32, [20] * 32, 512, recorded=(0.066, 0.373)),
     Embedding(
         "zipf-weighted",
@@ -122,14 +154,29 @@ FULL = _by_name(
         recorded=(0.291, 1.90),
     ),
     DCN,
+    Embedding("criteo-kaggle", KAGGLE_ROWS, [16] * 26, [1] * 26, 16384, 1.05, recorded=(0.145, 0.365)),
+)
+SHARDED = _by_name(
     Sharded("dlrm-dcn-sharded", DCN),
     Sharded("dlrm-dcn-sharded-sorting", DCN, sorts=True),
-    Sharded("dlrm-dcn-sharded-python", DCN, counts_host_time=True),
-    Embedding("criteo-kaggle", KAGGLE_ROWS, [16] * 26, [1] * 26, 16384, 1.05, recorded=(0.145, 0.365)),
-    *_in_both_layouts(*CONVNEXT_STEPS, *DEPTHWISE, *DENSE, *OTHER_PASSES),
+    Sharded("dlrm-dcn-sharded-python", DCN, routes_its_own=True),
+)
+CONVOLUTION = _by_name(
+    *_in_both_layouts(*DEPTHWISE, *DENSE, *OTHER_PASSES),
     *(Columns(f"fold-{name}", *windows, folds=True) for name, windows in WINDOWS.items()),
     *(Columns(f"unfold-{name}", *windows, folds=False) for name, windows in WINDOWS.items()),
 )
+GROUPS = {
+    "models": MODELS,
+    "model-variants": MODEL_VARIANTS,
+    "host": HOST,
+    "attention": ATTENTION,
+    "block-sparse": BLOCK_SPARSE,
+    "embeddings": EMBEDDINGS,
+    "sharded": SHARDED,
+    "convolution": CONVOLUTION,
+}
+FULL = {name: workload for group in GROUPS.values() for name, workload in group.items()}
 
 QUICK = _by_name(
     Attention("attention-shared-bias", (16, 4, 128, 32), bias="shared", key_mask=True, with_flex=False),
