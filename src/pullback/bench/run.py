@@ -8,7 +8,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import torch
@@ -70,7 +69,7 @@ def _result_of(workload: Workload, future: Future[Result]) -> Result:
     """A process that dies takes the rest of its group along, but not the results so far."""
     try:
         return future.result()
-    except BrokenProcessPool as error:
+    except Exception as error:
         return _failed(workload, error)
 
 
