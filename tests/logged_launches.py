@@ -11,7 +11,7 @@ from unittest import mock
 import call_sequences
 import torch
 
-from pullback.runtime import paths, plan, recorder
+from pullback.runtime import operators, paths, plan, recorder
 
 CPU = torch.device("cpu")
 log, buffers, now = [], [], SimpleNamespace(stream=0)
@@ -66,13 +66,14 @@ def _set_up(backend):
 
     properties = {"max_shared_mem": 232448, "multiprocessor_count": 4}
     driver = SimpleNamespace(
-        get_current_device=lambda: 0,
+        get_current_device=lambda: int(backend == "hip"),
         get_current_stream=lambda device: now.stream,
         get_current_target=lambda: GPUTarget("cuda", 90, 32) if backend == "cuda" else GPUTarget("hip", "gfx942", 64),
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
     triton.runtime.driver.set_active(driver)
     triton.compiler.compile, recorder.allocator_for, launch.refuse_hazards = _Compiled, _allocator, lambda _: None
+    plan.forget_plans()
     torch.set_num_threads(1)
     torch.utils.deterministic.fill_uninitialized_memory = False
 
@@ -81,17 +82,16 @@ def _outcome(inputs, step):
     log.clear()
     buffers[:] = inputs
     results = step()
-    # A stride along an axis of size 1 is never used.
     forms = results if isinstance(results, str) else [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in results]
     return forms, list(log)
 
 
-def compare(family, seeds, count, lengths, backend="cuda", **narrowed):
+def compare(family, seeds, count, lengths, backend="cuda", bounds_on_gpu=False, **narrowed):
     """Returns how many calls launched, how many plans they recorded, and the kernels' names."""
     _set_up(backend)
-    launched, names = 0, set()
-    with cpu_tensors_on_the_gpu(), mock.patch.object(plan, "_record", wraps=plan._record) as record:
-        recorded = 0
+    launched, recorded, names = 0, 0, set()
+    is_on_host = mock.patch("pullback.ops.attention.kernels.is_on_host", lambda bounds: not bounds_on_gpu)
+    with cpu_tensors_on_the_gpu(), is_on_host, mock.patch.object(plan, "_record", wraps=plan._record) as record:
         for seed in seeds:
             for facts in call_sequences.sequence(family, seed, count, lengths, **narrowed):
                 inputs, step = call_sequences.prepared(family, facts, CPU, is_filled=False)
@@ -101,11 +101,25 @@ def compare(family, seeds, count, lengths, backend="cuda", **narrowed):
                 recorded += record.call_count > 0
                 with mock.patch.object(plan, "_plans", {}):
                     cold = _outcome(inputs, step)
-                launches = [[own for own in side[1] if own[0] != "empty"] for side in (warm, cold)]
-                assert (warm[0], launches[0]) == (cold[0], launches[1]), (facts, *_first_difference(warm, cold))
-                assert warm[1] == cold[1], (facts, *_first_difference(warm, cold))
-                launched, names = launched + bool(launches[0]), names | {own[0] for own in launches[0]}
+                assert warm == cold, (facts, *_first_difference(warm, cold))
+                kernels = {own[0] for own in warm[1]} - {"empty"}
+                launched, names = launched + bool(kernels), names | kernels
     return launched, recorded, names
+
+
+def count_recordings(make, rounds):
+    """Of each round of steps, with how many times each went through an operator."""
+    _set_up("cuda")
+    with cpu_tensors_on_the_gpu(), mock.patch.object(plan, "_record", wraps=plan._record) as record:
+        counts, step = [], make()
+        for steps in rounds:
+            record.reset_mock()
+            with mock.patch.object(operators, "run_planned", wraps=plan.run_planned) as in_operator:
+                for _ in range(steps):
+                    log.clear(), buffers.clear(), step()
+            assert log
+            counts.append((record.call_count, in_operator.call_count))
+    return counts
 
 
 def _first_difference(warm, cold):

@@ -1,6 +1,6 @@
 """Launches get through Triton's real launcher, which neither the interpreter nor compiling alone reaches.
 
-Some arguments compile and then fail there, and a script's replay calls it more directly than a first launch does.
+Some arguments compile and then fail there, and a plan calls it more directly than a first launch does.
 """
 
 import multiprocessing
@@ -10,18 +10,42 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import idle_launches
+import plan_workloads
 import pytest
 import torch
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("cc"), reason="needs cc, and no GPU")
 
+# The launches of a step, and the most calls of pullback's Python functions.
+STEPS = {"attention": (6, 24), "hopper": (4, 40), "depthwise": (5, 28), "sparse": (2, 36), "decoding": (2, 12)}
 
-def test_first_launches_and_replays_reach_the_driver(tmp_path):
-    source, library = Path(__file__).with_name("idle_cuda.c"), tmp_path / "libcuda.so.1"
+
+@pytest.fixture(scope="module")
+def idle(tmp_path_factory):
+    source, library = (
+        Path(idle_launches.__file__).with_name("idle_cuda.c"),
+        tmp_path_factory.mktemp("cuda") / "libcuda.so.1",
+    )
     subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library], check=True)
-    (tmp_path / "libcuda.so").symlink_to(library)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        for family in idle_launches.ARGUMENTS:
-            first, second = process.submit(idle_launches.count, tmp_path, family).result()
-            assert first == second >= 2, family
+    library.with_suffix("").symlink_to(library)
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), idle_launches.start, (library.parent,)
+    ) as process:
+        yield lambda *arguments: process.submit(*arguments).result()
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_warm_step_makes_its_launches_in_few_python_calls(idle, name):
+    first, warm, calls = idle(idle_launches.count, getattr(plan_workloads, name))
+    assert first == warm == STEPS[name][0]
+    assert len(calls) <= STEPS[name][1], calls
+
+
+def test_embeddings_reach_the_driver(idle):
+    first, second = idle(idle_launches.count_embeddings)
+    assert first == second >= 2
+
+
+def test_launch_hooks_see_warm_launches(idle):
+    assert idle(idle_launches.hooked_names, plan_workloads.sparse) == ["softmax_kernel", "softmax_backward_kernel"] * 2

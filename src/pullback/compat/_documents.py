@@ -12,17 +12,18 @@ from pullback.runtime.uploads import is_capturing
 
 def bounds_for(module: Any, query: Tensor, key: Tensor, mask: object, options: dict[str, Any]) -> Tensor | None:
     """Where each starts and the last ends. Models hand them to every layer, though they describe only text."""
-    config, may_read = (
-        getattr(module, "config", None),
-        not (torch.compiler.is_compiling() or is_capturing(query.device)),
-    )
+    is_one_row = isinstance(mask, CausalMask) and query.shape[0] == 1
+    if not is_one_row and options.get("cu_seq_lens_q") is None and options.get("cu_seq_lens_k") is None:
+        return None
+    config = getattr(module, "config", None)
+    may_read = not (torch.compiler.is_compiling() or is_capturing(query.device))
     if config is not None and not hasattr(config, "vocab_size"):
         return None
     given = [torch.as_tensor(own).flatten() for side in "qk" if (own := options.get(f"cu_seq_lens_{side}")) is not None]
     if not given:
         positions = options.get("position_ids")
-        is_one_row = isinstance(positions, Tensor) and positions.shape == (1, key.shape[-2]) and len(query) == 1
-        if may_read and is_one_row and isinstance(mask, CausalMask) and query.shape[-2] == key.shape[-2]:
+        has_positions = isinstance(positions, Tensor) and positions.shape == (1, key.shape[-2])
+        if may_read and has_positions and isinstance(mask, CausalMask) and query.shape[-2] == key.shape[-2]:
             return _bounds_at_restarts(mask, positions)
         return None
     bounds = given[0]

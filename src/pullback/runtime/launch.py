@@ -12,8 +12,9 @@ from torch import Tensor
 from pullback.runtime._triton_compat import fence_options, has_launch_hooks, mend_interpreter
 from pullback.runtime.device import current_gpu, interpreting
 from pullback.runtime.listing import Statement
-from pullback.runtime.recorder import Recorder, leaves, mapped, this_thread
+from pullback.runtime.recorder import Recorder, this_thread
 from pullback.runtime.symbols import Symbol, pinned, value_of
+from pullback.runtime.trees import leaves, mapped
 
 MAX_PROGRAMS = 2**31 - 1
 
@@ -48,8 +49,11 @@ def launch(
         _run(kernel, programs, arguments, check, options)
         return
     with recorder.paused():
-        arguments, options = mapped(_with_constants_pinned, arguments), mapped(pinned, options)
-        compiled = _run(kernel, value_of(programs), mapped(value_of, arguments), check, options)
+        values = arguments
+        if recorder.listing.algebra.has_roots:
+            arguments, options = mapped(_with_constants_pinned, arguments), mapped(pinned, options)
+            values = mapped(value_of, arguments)
+        compiled = _run(kernel, value_of(programs), values, check, options)
         if compiled is None:
             recorder.listing.guards.append(f"{recorder.source(interpreting)}()")
             recorder.write_call(_run, (kernel, programs, arguments, None, options), {}, None)
@@ -97,8 +101,10 @@ def _write_launch(recorder: Recorder, kernel: Any, compiled: Any, programs: int,
             if shape is not None and current_gpu().backend == "hip":  # small tensors get 32-bit offsets there
                 class_of(shape.extent * value.itemsize)
             return f"{recorder.source(value)}.data_ptr()"
-        if isinstance(value, tuple) and any(isinstance(own, (Tensor, Symbol)) for own in leaves(value)):
+        if isinstance(value, tuple) and any(issubclass(own, (Tensor, Symbol)) for own in set(map(type, leaves(value)))):
             return f"({''.join(f'{source(item)}, ' for item in value)})"
+        if isinstance(value, (tuple, tl.constexpr)):
+            return recorder.listing.constant(value)
         if isinstance(value, Symbol) and type(value.value) is int:  # asking leaves the guards
             class_of(value) if is_specialised else bool(-(2**31) <= value < 2**31)  # type: ignore[operator]
         return recorder.source(value)

@@ -29,7 +29,7 @@ class Listing:
 
     def constant(self, value: object, hint: str = "constant") -> str:
         if id(value) not in self._names:
-            name = self._names[id(value)] = re.sub(r"\W|^_+|_+$", "", hint) + f"_{len(self._names)}"
+            name = self._names[id(value)] = f"{hint if hint.isidentifier() else 'function'}_{len(self._names)}"
             self._constants[name] = value
         return self._names[id(value)]
 

@@ -6,6 +6,7 @@ is the function's own, with plans that hang off the forward's.
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from pullback.runtime._torch_compat import bare_apply, is_transformed
 from pullback.runtime.plan import is_recording, opaque, run_planned
-from pullback.runtime.recorder import leaves, mapped
 from pullback.runtime.symbols import Symbol
+from pullback.runtime.trees import leaves, mapped
 
 
 class _Context:
@@ -34,7 +35,7 @@ class _Blank:
 
 
 class _Backward(NamedTuple):
-    function: Any
+    backward: Callable[..., Any]
     needs_input_grad: tuple[bool, ...]
     attributes: dict[str, Any]
 
@@ -43,7 +44,7 @@ class _Backward(NamedTuple):
         ctx.saved_tensors = saved
         for name, value in self.attributes.items():
             setattr(ctx, name, mapped(lambda own: next(filling) if own is _Blank else own, value) if numbers else value)
-        gradients = self.function.backward(ctx, *cotangents)
+        gradients = self.backward(ctx, *cotangents)
         return None, *[own for own, is_needed in zip(gradients, self.needs_input_grad, strict=True) if is_needed]
 
 
@@ -78,6 +79,6 @@ def apply(function: Any, *arguments: Any) -> Any:
         return results
     attributes = {name: own for name, own in vars(ctx).items() if name not in ("needs_input_grad", "saved_tensors")}
     numbers = tuple(own for own in leaves(attributes) if isinstance(own, Symbol))
-    backward = _Backward(function, needs, mapped(lambda own: _Blank if isinstance(own, Symbol) else own, attributes))
-    made = functools.partial(backward.run), numbers, ctx.saved_tensors, results
+    attributes = mapped(lambda own: _Blank if isinstance(own, Symbol) else own, attributes)
+    made = functools.partial(_Backward(function.backward, needs, attributes).run), numbers, ctx.saved_tensors, results
     return opaque(_apply_node(function.__name__), made, *itertools.compress(arguments, needs))

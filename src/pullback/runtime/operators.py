@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from pullback.runtime._torch_compat import has_derivative_transform, is_compiler_active
-from pullback.runtime.device import interpreting
+from pullback.runtime.device import interpreting, launching_on
 from pullback.runtime.nodes import apply
-from pullback.runtime.plan import is_recording, opaque, run_planned
-from pullback.runtime.recorder import leaves
+from pullback.runtime.plan import device_of, is_recording, opaque, run_planned
+from pullback.runtime.trees import leaves, mapped
 
 Function = Callable[..., Any]
 
@@ -44,11 +44,21 @@ def with_plans(compute: Function, contents: Callable[..., Hashable] = lambda *ar
     """For an operator. `contents` gives whatever its choices depend on in the values of its tensors."""
 
     def run(*arguments: Any) -> Any:
+        return compute(*arguments) if is_recording() else run_planned(operator, arguments, {}, contents(*arguments))
+
+    def operator(*arguments: Any) -> Any:
         if is_recording():
             return compute(*arguments)
-        return run_planned(compute, arguments, {}, contents(*arguments), is_operator=True)
+        if any(map(_is_subclass, leaves(arguments))):  # one that gets this far has had its say
+            return run(*mapped(lambda own: own.as_subclass(Tensor) if _is_subclass(own) else own, arguments))
+        with launching_on(device_of(leaves(arguments))):
+            return compute(*arguments)
 
     return run
+
+
+def _is_subclass(value: object) -> bool:
+    return isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter)
 
 
 def refuse_derivative(operator: Any, message: str) -> None:

@@ -24,9 +24,10 @@ from torch.nn import Parameter
 from pullback.runtime import _torch_compat as compat
 from pullback.runtime.device import interpreting
 from pullback.runtime.listing import UNFIT, Plan
-from pullback.runtime.recorder import Recorder, leaves, mapped, this_thread
+from pullback.runtime.recorder import Recorder, this_thread
 from pullback.runtime.shapes import Shape
 from pullback.runtime.symbols import Symbol, source_of, value_of
+from pullback.runtime.trees import leaves, mapped
 
 KEYS_KEPT = 4096
 PLANS_FOR_A_KEY = 64
@@ -71,24 +72,21 @@ def planned(function: Function) -> Function:
 
 
 def run_planned(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    also: Hashable = None,
-    is_operator: bool = False,
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], also: Hashable = None
 ) -> Any:
     """`also` is what else the function's choices depend on."""
     if compat.has_modes():
-        return _run_under_modes(function, args, kwargs, also)
+        if not compat.has_only_default_device_mode():
+            return function(*args, **kwargs)
+        with compat.without_top_mode():  # planned code names its devices
+            return run_planned(function, args, kwargs, also)
     held: list[Any] = []
     numbers: list[Any] = []
     found = [function, also, compat.settings(), *kwargs]
     try:
         _describe((*args, *kwargs.values()), found, held, numbers)
     except (_NoKey, RuntimeError):  # a sparse or nested tensor has no strides
-        if is_operator:  # a subclass that gets this far has had its say
-            return run_planned(function, mapped(_as_plain, args), kwargs, also)
-        return _run_as_written(function, args, kwargs)
+        return function(*args, **kwargs)
     key = (facts := tuple(found)), tuple(numbers)
     if plans := _plans.get(key) or _plans.get(facts):
         for plan in plans:
@@ -97,7 +95,7 @@ def run_planned(
                     plans.put_first(plan)
                 return result
 
-    device = _device_of(held)
+    device = device_of(held)
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device.index):
             return run_planned(function, args, kwargs, also)
@@ -137,27 +135,9 @@ def _describe(items: Sequence[Any], facts: list[Any], held: list[Any], numbers: 
             raise _NoKey
 
 
-def _as_plain(value: Any) -> Any:
-    return value.as_subclass(Tensor) if isinstance(value, Tensor) else value
-
-
-def _run_under_modes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], also: Hashable) -> Any:
-    if this_thread.recorder is not None:
-        return function(*args, **kwargs)
-    if not compat.has_only_default_device_mode():
-        return _run_as_written(function, args, kwargs)
-    with compat.without_top_mode():  # planned code names its devices
-        return run_planned(function, args, kwargs, also)
-
-
-def _run_as_written(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    device = _device_of([own for own in leaves((args, kwargs)) if type(own) in (Tensor, Parameter)])
-    with torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext():
-        return function(*args, **kwargs)
-
-
-def _device_of(held: Sequence[Any]) -> torch.device:
-    return next((own.device for own in held if isinstance(own, Tensor) and not own.is_cpu), torch.device("cpu"))
+def device_of(values: Sequence[Any]) -> torch.device:
+    """A few small tensors stay on the CPU, wherever the others are."""
+    return next((own.device for own in values if isinstance(own, Tensor) and not own.is_cpu), torch.device("cpu"))
 
 
 def launches_on(device: torch.device) -> bool:
@@ -187,14 +167,14 @@ def _record(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], key: tuple[Any, Any], held: list[Any]
 ) -> Any:
     (facts, numbers), recorder = key, Recorder()
-    listing, similar, values = recorder.listing, _entry(facts), list(leaves(numbers))
+    listing, similar, values = recorder.listing, _entry(facts), leaves(numbers)
     varying, counted = _varying_places(similar, values), iter(range(len(values)))
     symbols = mapped(
         lambda own: listing.algebra.root(f"n{n}", own) if (n := next(counted)) in varying else own, numbers
     )
     names: list[str] = []
     args, kwargs = mapped(functools.partial(_introduce, recorder, iter(symbols), names), (args, kwargs))
-    if (device := _device_of(held)).type == "cuda":
+    if (device := device_of(held)).type == "cuda":
         listing.guards.append(f"{recorder.source(compat.current_device)}() == {device.index}")
     try:
         with compat.enabling_modes(), recorder:

@@ -9,7 +9,7 @@ import itertools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from pullback.runtime._torch_compat import allocator_for
 from pullback.runtime.listing import Listing, Statement
 from pullback.runtime.shapes import READS, RESULTS, Shape
 from pullback.runtime.symbols import Symbol, roots_of, source_of, value_of
+from pullback.runtime.trees import leaves, mapped
 
 _FACTS = {
     *("dtype", "itemsize", "element_size", "is_floating_point", "is_complex", "ndim", "dim", "requires_grad"),
@@ -39,28 +40,6 @@ class _Known(NamedTuple):
     name: str
     shape: Shape | None  # with symbols; or None, and the tensor's own holds as long as the roots do
     roots: frozenset[str]
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value`, with `function` applied to its leaves."""
-    if isinstance(value, dict):
-        return {name: mapped(function, item) for name, item in value.items()}
-    if not isinstance(value, (tuple, list)):
-        return function(value)
-    items = [mapped(function, item) for item in value]
-    if all(new is old for new, old in zip(items, value, strict=True)):
-        return value
-    return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
 
 
 def is_held(value: object) -> bool:
@@ -139,7 +118,7 @@ class Recorder(TorchFunctionMode):
             return f"[{', '.join(map(self.source, value))}]"
         if isinstance(value, dict):
             return f"{{{', '.join(f'{self.source(key)}: {self.source(item)}' for key, item in value.items())}}}"
-        if not any(is_held(own) or isinstance(own, Symbol) for own in leaves(value)):
+        if not isinstance(value, tuple) or not any(is_held(own) or type(own) is Symbol for own in leaves(value)):
             return self.listing.constant(value, getattr(value, "__name__", type(value).__name__))
         items = f"({''.join(f'{self.source(item)}, ' for item in value)})"
         return f"tuple.__new__({self.source(type(value))}, {items})" if hasattr(value, "_make") else items
@@ -175,14 +154,14 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__, kwargs or {}
-        tensors = [own for own in leaves((args, kwargs)) if isinstance(own, Tensor)]
-        if tensors and name in _FACTS:
-            self._require(tensors[0])
+        if name in _FACTS and args and isinstance(args[0], Tensor):
+            self._require(args[0])
             return func(*args, **kwargs)
-        if tensors and name in READS:
-            shape = self.shape_of(tensors[0])
+        if name in READS:
+            shape = self.shape_of(args[0])
             return func(*args, **kwargs) if shape is None else READS[name](shape, *args, **kwargs)
 
+        tensors = [own for own in leaves((args, kwargs)) if isinstance(own, Tensor)]
         result = func(*mapped(value_of, args), **mapped(value_of, kwargs))
         if not any(isinstance(own, Tensor) for own in leaves(result)) and (not tensors or result is not None):
             if tensors:

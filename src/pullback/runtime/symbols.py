@@ -51,9 +51,10 @@ class Algebra:
         self.lines: dict[str, Line] = {}
         self.ranges: dict[str, Range] = {}
         self.pinned: set[str] = set()
-        self.is_open = True
+        self.is_open, self.has_roots = True, False
 
     def root(self, name: str, value: Number) -> "Symbol":
+        self.has_roots = True
         return Symbol(self, name, value, frozenset([name]))
 
     def derive(self, expression: str, value: Number, roots: frozenset[str]) -> "Symbol":
