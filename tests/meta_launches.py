@@ -114,11 +114,11 @@ def embedding(
     batch = Batch(ids, offsets, torch.empty(5000, device="meta") if weighted else None, [100] * len(widths) * uneven)
     out = torch.empty(output_shape(bank.schema, batch), device="meta")
     with mock.patch("pullback.runtime.paths.runs_kernels", return_value=True):
-        bank.check(weights)
-        kernels.forward(bank, weights, batch, out)
+        snapshot = bank.checked(weights)
+        kernels.forward(snapshot, weights, batch, out)
         if weights_gradient:
-            kernels.weights_gradient(bank, weights, Pullback(batch, out), batch.weights)
-        updater.receive(Pullback(batch, out), is_borrowed=False)
+            kernels.weights_gradient(snapshot, weights, Pullback(batch, out), batch.weights)
+        updater.receive(snapshot, weights, Pullback(batch, out), is_borrowed=False)
         if clips:
             updater.kept().squared_norms()
         updater.apply_kept(None, None)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from pullback.distributed._collectives import gathered
-from pullback.ops.embedding.kept import Kept, Reach
+from pullback.ops.embedding.kept import NOWHERE, Kept, Reach
 from pullback.ops.embedding.kept_gradient import KeptGradient
-from pullback.ops.embedding.updater import Updater
+from pullback.ops.embedding.updater import Gradients, Updater
 
 
 class ShardUpdater(Updater):
@@ -22,7 +22,8 @@ class ShardUpdater(Updater):
         if replicated not in (None, False):
             raise ValueError(f"replicated must be None for sharded tables, but got {replicated}")
         super().__init__(*arguments, False)  # type: ignore[call-arg]
-        self._mesh, self._stand_in, self._reach = mesh, stand_in, Reach()
+        self._mesh, self._stand_in, self._reach = mesh, stand_in, NOWHERE
+        self._stand_ins = (stand_in,)
         kinds = gathered((self.rule.name, dict(self.settings), f"in_backward={self.in_backward}"), mesh.get_group())
         if other := next((own for own in kinds if own != kinds[0]), None):
             raise ValueError(f"every rank must make the same optimizer, but got {kinds[0]} and {other}")
@@ -33,13 +34,10 @@ class ShardUpdater(Updater):
         self._reach = reach
 
     def _take_reach(self) -> Reach:
-        reach, self._reach = self._reach, Reach()
+        reach, self._reach = self._reach, NOWHERE
         return reach
 
-    def holders(self) -> list[Tensor]:
-        return [*self.parameters(), self._stand_in]
-
-    def is_hooked(self) -> bool:
+    def is_hooked(self, tables: Sequence[Tensor]) -> bool:
         """Shards never get their lookups' gradient through autograd."""
         return False
 
@@ -47,22 +45,22 @@ class ShardUpdater(Updater):
         dist.all_reduce(own, group=self._mesh.get_group())
         return own
 
-    def kept(self) -> Kept | None:
-        kept, shown = super().kept(), self._stand_in.grad
+    def _gradients(self, parameters: Sequence[Tensor]) -> Gradients:
+        gradients = super()._gradients(parameters)
+        kept, shown = self._kept_in(gradients), self._stand_in.grad
         if kept is not None and shown is not None and not isinstance(shown, KeptGradient):
             raise RuntimeError(
                 "the grad that stands for sharded tables in an enclosing model was replaced. Scale it in place, as "
                 "with grad.mul_(), or go through the tables' own parameters()"
             )
         if kept is None or (isinstance(shown, KeptGradient) and shown.kept is kept):
-            return kept
-        for shard in self.parameters():  # the enclosing model's zero_grad has dropped it
+            return gradients
+        for shard in parameters:  # the enclosing model's zero_grad has dropped it
             if isinstance(shard.grad, KeptGradient):
                 shard.grad = None
-        return None
+        return super()._gradients(parameters)
 
-    def _show(self, kept: Kept, numbers: Sequence[int]) -> None:
-        super()._show(kept, numbers)
+    def _show_stand_ins(self, kept: Kept) -> None:
         # With a dtype of its own, clipping and GradScaler take it apart from FSDP's DTensors.
         self._stand_in.grad = None
         self._stand_in.grad_dtype = None

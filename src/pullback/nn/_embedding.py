@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, cast
 
@@ -18,6 +19,8 @@ from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor
 
 FORMAT_VERSION = 1
+
+_parameters_of, _weight_in = operator.attrgetter("_parameters"), operator.itemgetter("weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +69,12 @@ class _Weights:
         self._modules, self._names = modules, names
 
     def __call__(self) -> list[Tensor]:
-        holders = [self._modules[name] for name in self._names]
-        try:
-            return [holder._parameters["weight"] for holder in holders]  # an attribute takes a microsecond a table
-        except KeyError:
-            return [holder.weight for holder in holders]
+        if not torch.compiler.is_compiling():
+            try:  # an attribute takes a microsecond a table
+                return [*map(_weight_in, map(_parameters_of, map(self._modules.__getitem__, self._names)))]
+            except KeyError:  # under a parametrization
+                pass
+        return [self._modules[name].weight for name in self._names]
 
 
 class EmbeddingTables(nn.Module):
@@ -148,13 +152,13 @@ class EmbeddingTables(nn.Module):
 
     @constant_when_compiled
     def _is_hooked(self) -> bool:
-        return self._bank.optimizer is not None and self._bank.optimizer.is_hooked()
+        return self._bank.optimizer is not None and self._bank.optimizer.is_hooked(self._bank.tables())
 
     @constant_when_compiled
     def _takes_witness(self) -> bool:
         """Its hooks would be called with None."""
         optimizer = self._bank.optimizer
-        return optimizer is not None and not optimizer.in_backward and not any(map(has_users_hook, self._witnesses([])))
+        return optimizer is not None and not optimizer.in_backward and not has_users_hook(self._witnesses([]))
 
     def _destination(self) -> Destination:
         """Of the tables' gradient. DDP, FSDP and a user's hooks take only a dense one."""

@@ -43,7 +43,10 @@ class FullyShardedUpdater(Updater):
     def parameters(self) -> list[Tensor]:
         return self._tables
 
-    def is_hooked(self) -> bool:
+    def _tables_of(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._own_rows.tables()
+
+    def is_hooked(self, tables: Sequence[Tensor]) -> bool:
         """The gradient is a real tensor anyway."""
         return False
 

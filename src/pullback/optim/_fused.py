@@ -1,5 +1,6 @@
 """A rule for one row, dressed as a `torch.optim.Optimizer`."""
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,9 +13,9 @@ from pullback.ops.embedding.rules import RULES, Extent, Rule, Twin
 from pullback.ops.embedding.settings import LIMITS, Settings
 from pullback.ops.embedding.updater import Updater
 from pullback.optim._fsdp import FullyShardedUpdater
-from pullback.optim._others import watch_others
+from pullback.optim._others import OWN_HOOKS, watch_others
 from pullback.optim._reminder import Reminder
-from pullback.runtime._torch_compat import uncompiled
+from pullback.runtime._torch_compat import is_step_observed, uncompiled
 from pullback.runtime.arguments import as_flag
 from pullback.runtime.dtensors import is_dtensor
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor, misfit
@@ -137,6 +138,18 @@ class FusedOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} serves one EmbeddingTables. Give other parameters an optimizer of their own"
             )
         super().add_param_group(param_group)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps `step` in this for hooks and the profiler, which costs as much as two launches even without."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: FusedOptimizer, *arguments: Any, **options: Any) -> Any:
+            is_observed = torch.compiler.is_compiling() or is_step_observed(self, OWN_HOOKS)
+            return (observed if is_observed else func)(self, *arguments, **options)
+
+        return step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the tables' gradient as one update, and drop it. With `in_backward=True` there is nothing to do."""

@@ -4,6 +4,8 @@ They are hidden from it only while it works, so that its state dict lists the pa
 """
 
 import functools
+import itertools
+import operator
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -19,6 +21,8 @@ from pullback.runtime._torch_compat import uncompiled
 
 STEPS_TO_WARN = 20
 
+OWN_HOOKS: set[Any] = set()  # which do nothing in the step of an optimizer of ours
+
 _hidden: "weakref.WeakKeyDictionary[Optimizer, list[tuple[list[Tensor], list[Tensor]]]]" = weakref.WeakKeyDictionary()
 
 
@@ -26,14 +30,18 @@ def _updaters() -> list[Updater]:
     return [own for bank in all_banks() if isinstance(own := bank.optimizer, Updater) and not own.in_backward]
 
 
+def _ids_in(lists: Iterable[Iterable[Tensor]]) -> set[int]:
+    return set(map(id, itertools.chain.from_iterable(lists)))
+
+
 def _held_by(optimizer: Optimizer) -> list[Updater]:
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    held = _ids_in([group["params"] for group in optimizer.param_groups])
     return [own for own in _updaters() if not held.isdisjoint(map(id, own.holders()))]
 
 
 def _hide(optimizer: Optimizer, updaters: Iterable[Updater]) -> None:
     _restore(optimizer)
-    ours = {id(holder) for updater in updaters for holder in updater.holders()}
+    ours = _ids_in([updater.holders() for updater in updaters])
     lists = [group["params"] for group in optimizer.param_groups if not ours.isdisjoint(map(id, group["params"]))]
     if lists and "zero_grad" not in vars(optimizer):
         vars(optimizer)["zero_grad"] = functools.partial(_zero_grad, weakref.ref(optimizer))
@@ -42,7 +50,7 @@ def _hide(optimizer: Optimizer, updaters: Iterable[Updater]) -> None:
         optimizer.register_load_state_dict_pre_hook(_restore)
     _hidden[optimizer] = [(own, list(own)) for own in lists]
     for own in lists:
-        own[:] = [parameter for parameter in own if id(parameter) not in ours]
+        own[:] = [*itertools.compress(own, map(operator.not_, map(ours.__contains__, map(id, own))))]
 
 
 def _restore(optimizer: Optimizer, *_: Any) -> None:
@@ -93,5 +101,6 @@ def watch_others(ours: type) -> None:
                         stacklevel=1,
                     )
 
+    OWN_HOOKS.update((before_step, after_step))
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)

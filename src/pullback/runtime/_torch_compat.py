@@ -1,7 +1,9 @@
 """What differs between the releases of torch that pullback supports, and what only its private names can do."""
 
+import itertools
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -51,20 +53,27 @@ def backward_number() -> int:
     return torch._C._current_graph_task_id()
 
 
-def will_accumulate(leaf: Tensor) -> bool:
-    """Whether the running backward adds to `leaf.grad`, as `torch.autograd.grad` and `inputs=` may not."""
-    if backward_number() < 0:
-        return True
+def accumulator_of(leaf: Tensor) -> Any:
+    """The node that adds to `leaf.grad`."""
     with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False):  # within an operator
-        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+def will_accumulate(accumulator: Any) -> bool:
+    """Whether the running backward adds to a leaf's `grad`, as `torch.autograd.grad` and `inputs=` may not."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return backward_number() < 0 or bool(torch._C._will_engine_execute_node(accumulator))
     except RuntimeError:  # its way of saying that torch.autograd.grad asks for this leaf
         return False
 
 
-def gradient_hooks(leaf: Tensor) -> list[Any]:
-    return [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
+_hooks_before, _hooks_after = map(operator.attrgetter, ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
+def gradient_hooks(leaves: Sequence[Tensor]) -> Iterator[Any]:
+    """It runs no Python for each leaf."""
+    registries = filter(None, itertools.chain(map(_hooks_before, leaves), map(_hooks_after, leaves)))
+    return itertools.chain.from_iterable(map(dict.values, registries))
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -115,3 +124,24 @@ def set_local_part(dtensor: Any, local: Tensor) -> None:
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
+
+
+set_grad_enabled = torch._C._set_grad_enabled  # the public one makes an object, in several microseconds
+
+
+def raw_stream(index: int) -> int:
+    """A GPU's `current_stream().cuda_stream`."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer, ignored: set[Any]) -> bool:
+    """By a profiler, or by a step hook that is not `ignored`."""
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or not ignored.issuperset(module._global_optimizer_pre_hooks.values())
+        or not ignored.issuperset(module._global_optimizer_post_hooks.values())
+        or torch.autograd.profiler._is_profiler_enabled
+        or torch._C._autograd._profiler_enabled()
+    )

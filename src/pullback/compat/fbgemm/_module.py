@@ -171,7 +171,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         total_unique_indices: int | None = None,
         **others: Any,
     ) -> Tensor:
-        _refuse(others)
+        if others:
+            _refuse(others)
         weights, sizes = per_sample_weights, batch_size_per_feature_per_rank
         trains_weights = weights is not None and weights.requires_grad
         if weights is not None and trains_weights and feature_requires_grad is not None:
@@ -193,7 +194,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         updater = self._optimizer()._updater
-        updater.trained_states()
+        updater.trained(updater.parameters())
         return [dict(states) for states in updater.states] if updater.rule.states else []
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:

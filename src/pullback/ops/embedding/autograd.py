@@ -38,18 +38,20 @@ def empty_weights_gradient(handle: Tensor, gradient: Tensor, updates: bool, want
 def _forward(handle: Tensor, tables: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *batch: Any) -> Tensor:
     bank, out = bank_of(handle), empty_output(handle, tables, shape, dtype)
     bank.faults.announce()
-    path_for(bank, tables).forward(bank, tables, Batch(*batch), out)
+    path_for(tables[0]).forward(bank.checked(tables), tables, Batch(*batch), out)
     return out
 
 
 def _backward(handle: Tensor, gradient: Tensor, updates: bool, wanted: bool, is_borrowed: bool, *batch: Any) -> Tensor:
     bank, pullback = bank_of(handle), Pullback(Batch(*batch), gradient)
     dweights = empty_weights_gradient(handle, gradient, updates, wanted, is_borrowed, *batch)
+    tables, optimizer = bank.tables(), bank.optimizer if updates else None
+    touches_tables = wanted or (optimizer is not None and optimizer.in_backward)
+    snapshot = bank.checked(tables) if touches_tables else bank.last_checked(tables)
     if wanted:
-        tables = bank.tables()
-        path_for(bank, tables).weights_gradient(bank, tables, pullback, dweights)
-    if updates and bank.optimizer is not None:
-        bank.optimizer.receive(pullback, is_borrowed)
+        path_for(tables[0]).weights_gradient(snapshot, tables, pullback, dweights)
+    if optimizer is not None:
+        optimizer.receive(snapshot, tables, pullback, is_borrowed)
     return dweights
 
 
@@ -63,8 +65,9 @@ def _zero_gradients(handle: Tensor, tables: Sequence[Tensor], wanted: Sequence[b
 def _dense(handle: Tensor, tables: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor, *batch: Any) -> Any:
     bank, pullback, sums = bank_of(handle), Pullback(Batch(*batch), gradient), _zero_gradients(handle, tables, wanted)
     if not pullback.is_empty and any(wanted):
-        path, targets = path_for(bank, tables), [own if want else None for own, want in zip(sums, wanted, strict=True)]
-        path.add_terms(bank, targets, path.terms_of(bank, tables, pullback, wanted))
+        path, snapshot = path_for(tables[0]), bank.checked(tables)
+        targets = [own if want else None for own, want in zip(sums, wanted, strict=True)]
+        path.add_terms(snapshot, targets, path.terms_of(snapshot, tables, pullback, wanted))
     return sums
 
 
@@ -143,13 +146,13 @@ class _SparseLookup(torch.autograd.Function):
         pullback, tables = Pullback(Batch(ids, offsets, weights, ctx.sizes), gradient), ctx.tables
         dweights = weights.new_empty(weights.shape) if ctx.needs_input_grad[1] else None
         dtables: list[Tensor | None] = [None] * len(tables)
-        path = path_for(ctx.bank, tables)
+        path, snapshot = path_for(tables[0]), ctx.bank.checked(tables)
         if dweights is not None:
-            path.weights_gradient(ctx.bank, tables, pullback, dweights)
+            path.weights_gradient(snapshot, tables, pullback, dweights)
         wanted = ctx.needs_input_grad[2:]
         terms = no_terms(ctx.bank.schema, gradient)
-        terms = terms if pullback.is_empty else path.terms_of(ctx.bank, tables, pullback, wanted)
-        found = enumerate(path.row_gradients(ctx.bank, tables, terms))
+        terms = terms if pullback.is_empty else path.terms_of(snapshot, tables, pullback, wanted)
+        found = enumerate(path.row_gradients(snapshot, tables, terms))
         for number, (rows, sums) in itertools.compress(found, wanted):
             values, shape = sums.to(tables[number].dtype), tables[number].shape
             with torch.sparse.check_sparse_tensor_invariants(enable=False):  # as an argument, it still warns

@@ -12,20 +12,18 @@ from torch import Tensor
 from pullback.ops.embedding import rules_kernel, tiles
 from pullback.ops.embedding.backward_runs import runs_kernel
 from pullback.ops.embedding.backward_seams import seams_kernel
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Pullback, Update
 from pullback.ops.embedding.chunks import Scratch, Sorted
 from pullback.ops.embedding.entries import list_terms
 from pullback.ops.embedding.records import Description, describe
 from pullback.ops.embedding.rows import Form, Optimizer
 from pullback.ops.embedding.rules import RULES
+from pullback.ops.embedding.snapshot import Snapshot, memory_of
 from pullback.ops.embedding.terms import WIDEST_VECTOR, Terms
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import is_capturing
-
-States = Sequence[Sequence[Tensor] | None]
 
 
 def _form_of(update: Update) -> Form:
@@ -40,12 +38,13 @@ def _form_of(update: Update) -> Form:
     )
 
 
-def _described(
-    bank: Bank, tables: Sequence[Tensor], states: States, vector: int, missed: tuple[int, ...] = ()
-) -> Description:
-    addresses = tuple([own if own is None else tuple([state.data_ptr() for state in own]) for own in states])
-    key = bank.checked, addresses, vector, missed
-    return bank.uploads.get(key, tables[0].device, lambda: describe(bank.schema, tables, states, vector, missed))
+def _described(snapshot: Snapshot, wanted: tuple[bool, ...], vector: int) -> Description:
+    """Without states."""
+
+    def build() -> Description:
+        return describe(snapshot.schema, snapshot.memory, [() if own else None for own in wanted], vector)
+
+    return snapshot.uploads.get((wanted, vector), snapshot.device, build)
 
 
 def _sorted(terms: Terms, description: Description) -> Sorted:
@@ -79,45 +78,50 @@ def _addition(like: Tensor) -> Update:
     return Update(RULES["sgd"], (), [-1], None, None, settings, zeros, zeros, rounds_stochastically=False)
 
 
-def terms_of(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]) -> Terms:
-    return list_terms(bank, _described(bank, tables, [() if own else None for own in wanted], WIDEST_VECTOR), pullback)
+def terms_of(snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]) -> Terms:
+    return list_terms(snapshot, _described(snapshot, tuple(wanted), WIDEST_VECTOR), pullback)
 
 
-def update_tables(bank: Bank, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
-    description = _described(bank, tables, update.states, terms.unit, update.missed_steps)
+def update_tables(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
+    def build() -> Description:
+        return describe(snapshot.schema, snapshot.memory, update.states, terms.unit, update.missed_steps)
+
+    description = snapshot.uploads.get((update.states_key, update.missed_steps, terms.unit), snapshot.device, build)
     _apply(_sorted(terms, description), description, update)
 
 
-def squared_norms(bank: Bank, tables: Sequence[Tensor], terms: Terms) -> Tensor:
-    description = _described(bank, tables, [()] * len(tables), terms.unit)
+def squared_norms(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms) -> Tensor:
+    description = _described(snapshot, (True,) * len(tables), terms.unit)
     entries, squares = _sorted(terms, description), terms.keys.new_zeros(len(terms.keys), dtype=torch.float32)
     _apply(entries, description, _addition(squares), squares)
-    bounds = torch.searchsorted(entries.keys, bank.first_keys(squares.device))
+    bounds = torch.searchsorted(entries.keys, snapshot.first_keys())
     sums: Tensor = torch.segment_reduce(squares, "sum", offsets=bounds, unsafe=True)
     return sums
 
 
-def add_terms(bank: Bank, targets: Sequence[Tensor | None], terms: Terms) -> None:
+def add_terms(snapshot: Snapshot, targets: Sequence[Tensor | None], terms: Terms) -> None:
     if is_capturing(terms.keys.device):
         raise RuntimeError("a CUDA graph cannot capture the dense gradient of a lookup, as DDP and FSDP need it")
-    shapes = zip(bank.schema.rows, bank.schema.widths, strict=True)
+    shapes = zip(snapshot.schema.rows, snapshot.schema.widths, strict=True)
     nothing = terms.gradient.new_empty((), dtype=torch.float32)
     tables = [nothing.expand(shape) if own is None else own for own, shape in zip(targets, shapes, strict=True)]
-    description = describe(bank.schema, tables, [()] * len(tables), terms.unit)
+    description = describe(snapshot.schema, memory_of(tables), [()] * len(tables), terms.unit)
     _apply(_sorted(terms, description), description, _addition(nothing))
 
 
-def row_gradients(bank: Bank, tables: Sequence[Tensor], terms: Terms) -> list[tuple[Tensor, Tensor]]:
+def row_gradients(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms) -> list[tuple[Tensor, Tensor]]:
     """Add into tables of zeros that hold only the rows in the batch. It waits for the GPU."""
-    first_keys = bank.schema.first_keys
+    first_keys = snapshot.schema.first_keys
     keys, order = terms.keys.sort(stable=True)
     keys, ranks = keys.unique_consecutive(return_inverse=True)
-    bounds = torch.searchsorted(keys, bank.first_keys(keys.device)).tolist()
+    bounds = torch.searchsorted(keys, snapshot.first_keys()).tolist()
     if bounds[0] > 0:  # vetoed
         bounds = [0] * len(bounds)
     rows = [keys[bounds[n] : bounds[n + 1]].long() - first_keys[n] for n in range(len(tables))]
-    sums = [keys.new_zeros((len(rows[n]), width), dtype=torch.float32) for n, width in enumerate(bank.schema.widths)]
-    description = describe(bank.schema, sums, [()] * len(sums), terms.unit)
+    sums = [
+        keys.new_zeros((len(rows[n]), width), dtype=torch.float32) for n, width in enumerate(snapshot.schema.widths)
+    ]
+    description = describe(snapshot.schema, memory_of(sums), [()] * len(sums), terms.unit)
     if len(keys):
         _apply(Sorted(ranks, order, terms.sources, terms.scales, terms.gradient), description, _addition(keys))
     return list(zip(rows, sums, strict=True))

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pullback.ops.embedding import tiles
 from pullback.ops.embedding.bags import Bags, Uneven, at_places, bags_kernel, bags_of, load_rows, locate, readable
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Pullback
 from pullback.ops.embedding.forward import prepare_lookup
 from pullback.ops.embedding.records import Records, width_of
+from pullback.ops.embedding.snapshot import Snapshot
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
@@ -49,10 +49,10 @@ def weights_gradient_kernel(
     tl.store(dweights + positions, total * entries.share, positions < id_count)
 
 
-def weights_gradient(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, dweights: Tensor) -> None:
-    description = prepare_lookup(bank, tables).description
+def weights_gradient(snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, dweights: Tensor) -> None:
+    description = prepare_lookup(snapshot).description
     gradient = readable(pullback.gradient, description.layout.alignment)
-    bags = bags_of(bank, pullback.batch, gradient)
-    ids, columns = tiles.id_tile(max(bank.schema.widths), current_gpu())
+    bags = bags_of(snapshot, pullback.batch, gradient)
+    ids, columns = tiles.id_tile(max(snapshot.schema.widths), current_gpu())
     arguments = (*bags, description.records, gradient, dweights, ids, columns, description.dtypes, description.layout)
     launch(weights_gradient_kernel, ceil_div(bags.id_count, ids), *arguments)

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.embedding import records as field
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Batch, first_bags, segments
 from pullback.ops.embedding.records import Records, aligned, of_feature, of_table, pointer_of, width_of
+from pullback.ops.embedding.snapshot import Snapshot
 from pullback.runtime.uploads import upload
 
 
@@ -53,17 +53,17 @@ COUNTS = ["id_count", "batch_size", "row_stride"]
 bags_kernel = triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["ids", "offsets", "weights"])
 
 
-def bags_of(bank: Bank, batch: Batch, out: Tensor) -> Bags:
+def bags_of(snapshot: Snapshot, batch: Batch, out: Tensor) -> Bags:
     ids, offsets, weights, sizes = batch.contiguous()
-    largest, uneven = (offsets.numel() - 1) // len(bank.schema.features), None
+    largest, uneven = (offsets.numel() - 1) // len(snapshot.schema.features), None
     if sizes:
-        largest, uneven = bank.uploads.get(tuple(sizes), ids.device, lambda: _lay_out(bank, batch))
+        largest, uneven = snapshot.uploads.get(tuple(sizes), ids.device, lambda: _lay_out(snapshot, batch))
     return Bags(ids, offsets, weights, ids.numel(), largest, out.stride(0), uneven)
 
 
-def _lay_out(bank: Bank, batch: Batch) -> tuple[int, Uneven]:
-    device, bounds = batch.ids.device, first_bags(bank.schema, batch)
-    table = upload([segment for ranks in segments(bank.schema, batch.sizes) for segment in ranks], device)
+def _lay_out(snapshot: Snapshot, batch: Batch) -> tuple[int, Uneven]:
+    device, bounds = batch.ids.device, first_bags(snapshot.schema, batch)
+    table = upload([segment for ranks in segments(snapshot.schema, batch.sizes) for segment in ranks], device)
     sizes, widths, places = table.T
     segment = torch.repeat_interleave(sizes, output_size=bounds[-1])
     samples = torch.arange(bounds[-1], device=device) - (sizes.cumsum(0) - sizes)[segment]

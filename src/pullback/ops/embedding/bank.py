@@ -1,5 +1,6 @@
 """All that the operators know of one set of tables. An operator's schema cannot carry it, so a handle stands for it."""
 
+import collections
 import itertools
 import secrets
 import weakref
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from pullback.ops.embedding.call import Pullback, Schema
 from pullback.ops.embedding.faults import Faults
-from pullback.ops.embedding.terms import index_dtype
-from pullback.runtime.arguments import check_float_dtype
-from pullback.runtime.uploads import Uploads, upload
+from pullback.ops.embedding.snapshot import Snapshot, memory_of
+from pullback.runtime._torch_compat import accumulator_of
+
+SNAPSHOTS_KEPT = 8  # tables under fully_shard or a parametrization move between a few addresses
 
 _banks: "weakref.WeakValueDictionary[int, Bank]" = weakref.WeakValueDictionary()
 _numbers = itertools.count(secrets.randbits(62))  # so that another process's handle stands for nothing here
@@ -24,9 +26,9 @@ class Receiver(Protocol):
     is_fully_sharded: bool
     on_saving: Callable[[], None]
 
-    def is_hooked(self) -> bool: ...
+    def is_hooked(self, tables: Sequence[Tensor]) -> bool: ...
 
-    def receive(self, pullback: Pullback, is_borrowed: bool) -> None: ...
+    def receive(self, snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, is_borrowed: bool) -> None: ...
 
 
 class Bank:
@@ -34,14 +36,14 @@ class Bank:
         self.schema = schema
         self.tables = tables
         self.faults = Faults(schema)
-        self.uploads = Uploads()
         self.optimizer: Receiver | None = None
         self.ddp: Callable[[], Any] = lambda: None  # the DistributedDataParallel that holds the tables, weakly
         self.ddp_size = 0  # its ranks, or 0. Compiled code reads this.
         with torch.inference_mode(False):
             self.anchor = torch.empty(0, device="cpu", requires_grad=True)  # see `_FusedLookup`
-        self._fingerprint: object = None  # of the tables that last passed `check`
-        self.checked = ""  # the same as a key; a string remembers its hash
+            self.anchor_node = accumulator_of(self.anchor)
+        self._snapshots: collections.deque[Snapshot] = collections.deque(maxlen=SNAPSHOTS_KEPT)
+        self._latest: Snapshot | None = None
 
     def new_handle(self) -> Tensor:
         """A tensor, so that an operator can declare it mutated, and so that one compiled graph serves any bank."""
@@ -57,37 +59,22 @@ class Bank:
         if self.optimizer is not None:
             self.optimizer.on_saving()
 
-    def first_keys(self, device: torch.device) -> Tensor:
-        keys = self.schema.first_keys
-        return self.uploads.get("first keys", device, lambda: upload(keys, device).to(index_dtype(keys[-1])))
+    def checked(self, tables: Sequence[Tensor]) -> Snapshot:
+        """Before anything reads or writes the tables."""
+        memory, snapshot = memory_of(tables), self._latest
+        if snapshot is None or snapshot.memory != memory:
+            snapshot = next((own for own in tuple(self._snapshots) if own.memory == memory), None)
+            if snapshot is None:
+                self._snapshots.append(snapshot := Snapshot(self.schema, self.faults, tables))
+            self._latest = snapshot
+        return snapshot
 
-    def check(self, tables: Sequence[Tensor]) -> None:
-        """Kernels reach the tables by address, and a user may have put anything in a parameter's place."""
-        if (current := _fingerprint(tables)) == self._fingerprint:
-            return
-        first = tables[0]
-        for name, table, *shape in zip(self.schema.names, tables, self.schema.rows, self.schema.widths, strict=True):
-            check_float_dtype(f"table {name!r}", table.dtype)
-            if list(table.shape) != shape or not table.is_contiguous():
-                raise ValueError(
-                    f"table {name!r} must be a contiguous {shape}, but has shape {list(table.shape)} "
-                    f"and strides {list(table.stride())}"
-                )
-            if table.device != first.device:
-                raise ValueError(f"table {name!r} must be on {first.device} like the first, but is on {table.device}")
-            if (table.dtype == torch.float64) != (first.dtype == torch.float64):
-                raise TypeError(f"all tables or none must be float64, but got {first.dtype} and {table.dtype}")
-        spans = sorted((x.data_ptr(), x.nbytes, name) for name, x in zip(self.schema.names, tables, strict=True))
-        for (start, size, name), (next_start, _, other) in itertools.pairwise(spans):
-            if next_start < start + size and not first.is_meta:
-                raise ValueError(
-                    f"tables {name!r} and {other!r} share memory. To share a table, name it twice in features"
-                )
-        self._fingerprint, self.checked = current, repr(current)
-
-
-def _fingerprint(tensors: Sequence[Tensor]) -> object:
-    return [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()) for tensor in tensors]
+    def last_checked(self, tables: Sequence[Tensor]) -> Snapshot:
+        """For work that touches no table, and only has to take the same path on the same device."""
+        first, snapshot = tables[0], self._latest
+        if snapshot is not None and snapshot.device == first.device and snapshot.memory.dtypes[0] == first.dtype:
+            return snapshot
+        return self.checked(tables)
 
 
 def bank_of(handle: Tensor) -> Bank:

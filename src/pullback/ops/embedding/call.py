@@ -81,6 +81,7 @@ class Update(NamedTuple):
     seed: Tensor
     rounds_stochastically: bool
     missed_steps: tuple[int, ...] = ()  # for each table; its rule counts without them
+    states_key: str = ""  # equal for states at equal addresses
 
 
 class Segment(NamedTuple):

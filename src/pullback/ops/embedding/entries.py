@@ -9,9 +9,9 @@ import triton.language as tl
 from pullback.ops.embedding import records as field
 from pullback.ops.embedding import terms
 from pullback.ops.embedding.bags import Bags, Uneven, bags_kernel, bags_of, find_bad_bag, locate, readable, vet
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Pullback
 from pullback.ops.embedding.records import Description, Records, key_of_no_row, of_table
+from pullback.ops.embedding.snapshot import Snapshot
 from pullback.ops.embedding.terms import Terms, flat, index_dtype
 from pullback.ops.embedding.tiles import IDS_TO_LOCATE
 from pullback.runtime.launch import launch
@@ -56,10 +56,10 @@ def entries_kernel(
     tl.store(keys + id_count + tl.program_id(0), tl.where(objects, VETO, no_row))
 
 
-def list_terms(bank: Bank, description: Description, pullback: Pullback) -> Terms:
+def list_terms(snapshot: Snapshot, description: Description, pullback: Pullback) -> Terms:
     layout = description.layout
     gradient = readable(pullback.gradient, layout.alignment)
-    bags, values = bags_of(bank, pullback.batch, gradient), flat(gradient)
+    bags, values = bags_of(snapshot, pullback.batch, gradient), flat(gradient)
     programs = ceil_div(bags.id_count, IDS_TO_LOCATE)
     count, is_scaled = bags.id_count + programs, layout.has_means or bags.weights is not None
     keys = gradient.new_empty(count, dtype=index_dtype(description.first_keys[-1]))

@@ -29,7 +29,6 @@ from pullback.ops.embedding.bags import (
     span,
     vet,
 )
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Batch
 from pullback.ops.embedding.records import (
     Description,
@@ -42,6 +41,7 @@ from pullback.ops.embedding.records import (
     row_start,
     width_of,
 )
+from pullback.ops.embedding.snapshot import Snapshot
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
@@ -186,25 +186,25 @@ def gather_kernel(
     _note_bad_ids(faults, entries.feature, entries.table, entries.given, is_bad, LAYOUT)
 
 
-def prepare_lookup(bank: Bank, tables: Sequence[Tensor]) -> Lookup:
+def prepare_lookup(snapshot: Snapshot) -> Lookup:
     def build() -> Lookup:
         gpu = current_gpu()
-        description = describe(bank.schema, tables, [None] * len(tables), widest_vector=8)
+        description = describe(snapshot.schema, snapshot.memory, [None] * len(snapshot.schema.names), widest_vector=8)
         own_tiles = tiles.lookup_tiles(description.kinds, description.layout.alignment, gpu)
         jobs = [
             (feature, number)
-            for feature, table in enumerate(bank.schema.features)
+            for feature, table in enumerate(snapshot.schema.features)
             for number in range(own_tiles.block // own_tiles.bags[description.table_kinds[table]])
         ]
-        return Lookup(description, own_tiles, upload(jobs, tables[0].device))
+        return Lookup(description, own_tiles, upload(jobs, snapshot.device))
 
-    return bank.uploads.get(("lookup", bank.checked), tables[0].device, build)
+    return snapshot.uploads.get("lookup", snapshot.device, build)
 
 
-def forward(bank: Bank, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
-    description, own_tiles, jobs = prepare_lookup(bank, tables)
+def forward(snapshot: Snapshot, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
+    description, own_tiles, jobs = prepare_lookup(snapshot)
     records, layout, gpu = description.records, description.layout, current_gpu()
-    bags, faults = bags_of(bank, batch, out), bank.faults.buffers(out.device)
+    bags, faults = bags_of(snapshot, batch, out), snapshot.faults.buffers(out.device)
     if layout.is_pooled:
         programs = len(jobs) * ceil_div(bags.batch_size, own_tiles.block)
         launch(pool_kernel, programs, *bags, records, jobs, faults, out, own_tiles, layout, num_warps=own_tiles.warps)

@@ -24,7 +24,10 @@ class Reach(NamedTuple):
     here: bool = False
 
     def joined(self, other: "Reach") -> "Reach":
-        return Reach(self.anywhere or other.anywhere, self.here or other.here)
+        return self if other == self else Reach(self.anywhere or other.anywhere, self.here or other.here)
+
+
+NOWHERE = Reach()
 
 
 class Owner(Protocol):
@@ -40,13 +43,13 @@ class Kept:
     def __init__(self, owner: Owner) -> None:
         self._owner = weakref.ref(owner)  # the tables hold this through `grad`, where no collector looks for cycles
         self._parts: list[Terms] = []
-        self._with_terms: set[int] = set()
+        self._with_terms: frozenset[int] = frozenset()
         self._dense: dict[int, Tensor] = {}
         self._whole: set[int] = set()  # tables of which every row is updated, even with a gradient of zeros
         self._factors: Tensor | None = None  # for each table's terms
         self._unscale: Tensor | None = None  # for all terms, before max_gradient
         self._squares: Tensor | None = None
-        self.reach, self.is_captured = Reach(), False
+        self.reach, self.is_captured = NOWHERE, False
         self.is_passed_over = False  # by another optimizer's step
         self.is_zeroed = False  # by that optimizer since: it is left for step(), but not for the next backward
 
@@ -67,11 +70,11 @@ class Kept:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts)
 
-    def add(self, terms: Terms, tables: Iterable[int], reach: Reach) -> None:
+    def add(self, terms: Terms, tables: frozenset[int], reach: Reach) -> None:
         if self._factors is not None:
             self._parts, self._factors = [self._with_factors(part) for part in self._parts], None
-        self._parts += [terms] * (len(terms.keys) > 0)
-        self._with_terms.update(tables)
+        self._parts += [terms] * (terms.keys.numel() > 0)
+        self._with_terms = self._with_terms | tables if self._with_terms else tables
         self._squares, self.reach = None, self.reach.joined(reach)
         self.is_captured = is_capturing(terms.keys.device)
 
@@ -83,14 +86,15 @@ class Kept:
         self._whole |= {table} & self._dense.keys()
 
     def drop(self, tables: Iterable[int]) -> None:
-        dropped = set(tables)
+        if not (dropped := frozenset(tables)):
+            return
         self._drop_terms(dropped)
         self._dense = {table: own for table, own in self._dense.items() if table not in dropped}
         self._whole -= dropped
         if self.is_empty:
-            self._unscale, self.reach = None, Reach()
+            self._unscale, self.reach = None, NOWHERE
 
-    def _drop_terms(self, tables: set[int]) -> None:
+    def _drop_terms(self, tables: frozenset[int]) -> None:
         if self._with_terms <= tables:
             self._parts, self._factors, self._squares = [], None, None
         elif dropped := sorted(self._with_terms & tables):
@@ -130,7 +134,9 @@ class Kept:
         bank, tables = self.owner.bank, self.owner.bank.tables()
         squares: Tensor = tables[0].new_zeros(len(tables), dtype=_sum_dtype(tables[0]))
         if (terms := self.terms()) is not None:
-            squares = path_for(bank, tables).squared_norms(bank, tables, self._clamped(terms)).to(squares.dtype)
+            squares = (
+                path_for(tables[0]).squared_norms(bank.checked(tables), tables, self._clamped(terms)).to(squares.dtype)
+            )
         squares = self.owner.sum_over_shards(squares)
         self._squares = None if self._dense else squares  # a dense one may change through a view
         return squares
@@ -145,11 +151,12 @@ class Kept:
         if self._parts:
             others = [other for other in range(len(tables)) if other != table]
             terms = self._clamped(self._of_lookups()).without(bank.schema, others)
-            path_for(bank, tables).add_terms(bank, [total if own is tables[table] else None for own in tables], terms)
+            targets = [total if own is tables[table] else None for own in tables]
+            path_for(total).add_terms(bank.checked(tables), targets, terms)
         total = total if known is None else total.add_(known)
         total = total if self._unscale is not None else total.to(tables[table].dtype)
         if lasting:
-            self._drop_terms({table})
+            self._drop_terms(frozenset([table]))
             self._dense[table], self._squares = total, None
         return total
 
@@ -175,7 +182,8 @@ class Kept:
 
     def _with_factors(self, terms: Terms) -> Terms:
         assert self._factors is not None
-        ends = self.owner.bank.first_keys(terms.keys.device)[1:-1]
+        bank = self.owner.bank
+        ends = bank.last_checked(bank.tables()).first_keys()[1:-1]
         return terms.scaled(self._factors[torch.bucketize(terms.keys, ends, right=True)])
 
     def _clamped(self, terms: Terms) -> Terms:

@@ -23,15 +23,31 @@ _ONLY_SCALED = (
 )
 
 
+class Cell:
+    """Through it, all gradients of one step are turned to the next at once; see `shown.py`."""
+
+    def __init__(self, kept: Kept) -> None:
+        self.kept = kept
+
+
 class KeptGradient(Tensor):
-    kept: Kept
+    cell: Cell
     table: int | None  # None stands for all tables of a sharded module, and reads as their norm
+    mark: object  # by which it is known without being held
 
     @staticmethod
     def of(kept: Kept, table: int | None, like: Tensor, dtype: torch.dtype | None = None) -> "KeptGradient":
+        return KeptGradient.sharing(Cell(kept), table, like, dtype)
+
+    @staticmethod
+    def sharing(cell: Cell, table: int | None, like: Tensor, dtype: torch.dtype | None = None) -> "KeptGradient":
         gradient = wrapper_like(KeptGradient, like, dtype or like.dtype)
-        gradient.kept, gradient.table = kept, table
+        gradient.cell, gradient.table, gradient.mark = cell, table, object()
         return gradient
+
+    @property
+    def kept(self) -> Kept:
+        return self.cell.kept
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from pullback.ops.embedding import backward, backward_weights
 from pullback.ops.embedding import forward as lookup
-from pullback.ops.embedding.bank import Bank
+from pullback.ops.embedding.snapshot import Snapshot
 from pullback.runtime.device import launching_on
 
 __all__ = ["add_terms", "forward", "row_gradients", "squared_norms", "terms_of", "update_tables", "weights_gradient"]
 
 
 def _on_their_device(launcher: Callable[..., Any]) -> Callable[..., Any]:
-    def launch(bank: Bank, tables: Sequence[Tensor | None], *rest: Any) -> Any:
-        with launching_on(next(table for table in tables if table is not None).device):
-            return launcher(bank, tables, *rest)
+    def launch(snapshot: Snapshot, tables: Sequence[Tensor | None], *rest: Any) -> Any:
+        with launching_on(snapshot.device):
+            return launcher(snapshot, tables, *rest)
 
     return launch
 

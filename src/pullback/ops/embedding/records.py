@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.embedding.call import Schema
+from pullback.ops.embedding.snapshot import Memory
 from pullback.ops.embedding.tiles import Kind
 from pullback.runtime.sizes import next_power_of_two
 from pullback.runtime.uploads import upload
@@ -51,41 +52,44 @@ class Description(NamedTuple):
 
 def describe(
     schema: Schema,
-    tables: Sequence[Tensor],
+    memory: Memory,
     states: Sequence[Sequence[Tensor] | None],
     widest_vector: int,
     missed_steps: Sequence[int] = (),
 ) -> Description:
     """A table whose states are None gets no terms, which a FIRST_KEY of -1 says."""
-    own_kinds = [Kind(next_power_of_two(table.shape[1]), DTYPES[table.dtype]) for table in tables]
+    rows, device = [shape[0] for shape in memory.shapes], memory.device
+    own_kinds = [
+        Kind(next_power_of_two(width), DTYPES[dtype]) for width, dtype in zip(schema.widths, memory.dtypes, strict=True)
+    ]
     kinds = tuple(sorted(set(own_kinds), key=lambda kind: (kind.columns, kind.dtype.name)))
     table_kinds = [kinds.index(kind) for kind in own_kinds]
     dtypes = tuple(dict.fromkeys(kind.dtype for kind in kinds))
-    first_keys = list(itertools.accumulate(map(len, tables), initial=0))
+    first_keys = list(itertools.accumulate(rows, initial=0))
 
     fields = [
-        [table.data_ptr() for table in tables],
-        [len(table) for table in tables],
+        memory.addresses,
+        rows,
         list(schema.widths),
         table_kinds,
         [dtypes.index(kind.dtype) for kind in own_kinds],
         [-1 if own is None else key for key, own in zip(first_keys, states, strict=False)],
         first_keys[1:],
-        list(missed_steps or [0] * len(tables)),
+        list(missed_steps or [0] * len(rows)),
         *map(list, itertools.zip_longest(*([state.data_ptr() for state in own or ()] for own in states), fillvalue=0)),
     ]
-    slots = next_power_of_two(len(tables))
-    padding = [first_keys[-1]] * (slots - len(tables))  # only END_KEY is read there
+    slots = next_power_of_two(len(rows))
+    padding = [first_keys[-1]] * (slots - len(rows))  # only END_KEY is read there
     features = [
         schema.features,
         list(itertools.accumulate(schema.feature_widths[:-1], initial=0)),
         [schema.poolings[table] == "mean" for table in schema.features],
     ]
-    device = tables[0].device
     records = Records(upload([field + padding for field in fields], device), upload(features, device))
 
-    addressed = [*tables, *(state for own in states for state in own or ())]
-    alignment = math.gcd(widest_vector, *schema.widths, *(x.data_ptr() // x.itemsize for x in addressed))
+    starts = [address // dtype.itemsize for address, dtype in zip(memory.addresses, memory.dtypes, strict=True)]
+    starts += [state.data_ptr() // state.itemsize for own in states for state in own or ()]
+    alignment = math.gcd(widest_vector, *schema.widths, *starts)
     layout = Layout(
         slots, len(schema.features), alignment, schema.is_pooled, "mean" in schema.poolings, *schema.bad_ids
     )

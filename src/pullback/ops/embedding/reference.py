@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Batch, Pullback, Schema, Update, first_bags, segments
 from pullback.ops.embedding.faults import announce_id, bad_bags, bad_offsets
 from pullback.ops.embedding.rounding import round_stochastically
 from pullback.ops.embedding.rules import norm
+from pullback.ops.embedding.snapshot import Snapshot
 from pullback.ops.embedding.terms import Terms, flat, index_dtype
 
 ELEMENTS_AT_ONCE = 2**20
@@ -85,15 +85,15 @@ def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> 
         yield Feature(table, entries, all_parts[feature], bad_ids)
 
 
-def forward(bank: Bank, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
-    schema, dtype = bank.schema, _sum_dtype(tables[0])
+def forward(snapshot: Snapshot, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
+    schema, dtype = snapshot.schema, _sum_dtype(tables[0])
     if not schema.is_pooled:
         out.zero_()
     for number, (table, entries, parts, bad_ids) in enumerate(_features(schema, batch, out, dtype)):
         if len(bad_ids) and schema.bad_ids.reported:
             announce_id(schema, number, int(bad_ids[0]))
         elif len(bad_ids):
-            bank.faults.buffers(out.device)[1][table] += len(bad_ids)
+            snapshot.faults.buffers(out.device)[1][table] += len(bad_ids)
         sizes = [len(part) for part in parts]
         starts = torch.searchsorted(entries.targets, torch.arange(sum(sizes), device=out.device))
         sums = _weighted_sums(tables[table], entries.rows, entries.scales, starts)
@@ -101,10 +101,10 @@ def forward(bank: Bank, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> 
             part.copy_(values)
 
 
-def weights_gradient(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, dweights: Tensor) -> None:
+def weights_gradient(snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, dweights: Tensor) -> None:
     dtype = _sum_dtype(tables[0])
     dweights.zero_()
-    for feature in _features(bank.schema, *pullback, dtype):
+    for feature in _features(snapshot.schema, *pullback, dtype):
         gradient = feature.whole.to(dtype)
         pieces = (field.split(ELEMENTS_AT_ONCE // gradient.shape[1]) for field in feature.entries)
         for piece in map(Entries._make, zip(*pieces, strict=True)):
@@ -112,10 +112,10 @@ def weights_gradient(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, d
             dweights[piece.positions] = (products.sum(1) * piece.shares).to(dweights.dtype)
 
 
-def terms_of(bank: Bank, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]) -> Terms:
+def terms_of(snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]) -> Terms:
     """For the wanted tables alone."""
-    gradient, first_keys, listed = pullback.gradient.contiguous(), bank.schema.first_keys, []
-    for table, entries, parts, _ in _features(bank.schema, pullback.batch, gradient, _sum_dtype(tables[0])):
+    gradient, first_keys, listed = pullback.gradient.contiguous(), snapshot.schema.first_keys, []
+    for table, entries, parts, _ in _features(snapshot.schema, pullback.batch, gradient, _sum_dtype(tables[0])):
         places = [
             int(part.storage_offset()) + torch.arange(len(part), device=part.device) * part.stride(0) for part in parts
         ]
@@ -140,31 +140,31 @@ def _row_gradients(schema: Schema, terms: Terms) -> Iterator[tuple[Tensor, Tenso
         yield rows.long() - first_keys[table], sums
 
 
-def row_gradients(bank: Bank, tables: Sequence[Tensor], terms: Terms) -> list[tuple[Tensor, Tensor]]:
+def row_gradients(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms) -> list[tuple[Tensor, Tensor]]:
     """For each table: the rows that have terms, and their gradients."""
-    return list(_row_gradients(bank.schema, terms))
+    return list(_row_gradients(snapshot.schema, terms))
 
 
-def squared_norms(bank: Bank, tables: Sequence[Tensor], terms: Terms) -> Tensor:
+def squared_norms(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms) -> Tensor:
     """Of each table's gradient."""
-    return torch.stack([sums.square().sum() for _, sums in _row_gradients(bank.schema, terms)])
+    return torch.stack([sums.square().sum() for _, sums in _row_gradients(snapshot.schema, terms)])
 
 
-def add_terms(bank: Bank, targets: Sequence[Tensor | None], terms: Terms) -> None:
+def add_terms(snapshot: Snapshot, targets: Sequence[Tensor | None], terms: Terms) -> None:
     """Into a dense gradient for each table. One that has none must have no terms."""
-    for target, (rows, sums) in zip(targets, _row_gradients(bank.schema, terms), strict=True):
+    for target, (rows, sums) in zip(targets, _row_gradients(snapshot.schema, terms), strict=True):
         if target is not None:
             target[rows] += sums
 
 
-def update_tables(bank: Bank, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
+def update_tables(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
     dtype, step = _sum_dtype(tables[0]), int(update.clock[0]) + 1
     if (limit := update.max_gradient) is not None:
         terms = terms._replace(gradient=terms.gradient.to(dtype).clamp(-limit, limit))
 
     # A rule may be a user's, and raise. So nothing is stored until every table's results are there.
     stores = []
-    for number, (rows, g) in enumerate(_row_gradients(bank.schema, terms)):
+    for number, (rows, g) in enumerate(_row_gradients(snapshot.schema, terms)):
         if len(rows) == 0:
             continue
         table, states = tables[number], [state.view(len(state), -1) for state in update.states[number] or ()]

@@ -19,7 +19,8 @@ class Settings(dict[str, Any]):
         self._names = (*LIMITS, *names)
         self.absent_from_graphs: set[str] = set()  # limits that a captured update was compiled without
         super().update({name: _as_setting(name, self[name]) for name in self._names})
-        self.on_device = torch.tensor(self.numbers(), dtype=torch.float32, device=device)
+        self.numbers = self._flattened()
+        self.on_device = torch.tensor(self.numbers, dtype=torch.float32, device=device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Settings, (self._names[len(LIMITS) :], dict(self), self.on_device.device)
@@ -28,9 +29,10 @@ class Settings(dict[str, Any]):
         if name not in self._names:
             super().__setitem__(name, value)
             return
-        value, before = self.vetted(name, value), self.numbers()
+        value, before = self.vetted(name, value), self.numbers
         super().__setitem__(name, value)
-        for place, (old, new) in enumerate(zip(before, self.numbers(), strict=True)):
+        self.numbers = self._flattened()
+        for place, (old, new) in enumerate(zip(before, self.numbers, strict=True)):
             if old != new:
                 self.on_device[place].fill_(new)
 
@@ -53,7 +55,7 @@ class Settings(dict[str, Any]):
             raise ValueError(f"{name} must be {count} number{'s' * (count > 1)}, but got {value}")
         return value
 
-    def numbers(self) -> list[float]:
+    def _flattened(self) -> list[float]:
         return _flatten(self[name] for name in self._names)
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from pullback.ops.embedding.kept import Reach
 from pullback.ops.embedding.paths import path_for
 from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.settings import LIMITS, Settings
+from pullback.ops.embedding.snapshot import Snapshot, Trained
 from pullback.ops.embedding.terms import VETO, Terms
 from pullback.runtime.random import draw_seed
 from pullback.runtime.uploads import is_capturing, refuse_first_use_in_capture
@@ -28,8 +30,7 @@ class OptimizerState(ABC):
         self.seed = draw_seed(device)
         self._missed = (0,) * tables
         self._frozen_since: dict[int, int] = {}
-        self._settled: object = None
-        self._trained: list[tuple[Tensor, ...] | None] = []
+        self._trained: Trained | None = None
 
     @property
     @abstractmethod
@@ -46,22 +47,17 @@ class OptimizerState(ABC):
         shapes = self.state_shapes(table)
         self.states[number].update({name: table.new_zeros(shape, dtype=dtype) for name, shape in shapes.items()})
 
-    def trained_states(self) -> list[tuple[Tensor, ...] | None]:
-        """Each table's states, or None if it is frozen."""
-        parameters = self.parameters()
-        if self._situation(parameters) != self._settled:
+    def trained(self, parameters: Sequence[Tensor], reads_states: bool = True) -> Trained:
+        """As things are now. The states are left unseen for a caller that does not read them."""
+        trained = self._trained
+        if (
+            trained is None
+            or not trained.has_parameters(parameters)
+            or (reads_states and not trained.has_states(self.states))
+        ):
             self._settle(parameters)
-            self._settled, names = self._situation(parameters), self.rule.states
-            self._trained = [
-                tuple(states[name] for name in names) if parameter.requires_grad else None
-                for parameter, states in zip(parameters, self.states, strict=True)
-            ]
-        return self._trained
-
-    def _situation(self, parameters: Sequence[Tensor]) -> object:
-        addresses = [(id(state), state.data_ptr()) for states in self.states for state in states.values()]
-        first = parameters[0]
-        return first.device, first.dtype, [(id(own), own.requires_grad) for own in parameters], addresses
+            trained = self._trained = Trained(parameters, self.states, self.rule.states)
+        return trained
 
     def _settle(self, parameters: Sequence[Tensor]) -> None:
         """States are made when first needed, and follow the tables. A user may also have replaced one."""
@@ -96,20 +92,33 @@ class OptimizerState(ABC):
         now = 0 if self.clock.is_meta else int(self.clock[0])
         self._missed, self._frozen_since = tuple(missed), dict.fromkeys(frozen, now)
 
-    def _apply(self, terms: Terms | None, reach: Reach, veto: Tensor | None = None) -> None:
-        if terms is not None and len(terms.keys):
-            bank, tables, settings = self.bank, self.bank.tables(), self.settings
-            if veto is not None:
-                terms = terms._replace(keys=terms.keys.masked_fill(veto.reshape(()) != 0, VETO))
-            if is_capturing(self.clock.device):
-                settings.absent_from_graphs |= {name for name in LIMITS if settings[name] is None}
-            values, limits = settings.numbers()[len(LIMITS) :], (settings[name] for name in LIMITS)
-            on_device = settings.on_device, self.clock, self.seed
-            update = Update._make(
-                (self.rule, self._trained, values, *limits, *on_device, self.stochastic_rounding, self._missed)
-            )
-            path_for(bank, tables).update_tables(bank, tables, terms, update)
-            changed = [table for table, own in zip(tables, self._trained, strict=True) if own is not None]
-            torch.autograd.graph.increment_version(changed)  # so that autograd notices if it had saved one
+    def _apply(
+        self, snapshot: Snapshot, tables: Sequence[Tensor], trained: Trained, terms: Terms, veto: Tensor | None = None
+    ) -> None:
+        if not terms.keys.numel():
+            return
+        settings = self.settings
+        if veto is not None:
+            terms = terms._replace(keys=terms.keys.masked_fill(veto.reshape(()) != 0, VETO))
+        if is_capturing(snapshot.device):
+            settings.absent_from_graphs |= {name for name in LIMITS if settings[name] is None}
+        update = Update(
+            self.rule,
+            trained.states,
+            settings.numbers[len(LIMITS) :],
+            settings["max_gradient"],
+            settings["max_norm"],
+            settings.on_device,
+            self.clock,
+            self.seed,
+            self.stochastic_rounding,
+            self._missed,
+            trained.key,
+        )
+        path_for(tables[0]).update_tables(snapshot, tables, terms, update)
+        # So that autograd notices if it had saved one.
+        torch.autograd.graph.increment_version([*compress(tables, trained.flags)])
+
+    def _count_step_elsewhere(self, reach: Reach, veto: Tensor | None = None) -> None:
         if reach.anywhere and not reach.here:  # all rows share one step count
             self.clock[:1] += 1 if veto is None else veto.reshape(1) == 0

@@ -3,12 +3,13 @@
 Between a backward and `step()`, a gradient lives in the tables' `grad` alone; see `kept_gradient.py`.
 """
 
-import contextlib
 import functools
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,19 +18,24 @@ from torch.utils.hooks import unserializable_hook
 from pullback.ops.embedding import replicas
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Pullback
-from pullback.ops.embedding.kept import Kept, Reach
+from pullback.ops.embedding.kept import NOWHERE, Kept, Reach
 from pullback.ops.embedding.kept_gradient import KeptGradient
 from pullback.ops.embedding.paths import path_for
 from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.settings import Settings
+from pullback.ops.embedding.shown import Shown, set_gradients
+from pullback.ops.embedding.snapshot import Snapshot, Trained, requires_grad
 from pullback.ops.embedding.state import OptimizerState
 from pullback.ops.embedding.terms import Terms, no_terms
 from pullback.runtime._torch_compat import (
+    accumulator_of,
     after_backward,
     gradient_hooks,
     in_compiled_autograd,
     is_sole_owner,
     local_part,
+    raw_stream,
+    set_grad_enabled,
     set_local_part,
     uncompiled,
     will_accumulate,
@@ -37,11 +43,17 @@ from pullback.runtime._torch_compat import (
 from pullback.runtime.dtensors import is_dtensor
 from pullback.runtime.uploads import is_capturing
 
-_TRANSIENT = ("_bank", "_lock", "_stream", "_hooks", "_settled", "on_keeping", "on_saving")
+_TRANSIENT = ("_bank", "_lock", "_stream", "_hooks", "_trained", "_shown", "on_keeping", "on_saving")
+
+Result = TypeVar("Result")
+Gradients = list[Tensor | None]
+
+_grad_of, _is_set = operator.attrgetter("grad"), functools.partial(operator.is_not, None)
 
 
 class Updater(OptimizerState):
     is_fully_sharded = False
+    _stand_ins: Sequence[Tensor] = ()  # further parameters, whose `grad` stands for the tables'
 
     def __init__(
         self,
@@ -62,7 +74,8 @@ class Updater(OptimizerState):
         self._lock = threading.RLock()
         self._stream: Any = None
         self._hooks: list[Any] = []
-        self._settled = None
+        self._trained = None
+        self._shown: Shown | None = None
         self.on_keeping: Callable[[Kept], None] = lambda kept: None
         self.on_saving: Callable[[], None] = lambda: None
 
@@ -76,7 +89,7 @@ class Updater(OptimizerState):
     def attach(self, bank: Bank) -> None:
         """Take the place of the tables' last optimizer, once nothing can fail."""
         self._bank = weakref.ref(bank)
-        self.trained_states()
+        self.trained(self.parameters())
         if isinstance(last := bank.optimizer, Updater) and last is not self:
             last.detach()
         bank.optimizer = self
@@ -97,13 +110,22 @@ class Updater(OptimizerState):
 
     def holders(self) -> list[Tensor]:
         """Every parameter whose `grad` is this optimizer's to apply."""
-        return self.parameters()
+        return [*self.parameters(), *self._stand_ins]
+
+    def _tables_of(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        return parameters
+
+    def _gradients(self, parameters: Sequence[Tensor]) -> Gradients:
+        return [*map(_grad_of, parameters)]
+
+    def _show_stand_ins(self, kept: Kept) -> None:
+        pass
 
     def sum_over_shards(self, own: Tensor) -> Tensor:
         return own
 
     def _take_reach(self) -> Reach:
-        return Reach()
+        return NOWHERE
 
     def _hook(self, parameter: Tensor, hook: Callable[[Tensor], Any]) -> Any:
         return parameter.register_hook(unserializable_hook(hook))
@@ -112,19 +134,22 @@ class Updater(OptimizerState):
         """Returns what to accumulate in the gradient's place, if anything."""
         if in_compiled_autograd():  # step() finds it
             return None
-        if will_accumulate(self.parameters()[number]):
+        parameters = self.parameters()
+        if not parameters[number].requires_grad:  # frozen since the forward, so autograd drops it
+            return None
+        if will_accumulate(accumulator_of(parameters[number])):
             self._drop_if_zeroed()
             after_backward(functools.partial(self._keep_dense, number))
-        elif not (self.is_hooked() or self.bank.ddp_size):
+        elif not (self.is_hooked(parameters) or self.bank.ddp_size):
             raise NotImplementedError(
                 "torch.autograd.grad cannot give the gradient of a table with an optimizer of pullback's, for the "
                 "lookups' part would be missing. Call backward(), and read the table's grad"
             )
         return None
 
-    def is_hooked(self) -> bool:
+    def is_hooked(self, tables: Sequence[Tensor]) -> bool:
         """Whether hooks of a user's wait for the tables' gradient, which must then be a real tensor."""
-        return any(map(has_users_hook, self.parameters()))
+        return has_users_hook(tables)
 
     def _settle(self, parameters: Sequence[Tensor]) -> None:
         super()._settle(parameters)
@@ -139,93 +164,132 @@ class Updater(OptimizerState):
 
     # From a backward to an update.
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """One thread at a time, and on the GPU one stream."""
-        with self._lock, torch.no_grad():
-            device = self.clock.device
-            if device.type != "cuda" or is_capturing(device):
-                yield
-                return
-            stream = _stream_of(device)
-            last, self._stream = self._stream or stream, stream
-            if last != stream:
+    def _in_turn(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Without autograd, one thread at a time, and on the GPU one stream."""
+        with self._lock:
+            was_enabled, device = torch.is_grad_enabled(), self.clock.device
+            set_grad_enabled(False)
+            try:
+                last = self._stream
+                if not self.clock.is_cuda or _is_current(last, device) or is_capturing(device):
+                    return work(*arguments)
+                stream = self._stream = torch.cuda.current_stream(device)
+                if last is None or last == stream:
+                    return work(*arguments)
                 stream.wait_stream(last)
-            yield
-            if last != stream:
+                result = work(*arguments)
                 last.wait_stream(stream)  # before it reuses the memory of what it kept
+                return result
+            finally:
+                set_grad_enabled(was_enabled)
 
     @uncompiled
-    def receive(self, pullback: Pullback, is_borrowed: bool) -> None:
+    def receive(self, snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, is_borrowed: bool) -> None:
         """A lookup's gradient. Compiled code only lends it, and will reuse its buffer."""
-        bank, reach = self.bank, self._take_reach()
-        if not self.in_backward and in_compiled_autograd():
-            raise NotImplementedError("compiled autograd overwrites the tables' grad, so it needs in_backward=True")
-        if not (self.in_backward or will_accumulate(bank.anchor) or any(map(will_accumulate, self._witnesses()))):
-            return
-        if is_borrowed and not self.in_backward and self.is_hooked():
-            raise RuntimeError("a table's gradient hook must be registered before its lookup is compiled")
-        with self._turn():
-            tables, trained = bank.tables(), [own is not None for own in self.trained_states()]
-            batch, gradient = pullback
+        reach = self._take_reach()
+        if not self.in_backward:
+            if in_compiled_autograd():
+                raise NotImplementedError("compiled autograd overwrites the tables' grad, so it needs in_backward=True")
+            if not (will_accumulate(self.bank.anchor_node) or self._is_asked_for()):
+                return
+            if is_borrowed and self.is_hooked(tables):
+                raise RuntimeError("a table's gradient hook must be registered before its lookup is compiled")
             # A few columns of a wide gradient would keep all of it alive.
-            if not self.in_backward and (is_borrowed or gradient.untyped_storage().nbytes() > 2 * gradient.nbytes):
-                gradient = gradient.clone(memory_format=torch.contiguous_format)
-            if gradient.device != tables[0].device:
-                raise RuntimeError(f"the tables moved to {tables[0].device} between a lookup and its update")
-            if pullback.is_empty or not any(trained):
-                terms = no_terms(bank.schema, gradient)
-            else:
-                terms = path_for(bank, tables).terms_of(bank, tables, Pullback(batch, gradient), trained)
-            if self.in_backward:
-                self._apply(terms, reach)
-            elif any(trained):
-                # In a list that the callback empties, so that only the terms hold their gradient.
-                after_backward(functools.partial(self._keep, [terms], reach, _stream_of(gradient.device)))
+            batch, gradient = pullback
+            if is_borrowed or gradient.untyped_storage().nbytes() > 2 * gradient.nbytes:
+                pullback = Pullback(batch, gradient.clone(memory_format=torch.contiguous_format))
+        self._in_turn(self._receive, snapshot, tables, pullback, reach)
 
-    def _witnesses(self) -> list[Tensor]:
-        return [own for own in self.holders() if own.requires_grad]
+    def _is_asked_for(self) -> bool:
+        """By `backward(inputs=...)`."""
+        return any(map(will_accumulate, map(accumulator_of, filter(requires_grad, self.holders()))))
+
+    def _receive(self, snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, reach: Reach) -> None:
+        trained, gradient, device = self.trained(tables, self.in_backward), pullback.gradient, snapshot.device
+        if gradient.device != device:
+            raise RuntimeError(f"the tables moved to {device} between a lookup and its update")
+        if pullback.is_empty or not trained.numbers:
+            terms = no_terms(snapshot.schema, gradient)
+        else:
+            terms = path_for(tables[0]).terms_of(snapshot, tables, pullback, trained.flags)
+        if self.in_backward:
+            self._apply(snapshot, tables, trained, terms)
+            self._count_step_elsewhere(reach)
+        elif trained.numbers:
+            stream = None
+            if gradient.is_cuda:
+                stream = self._stream if _is_current(self._stream, device) else torch.cuda.current_stream(device)
+            # In a list that the callback empties, so that only the terms hold their gradient.
+            after_backward(functools.partial(self._keep_on, stream, device, [terms], trained, reach))
 
     @uncompiled
-    def _keep(self, arrived: list[Terms], reach: Reach, stream: Any) -> None:
-        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream), self._turn():
-            terms = arrived.pop()
-            self._drop_if_zeroed()
-            if (group := self._replicas.group(self.bank)) is not None:
-                terms = replicas.mean_of_terms(terms, self.bank.tables()[0], group)
-            elif not is_sole_owner(terms.gradient):
-                terms = terms._replace(gradient=terms.gradient.clone())
-            kept, trained = self._collect(), [n for n, own in enumerate(self._trained) if own is not None]
-            kept.add(terms, trained, reach)
-            self._show(kept, trained)
-            self.on_keeping(kept)
+    def _keep_on(self, stream: Any, device: torch.device, *arguments: Any) -> None:
+        if stream is None or (_is_current(stream, device) and torch.cuda.current_device() == device.index):
+            self._in_turn(self._keep, *arguments)
+        else:
+            with torch.cuda.stream(stream):
+                self._in_turn(self._keep, *arguments)
+
+    def _keep(self, arrived: list[Terms], trained: Trained, reach: Reach) -> None:
+        terms, parameters = arrived.pop(), trained.parameters
+        if (group := self._replicas.group(self.bank)) is not None:
+            terms = replicas.mean_of_terms(terms, parameters[0], group)
+        elif not is_sole_owner(terms.gradient):
+            terms = terms._replace(gradient=terms.gradient.clone())
+        gradients = self._gradients(parameters)
+        kept = self._collect(gradients) if any(map(_is_set, gradients)) else None
+        if kept is not None and kept.is_zeroed:
+            self._discard(parameters)
+            kept = None
+        if kept is None:
+            if self._shown is None or self._shown.trained is not trained:
+                self._shown = Shown(trained)
+            self._shown.show(kept := Kept(self))
+        elif not (self._shown is not None and self._shown.trained is trained and self._shown.is_all_of(gradients)):
+            self._show(kept, trained.numbers)
+        self._show_stand_ins(kept)
+        kept.add(terms, trained.numbers, reach)
+        self.on_keeping(kept)
 
     @uncompiled
     def _keep_dense(self, number: int) -> None:
         """A table was used directly, or its lookups gave DDP or FSDP a dense gradient."""
-        with self._turn():
-            if self.parameters()[number].grad is None:
+
+        def keep(parameters: Sequence[Tensor]) -> None:
+            if parameters[number].grad is None:
                 return
-            kept = self._collect()
-            if not self.is_hooked():  # watching a gradient must not change which rows move
+            kept = self._collect(self._gradients(parameters))
+            if not self.is_hooked(parameters):  # watching a gradient must not change which rows move
                 kept.mark_whole(number)
             self._show(kept, [number])
             if (group := self._replicas.group(self.bank)) is not None:
                 replicas.average(kept.dense(number, lasting=True), group)
             self.on_keeping(kept)
 
+        self._in_turn(keep, self.parameters())
+
     def kept(self) -> Kept | None:
-        shown = (local_part(own.grad) for own in self.parameters())
-        return next((own.kept for own in shown if isinstance(own, KeptGradient) and own.kept.belongs_to(self)), None)
+        return self._kept_in(self._gradients(self.parameters()))
+
+    def _kept_in(self, gradients: Gradients) -> Kept | None:
+        for own in map(local_part, filter(_is_set, gradients)):
+            if isinstance(own, KeptGradient) and (kept := own.kept).belongs_to(self):
+                return kept
+        return None
 
     def _drop_if_zeroed(self) -> None:
         if (kept := self.kept()) is not None and kept.is_zeroed:
             self.discard_kept()
 
-    def _collect(self) -> Kept:
+    def _collect(self, gradients: Gradients) -> Kept:
         """Whatever a user or autograd has put in a `grad` replaces what was kept for that table."""
-        kept, gradients = self.kept() or Kept(self), [local_part(own.grad) for own in self.parameters()]
-        strays = {number: own for number, own in enumerate(gradients) if not _shows(own, kept, number)}
+        kept = self._kept_in(gradients) or Kept(self)
+        if self._shown is not None and self._shown.is_all_of(gradients):
+            kept.drop(self._shown.trained.frozen)
+            return kept
+        if not any(map(_is_set, gradients)):
+            return kept
+        strays = {number: own for number, own in enumerate(map(local_part, gradients)) if not _shows(own, kept, number)}
         dense = {
             number: own.values_of() if isinstance(own, KeptGradient) else own.detach().to_dense()
             for number, own in strays.items()
@@ -235,41 +299,55 @@ class Updater(OptimizerState):
         for number, gradient in dense.items():
             kept.set_dense(number, gradient)
         if dense:
-            self._show(kept, list(dense))
+            self._show(kept, dense)
         return kept
 
-    def _show(self, kept: Kept, numbers: Sequence[int]) -> None:
+    def _show(self, kept: Kept, numbers: Iterable[int]) -> None:
         parameters, tables = self.parameters(), self.bank.tables()
         for number in numbers:
             if is_dtensor(gradient := parameters[number].grad):
                 set_local_part(gradient, KeptGradient.of(kept, number, local_part(gradient), tables[number].dtype))
             elif not _shows(gradient, kept, number):
                 parameters[number].grad = KeptGradient.of(kept, number, tables[number])
+        self._show_stand_ins(kept)
 
     def apply_kept(self, loss_scale: Tensor | None, found_inf: Any) -> bool:
         """Returns whether there was a gradient."""
-        with self._turn():
-            kept, states = self._collect(), self.trained_states()
-            if kept.is_captured and not is_capturing(self.clock.device):
-                raise RuntimeError("step() must be captured in the same graph as the backward")
-            self._replicas.share_seed(self.bank, self.seed)
-            kept.drop(number for number, own in enumerate(states) if own is None)
-            if loss_scale is not None:
-                kept.unscale(loss_scale.reciprocal())
-            self._apply(kept.terms(), kept.reach, found_inf if isinstance(found_inf, Tensor) else None)
-            self.discard_kept()
-            self.times_passed_over = 0
-            return not kept.is_empty
+        return self._in_turn(self._apply_kept, loss_scale, found_inf if isinstance(found_inf, Tensor) else None)
+
+    def _apply_kept(self, loss_scale: Tensor | None, veto: Tensor | None) -> bool:
+        bank, parameters = self.bank, self.parameters()
+        gradients = self._gradients(parameters)
+        kept, trained = self._collect(gradients), self.trained(parameters)
+        if kept.is_captured and not is_capturing(self.clock.device):
+            raise RuntimeError("step() must be captured in the same graph as the backward")
+        self._replicas.share_seed(bank, self.seed)
+        kept.drop(trained.frozen)
+        if loss_scale is not None:
+            kept.unscale(loss_scale.reciprocal())
+        if (terms := kept.terms()) is not None:
+            tables = self._tables_of(parameters)
+            self._apply(bank.checked(tables), tables, trained, terms, veto)
+        self._count_step_elsewhere(kept.reach, veto)
+        self._discard(parameters)
+        self.times_passed_over = 0
+        if self._shown is not None:
+            self._shown.take_back(gradients)
+        return not kept.is_empty
 
     @uncompiled
     def discard_kept(self) -> None:
-        with self._lock:
-            for holder in () if self.in_backward else self.holders():
-                holder.grad = None
+        if not self.in_backward:
+            with self._lock:
+                self._discard(self.parameters())
+
+    def _discard(self, parameters: Sequence[Tensor]) -> None:
+        set_gradients((*parameters, *self._stand_ins), repeat(None))
 
 
-def _stream_of(device: torch.device) -> Any:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+def _is_current(stream: Any, device: torch.device) -> bool:
+    """On a GPU. Asking torch for the current stream as an object takes several microseconds."""
+    return stream is not None and stream.device_index == device.index and stream.cuda_stream == raw_stream(device.index)
 
 
 def _shows(gradient: Tensor | None, kept: Kept, table: int) -> bool:
@@ -287,5 +365,5 @@ class _OnDense:
         return None if updater is None or gradient is None else updater._expect_dense(self._number, gradient)
 
 
-def has_users_hook(parameter: Tensor) -> bool:
-    return any(type(hook) is not _OnDense for hook in gradient_hooks(parameter))
+def has_users_hook(parameters: Sequence[Tensor]) -> bool:
+    return not {_OnDense}.issuperset(map(type, gradient_hooks(parameters)))
