@@ -188,7 +188,7 @@ class Recorder(TorchFunctionMode):
             if tensors:
                 self.give_up(f"reads a tensor's {name}")
             return result
-        if name not in RESULTS:
+        if name not in RESULTS or "out" in kwargs:
             if not (name.endswith("_") or "out" in kwargs) and any(own is result for own in tensors):
                 self.listing.algebra.pinned |= self.roots_of((args, kwargs))  # other sizes might have needed a copy
             self.write_call(func, args, kwargs, result)

@@ -96,6 +96,14 @@ def _copied(shape: Shape, result: Tensor, *_: Any, memory_format: Any = None, **
     return Shape.dense(shape.sizes, order) if is_plain and all(a > b for a, b in itertools.pairwise(strides)) else None
 
 
+def _padded(shape: Shape, result: Tensor, pad: Sequence[int], *_: Any, **__: Any) -> Shape | None:
+    return Shape.dense([shape.sizes[0] + sum(pad)]) if len(shape.sizes) == 1 else None
+
+
+def _accumulated(shape: Shape, result: Tensor, *_: Any, **__: Any) -> Shape | None:
+    return Shape.dense(shape.sizes) if len(shape.sizes) == 1 else None
+
+
 # The same, given the result. None means that its shape is not known. None of these has an effect besides its result.
 RESULTS: dict[str, Callable[..., Shape | None]] = {
     "transpose": _transposed,
@@ -108,4 +116,6 @@ RESULTS: dict[str, Callable[..., Shape | None]] = {
     "clone": _copied,
     "to": _copied,
     "float": _copied,
+    "pad": _padded,
+    "cumsum": _accumulated,
 }
