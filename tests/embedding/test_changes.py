@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import pullback
 from pullback.nn import EmbeddingTables, Table
+from pullback.runtime import plan
 
 SPECS = {"a": Table(5, 8), "b": Table(7, 8), "c": Table(3, 4)}
 BEFORE_LOOKUP, BEFORE_BACKWARD, BEFORE_STEP = range(3)
@@ -148,9 +149,11 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize(("in_backward", "has_symbols"), [(False, False), (False, True), (True, True)])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))])
-def test_a_step_after_any_one_change_equals_a_first_step(device, in_backward, seed):
+def test_a_step_after_any_one_change_equals_a_first_step(device, in_backward, has_symbols, seed, monkeypatch):
+    if has_symbols:  # for every number, and from the first plan on
+        monkeypatch.setattr(plan, "_varying_places", lambda similar, values: set(range(len(values))))
     draw, run, expected_gradients = random.Random(seed), Run(device, torch.float32, in_backward), []
     for moment, change in draw.sample(CHANGES, len(CHANGES)):
         twin, arguments, batch = (

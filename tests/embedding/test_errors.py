@@ -3,6 +3,7 @@ import torch
 
 from pullback import optim
 from pullback.nn import EmbeddingTables, Table
+from pullback.runtime.plan import SHAPES_BEFORE_SYMBOLS
 
 ONE = {"a": Table(3, 4)}
 IDS, OFFSETS = torch.tensor([0, 1, 2]), torch.tensor([0, 1, 3])
@@ -76,3 +77,53 @@ CASES = {
 def test_error_names_the_argument(message):
     with pytest.raises((TypeError, ValueError, KeyError, NotImplementedError), match=message):
         CASES[message]()
+
+
+def replacing(values):
+    def change(module, ids, offsets, weights):
+        module["b"].weight.data = values(module["b"].weight.data, module["a"].weight.data)
+        return {}
+
+    return change
+
+
+# Each changes a good call, and returns the arguments that it replaces.
+FAULTS = {
+    "ids of floats": lambda module, ids, offsets, weights: {"ids": ids.float()},
+    "ids in a list": lambda module, ids, offsets, weights: {"ids": ids.tolist()},
+    "ids of two axes": lambda module, ids, offsets, weights: {"ids": ids[None]},
+    "sparse ids": lambda module, ids, offsets, weights: {"ids": ids.to_sparse()},
+    "an offset too few": lambda module, ids, offsets, weights: {"offsets": offsets[:-1]},
+    "no offsets": lambda module, ids, offsets, weights: {"offsets": offsets[:0]},
+    "offsets elsewhere": lambda module, ids, offsets, weights: {"offsets": offsets.to("meta")},
+    "neither": lambda module, ids, offsets, weights: {"offsets": None},
+    "both": lambda module, ids, offsets, weights: {"lengths": offsets.diff()},
+    "a weight too few": lambda module, ids, offsets, weights: {"weights": weights[:-1]},
+    "a number for weights": lambda module, ids, offsets, weights: {"weights": 2.0},
+    "a table of fewer rows": replacing(lambda own, other: own[:2]),
+    "a table of another shape": replacing(lambda own, other: own.view(2, 3)),
+    "a table with gaps": replacing(lambda own, other: own.view(2, 3).T),
+    "a table of integers": replacing(lambda own, other: own.view(torch.int32)),
+    "a table inside another": replacing(lambda own, other: other.view(6, 2)[:3]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_warm_call_raises_what_a_cold_one_does(device, fault):
+    def good(samples):
+        ids = torch.zeros(samples + 3, dtype=torch.int64, device=device)
+        return {
+            "ids": ids,
+            "offsets": torch.zeros(2 * samples + 1, dtype=ids.dtype, device=device),
+            "weights": ids.float(),
+        }
+
+    errors = []
+    for calls in (0, SHAPES_BEFORE_SYMBOLS + 2):
+        module = tables().to(device).requires_grad_(False)
+        for samples in range(calls):
+            module(**good(2 + samples))
+        with pytest.raises((TypeError, ValueError)) as raised:
+            module(**good(4) | FAULTS[fault](module, **good(4)))
+        errors.append((raised.type, str(raised.value)))
+    assert errors[0] == errors[1]

@@ -21,6 +21,7 @@ from torch import nn
 import pullback
 from pullback.nn import EmbeddingTables, Table
 from pullback.optim import _reminder
+from pullback.runtime.plan import forget_plans
 
 
 def zeros_with_sgd(device="cpu", **options):
@@ -167,7 +168,7 @@ def test_the_default_launches_what_in_backward_does(kernel_device):
         try:
             for _ in range(2):
                 loss = tables(*batch).cos().sum()
-                work.clear()
+                work.clear(), forget_plans()
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                     loss.backward()
                     optimizer.step()

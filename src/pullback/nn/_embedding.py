@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
-from pullback.ops.embedding.autograd import Destination, look_up
+from pullback.ops.embedding.autograd import Destination, first_trained, is_plain, look_up, look_up_plainly
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
 from pullback.ops.embedding.updater import Updater, has_users_hook
@@ -138,6 +138,14 @@ class EmbeddingTables(nn.Module):
             it is flat, in the order rank, feature, sample.
         """
         tables = self._bank.tables()
+        if batch_sizes is None and is_plain(tables, ids, offsets, weights, lengths):
+            trained = first_trained(tables) if torch.is_grad_enabled() else None
+            if self._destination([] if trained is None else tables) == "optimizer" or trained is None:
+                optimizer = self._bank.optimizer
+                anchor = None if trained is None else self._anchor
+                witness = None if optimizer is None or optimizer.in_backward else trained
+                given = ids, offsets, weights, lengths
+                return look_up_plainly(tables, self._handle, anchor, witness, self.output_dtype, *given)
         batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
         return self._look_up(tables, batch, self._result_dtype(tables))
 
@@ -145,9 +153,9 @@ class EmbeddingTables(nn.Module):
         return self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
 
     def _look_up(self, tables: list[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
-        shape, destination = output_shape(self._schema, batch), self._destination()
+        shape, destination = output_shape(self._schema, batch), self._destination(tables)
         witnesses = self._witnesses(tables) if destination == "optimizer" and self._takes_witness() else []
-        witness = next((own for own in witnesses if own.requires_grad), None)
+        witness = first_trained(witnesses)
         return look_up(tables, destination, self._handle, self._anchor, witness, batch, shape, dtype)
 
     @constant_when_compiled
@@ -160,8 +168,8 @@ class EmbeddingTables(nn.Module):
         optimizer = self._bank.optimizer
         return optimizer is not None and not optimizer.in_backward and not has_users_hook(self._witnesses([]))
 
-    def _destination(self) -> Destination:
-        """Of the tables' gradient. DDP, FSDP and a user's hooks take only a dense one."""
+    def _destination(self, tables: list[Tensor]) -> Destination:
+        """Of the gradient of `tables`. DDP, FSDP and a user's hooks take only a dense one."""
         optimizer, ranks = self._bank.optimizer, self._bank.ddp_size
         in_fsdp = is_fully_sharded(self._holders[self._schema.names[0]])
         if optimizer is None:
@@ -173,7 +181,10 @@ class EmbeddingTables(nn.Module):
                 "with in_backward=True, as in the FBGEMM drop-in, the ranks' tables would drift apart under "
                 "DistributedDataParallel. Use an optimizer that updates in step(), or ShardedEmbeddingTables"
             )
-        return "dense" if not optimizer.in_backward and (ranks or in_fsdp or self._is_hooked()) else "optimizer"
+        if optimizer.in_backward:
+            return "optimizer"
+        is_hooked = self._is_hooked() if torch.compiler.is_compiling() else optimizer.is_hooked(tables)
+        return "dense" if ranks or in_fsdp or is_hooked else "optimizer"
 
     def __getitem__(self, name: str) -> TableWeight:
         table = self._holders.get(name)

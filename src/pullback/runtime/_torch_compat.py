@@ -185,9 +185,9 @@ def default_store() -> Any:
 set_grad_enabled = torch._C._set_grad_enabled  # the public one makes an object, in several microseconds
 
 
-def raw_stream(index: int) -> int:
-    """A GPU's `current_stream().cuda_stream`."""
-    return torch._C._cuda_getCurrentRawStream(index)
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values, which only the dispatcher puts right."""
+    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def is_step_observed(optimizer: torch.optim.Optimizer, ignored: set[Any]) -> bool:

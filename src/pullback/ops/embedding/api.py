@@ -18,7 +18,7 @@ def checked_batch(
     offsets: Tensor | None,
     weights: Tensor | None,
     lengths: Tensor | None,
-    batch_sizes: BatchSizes,
+    batch_sizes: BatchSizes = None,
 ) -> Batch:
     _check_integers("ids", ids, device)
     if offsets is not None and lengths is None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from pullback.ops.embedding import rules_kernel, tiles
 from pullback.ops.embedding.backward_runs import runs_kernel
 from pullback.ops.embedding.backward_seams import seams_kernel
+from pullback.ops.embedding.bags import placed
 from pullback.ops.embedding.call import Pullback, Update
 from pullback.ops.embedding.chunks import Scratch, Sorted
 from pullback.ops.embedding.entries import list_terms
@@ -22,6 +23,8 @@ from pullback.ops.embedding.snapshot import Snapshot, memory_of
 from pullback.ops.embedding.terms import WIDEST_VECTOR, Terms
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
+from pullback.runtime.operators import with_plans
+from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import is_capturing
 
@@ -47,26 +50,31 @@ def _described(snapshot: Snapshot, wanted: tuple[bool, ...], vector: int) -> Des
     return snapshot.uploads.get((wanted, vector), snapshot.device, build)
 
 
-def _sorted(terms: Terms, description: Description) -> Sorted:
-    terms = terms.in_units(description.layout.alignment)
-    return Sorted(*terms.keys.sort(stable=True), terms.sources, terms.scales, terms.gradient)
+@with_plans
+def _sort_and_apply(terms: Terms, description: Description, update: Update, squares: Tensor | None = None) -> Tensor:
+    """The terms are in the description's units. Returns the sorted keys."""
+    keys, order = empty(terms.keys, terms.keys.shape), empty(terms.keys, terms.keys.shape, torch.int64)
+    torch.sort(terms.keys, stable=True, out=(keys, order))
+    _apply(Sorted(keys, order, terms.sources, terms.scales, terms.gradient), description, update, squares)
+    return keys
 
 
+@with_plans
 def _apply(entries: Sorted, description: Description, update: Update, squares: Tensor | None = None) -> None:
     gpu, count, form = current_gpu(), entries.keys.numel(), _form_of(update)
     length = tiles.chunk_length(count, gpu)
     programs = ceil_div(count, length)
     padded = programs * length + tiles.MOST_ROWS
     scratch = Scratch(
-        entries.sources.new_empty(padded),
-        None if entries.scales is None else entries.scales.new_empty(padded),
-        entries.keys.new_empty((programs, length + 1), dtype=torch.int32),
-        entries.keys.new_empty((programs, 2, description.kinds[-1].columns), dtype=torch.float32),
+        empty(entries.sources, (padded,)),
+        None if entries.scales is None else empty(entries.scales, (padded,)),
+        empty(entries.keys, (programs, length + 1), torch.int32),
+        empty(entries.keys, (programs, 2, description.kinds[-1].columns), torch.float32),
         squares,
     )
     optimizer = Optimizer(update.settings, update.clock, update.seed)
     rule = update.rule.kernel or getattr(rules_kernel, update.rule.name)
-    arguments = (entries, count, length, description.records, optimizer, scratch, rule, form)
+    arguments = (entries, count, length, description.records(), optimizer, scratch, rule, form)
     launches = tiles.update_tiles(description.kinds, form.states - form.row_states.bit_count(), gpu)
     for kernel, own_tiles in itertools.product((runs_kernel, seams_kernel), launches):
         launch(kernel, programs, *arguments, own_tiles, description.layout, **own_tiles.options(gpu))
@@ -79,7 +87,9 @@ def _addition(like: Tensor) -> Update:
 
 
 def terms_of(snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]) -> Terms:
-    return list_terms(snapshot, _described(snapshot, tuple(wanted), WIDEST_VECTOR), pullback)
+    description = _described(snapshot, tuple(wanted), WIDEST_VECTOR)
+    terms: Terms = list_terms(description, placed(snapshot, pullback.batch), pullback.gradient)
+    return terms
 
 
 def update_tables(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
@@ -87,14 +97,14 @@ def update_tables(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms, up
         return describe(snapshot.schema, snapshot.memory, update.states, terms.unit, update.missed_steps)
 
     description = snapshot.uploads.get((update.states_key, update.missed_steps, terms.unit), snapshot.device, build)
-    _apply(_sorted(terms, description), description, update)
+    _sort_and_apply(terms.in_units(description.layout.alignment), description, update)
 
 
 def squared_norms(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms) -> Tensor:
     description = _described(snapshot, (True,) * len(tables), terms.unit)
-    entries, squares = _sorted(terms, description), terms.keys.new_zeros(len(terms.keys), dtype=torch.float32)
-    _apply(entries, description, _addition(squares), squares)
-    bounds = torch.searchsorted(entries.keys, snapshot.first_keys())
+    squares = terms.keys.new_zeros(len(terms.keys), dtype=torch.float32)
+    keys = _sort_and_apply(terms.in_units(description.layout.alignment), description, _addition(squares), squares)
+    bounds = torch.searchsorted(keys, snapshot.first_keys())
     sums: Tensor = torch.segment_reduce(squares, "sum", offsets=bounds, unsafe=True)
     return sums
 
@@ -106,7 +116,7 @@ def add_terms(snapshot: Snapshot, targets: Sequence[Tensor | None], terms: Terms
     nothing = terms.gradient.new_empty((), dtype=torch.float32)
     tables = [nothing.expand(shape) if own is None else own for own, shape in zip(targets, shapes, strict=True)]
     description = describe(snapshot.schema, memory_of(tables), [()] * len(tables), terms.unit)
-    _apply(_sorted(terms, description), description, _addition(nothing))
+    _sort_and_apply(terms.in_units(description.layout.alignment), description, _addition(nothing))
 
 
 def row_gradients(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms) -> list[tuple[Tensor, Tensor]]:

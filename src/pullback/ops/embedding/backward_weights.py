@@ -11,13 +11,26 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.embedding import tiles
-from pullback.ops.embedding.bags import Bags, Uneven, at_places, bags_kernel, bags_of, load_rows, locate, readable
+from pullback.ops.embedding.bags import (
+    Bags,
+    Placed,
+    Uneven,
+    at_places,
+    bags_kernel,
+    bags_of,
+    load_rows,
+    locate,
+    placed,
+    readable,
+)
 from pullback.ops.embedding.call import Pullback
 from pullback.ops.embedding.forward import prepare_lookup
 from pullback.ops.embedding.records import Records, width_of
 from pullback.ops.embedding.snapshot import Snapshot
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
+from pullback.runtime.operators import with_plans
+from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import ceil_div
 
 
@@ -50,9 +63,14 @@ def weights_gradient_kernel(
 
 
 def weights_gradient(snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, dweights: Tensor) -> None:
-    description = prepare_lookup(snapshot).description
-    gradient = readable(pullback.gradient, description.layout.alignment)
-    bags = bags_of(snapshot, pullback.batch, gradient)
+    _launch(snapshot, placed(snapshot, pullback.batch), pullback.gradient, dweights)
+
+
+@with_plans
+def _launch(snapshot: Snapshot, batch: Placed, gradient: Tensor, dweights: Tensor) -> None:
+    description = opaque(prepare_lookup, snapshot).description
+    gradient = readable(gradient, description.layout.alignment)
+    bags = bags_of(batch, description.layout.features, gradient)
     ids, columns = tiles.id_tile(max(snapshot.schema.widths), current_gpu())
-    arguments = (*bags, description.records, gradient, dweights, ids, columns, description.dtypes, description.layout)
+    arguments = (*bags, description.records(), gradient, dweights, ids, columns, description.dtypes, description.layout)
     launch(weights_gradient_kernel, ceil_div(bags.id_count, ids), *arguments)

@@ -15,6 +15,7 @@ from pullback.ops.embedding import records as field
 from pullback.ops.embedding.call import Batch, first_bags, segments
 from pullback.ops.embedding.records import Records, aligned, of_feature, of_table, pointer_of, width_of
 from pullback.ops.embedding.snapshot import Snapshot
+from pullback.runtime.plan import is_aligned
 from pullback.runtime.uploads import upload
 
 
@@ -53,11 +54,25 @@ COUNTS = ["id_count", "batch_size", "row_stride"]
 bags_kernel = triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["ids", "offsets", "weights"])
 
 
-def bags_of(snapshot: Snapshot, batch: Batch, out: Tensor) -> Bags:
-    ids, offsets, weights, sizes = batch.contiguous()
-    largest, uneven = (offsets.numel() - 1) // len(snapshot.schema.features), None
-    if sizes:
-        largest, uneven = snapshot.uploads.get(tuple(sizes), ids.device, lambda: _lay_out(snapshot, batch))
+class Placed(NamedTuple):
+    """A batch for a plan, which would serve only one list of sizes, and so gets what follows from them."""
+
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+    uneven: tuple[int, Uneven] | None  # with the largest batch size
+
+
+def placed(snapshot: Snapshot, batch: Batch) -> Placed:
+    ids, offsets, weights, sizes = batch
+    uneven = snapshot.uploads.get(tuple(sizes), snapshot.device, lambda: _lay_out(snapshot, batch)) if sizes else None
+    return Placed(ids, offsets, weights, uneven)
+
+
+def bags_of(batch: Placed, features: int, out: Tensor) -> Bags:
+    ids, offsets = batch.ids.contiguous(), batch.offsets.contiguous()
+    weights = None if batch.weights is None else batch.weights.contiguous()
+    largest, uneven = batch.uneven or ((offsets.numel() - 1) // features, None)
     return Bags(ids, offsets, weights, ids.numel(), largest, out.stride(0), uneven)
 
 
@@ -74,7 +89,7 @@ def _lay_out(snapshot: Snapshot, batch: Batch) -> tuple[int, Uneven]:
 def readable(gradient: Tensor, alignment: int) -> Tensor:
     """A gradient is often some columns of a wider one, which kernels read in place if its rows are aligned."""
     row_stride = gradient.stride(0) if gradient.ndim == 2 else 0
-    if gradient.stride(-1) == 1 and row_stride % alignment == 0 and gradient.data_ptr() % 16 == 0:
+    if gradient.stride(-1) == 1 and row_stride % alignment == 0 and is_aligned(gradient):
         return gradient
     return gradient.clone(memory_format=torch.contiguous_format)
 

@@ -1,5 +1,6 @@
 """What a set of tables is, what one lookup is given, and what one update is given."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,10 +53,6 @@ class Batch(NamedTuple):
     weights: Tensor | None
     sizes: Sequence[int]  # [feature][rank], flattened. Empty if the features share one batch size.
 
-    def contiguous(self) -> "Batch":
-        weights = None if self.weights is None else self.weights.contiguous()
-        return Batch(self.ids.contiguous(), self.offsets.contiguous(), weights, self.sizes)
-
 
 class Pullback(NamedTuple):
     """A lookup, and the gradient of its output."""
@@ -68,7 +65,8 @@ class Pullback(NamedTuple):
         return self.batch.ids.numel() == 0 or self.gradient.numel() == 0
 
 
-class Update(NamedTuple):
+@dataclasses.dataclass
+class Update:
     """One step of an optimizer. Whatever may change between replays of a graph is a tensor on the tables' device."""
 
     rule: Rule
@@ -82,6 +80,12 @@ class Update(NamedTuple):
     rounds_stochastically: bool
     missed_steps: tuple[int, ...] = ()  # for each table; its rule counts without them
     states_key: str = ""  # equal for states at equal addresses
+
+    def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
+        """The states and the missed steps reach kernels through the records."""
+        rule, flags = self.rule, (self.max_gradient is None, self.max_norm is None, self.rounds_stochastically)
+        facts = rule.name, rule.kernel, *rule.states.values(), len(self.values), flags
+        return facts, (self.settings, self.clock, self.seed)
 
 
 class Segment(NamedTuple):

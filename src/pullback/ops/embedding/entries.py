@@ -5,16 +5,17 @@ Each program also adds one term for itself. That is a veto if it found bad offse
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from pullback.ops.embedding import records as field
 from pullback.ops.embedding import terms
-from pullback.ops.embedding.bags import Bags, Uneven, bags_kernel, bags_of, find_bad_bag, locate, readable, vet
-from pullback.ops.embedding.call import Pullback
+from pullback.ops.embedding.bags import Bags, Placed, Uneven, bags_kernel, bags_of, find_bad_bag, locate, readable, vet
 from pullback.ops.embedding.records import Description, Records, key_of_no_row, of_table
-from pullback.ops.embedding.snapshot import Snapshot
-from pullback.ops.embedding.terms import Terms, flat, index_dtype
+from pullback.ops.embedding.terms import Terms, extent_of, flat, index_dtype
 from pullback.ops.embedding.tiles import IDS_TO_LOCATE
 from pullback.runtime.launch import launch
+from pullback.runtime.operators import with_plans
+from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 
 VETO = tl.constexpr(terms.VETO)
@@ -56,14 +57,14 @@ def entries_kernel(
     tl.store(keys + id_count + tl.program_id(0), tl.where(objects, VETO, no_row))
 
 
-def list_terms(snapshot: Snapshot, description: Description, pullback: Pullback) -> Terms:
+@with_plans
+def list_terms(description: Description, batch: Placed, gradient: Tensor) -> Terms:
     layout = description.layout
-    gradient = readable(pullback.gradient, layout.alignment)
-    bags, values = bags_of(snapshot, pullback.batch, gradient), flat(gradient)
-    programs = ceil_div(bags.id_count, IDS_TO_LOCATE)
-    count, is_scaled = bags.id_count + programs, layout.has_means or bags.weights is not None
-    keys = gradient.new_empty(count, dtype=index_dtype(description.first_keys[-1]))
-    sources = gradient.new_empty(count, dtype=index_dtype(len(values) // layout.alignment))
-    scales = gradient.new_empty(count, dtype=torch.float32) if is_scaled else None
-    launch(entries_kernel, programs, *bags, description.records, (keys, sources, scales), layout)
-    return Terms(keys, sources, scales, values, layout.alignment)
+    gradient = readable(gradient, layout.alignment)
+    bags, programs = bags_of(batch, layout.features, gradient), ceil_div(batch.ids.numel(), IDS_TO_LOCATE)
+    shape, is_scaled = (bags.id_count + programs,), layout.has_means or bags.weights is not None
+    keys = empty(gradient, shape, description.key_dtype)
+    sources = empty(gradient, shape, index_dtype(extent_of(gradient) // layout.alignment))
+    scales = empty(gradient, shape, torch.float32) if is_scaled else None
+    launch(entries_kernel, programs, *bags, description.records(), (keys, sources, scales), layout)
+    return Terms(keys, sources, scales, flat(gradient), layout.alignment)

@@ -16,6 +16,7 @@ from pullback.ops.embedding import records as field
 from pullback.ops.embedding import tiles
 from pullback.ops.embedding.bags import (
     Bags,
+    Placed,
     Uneven,
     at_places,
     bags_kernel,
@@ -25,6 +26,7 @@ from pullback.ops.embedding.bags import (
     load_rows,
     locate,
     place_of,
+    placed,
     share_of,
     span,
     vet,
@@ -35,15 +37,18 @@ from pullback.ops.embedding.records import (
     Records,
     aligned,
     describe,
+    kinds_of,
     of_feature,
     of_table,
     pointer_of,
     row_start,
     width_of,
 )
-from pullback.ops.embedding.snapshot import Snapshot
+from pullback.ops.embedding.snapshot import LOOKUP_VECTOR, Snapshot
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
+from pullback.runtime.operators import with_plans
+from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import upload
 
@@ -52,6 +57,7 @@ class Lookup(NamedTuple):
     description: Description
     tiles: tiles.LookupTiles
     jobs: Tensor  # for each program that a block of samples needs: its feature, and its number within the feature
+    faults: tuple[Tensor, Tensor]
 
 
 @triton.jit
@@ -189,22 +195,28 @@ def gather_kernel(
 def prepare_lookup(snapshot: Snapshot) -> Lookup:
     def build() -> Lookup:
         gpu = current_gpu()
-        description = describe(snapshot.schema, snapshot.memory, [None] * len(snapshot.schema.names), widest_vector=8)
+        description = describe(snapshot.schema, snapshot.memory, [None] * len(snapshot.schema.names), LOOKUP_VECTOR)
         own_tiles = tiles.lookup_tiles(description.kinds, description.layout.alignment, gpu)
+        table_kinds = [description.kinds.index(kind) for kind in kinds_of(snapshot.schema, snapshot.memory)]
         jobs = [
             (feature, number)
             for feature, table in enumerate(snapshot.schema.features)
-            for number in range(own_tiles.block // own_tiles.bags[description.table_kinds[table]])
+            for number in range(own_tiles.block // own_tiles.bags[table_kinds[table]])
         ]
-        return Lookup(description, own_tiles, upload(jobs, snapshot.device))
+        return Lookup(description, own_tiles, upload(jobs, snapshot.device), snapshot.faults.buffers(snapshot.device))
 
     return snapshot.uploads.get("lookup", snapshot.device, build)
 
 
 def forward(snapshot: Snapshot, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
-    description, own_tiles, jobs = prepare_lookup(snapshot)
-    records, layout, gpu = description.records, description.layout, current_gpu()
-    bags, faults = bags_of(snapshot, batch, out), snapshot.faults.buffers(out.device)
+    _launch(snapshot, placed(snapshot, batch), out)
+
+
+@with_plans
+def _launch(snapshot: Snapshot, batch: Placed, out: Tensor) -> None:
+    description, own_tiles, jobs, faults = opaque(prepare_lookup, snapshot)
+    records, layout, gpu = description.records(), description.layout, current_gpu()
+    bags = bags_of(batch, layout.features, out)
     if layout.is_pooled:
         programs = len(jobs) * ceil_div(bags.batch_size, own_tiles.block)
         launch(pool_kernel, programs, *bags, records, jobs, faults, out, own_tiles, layout, num_warps=own_tiles.warps)

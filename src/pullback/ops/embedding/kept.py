@@ -134,9 +134,8 @@ class Kept:
         bank, tables = self.owner.bank, self.owner.bank.tables()
         squares: Tensor = tables[0].new_zeros(len(tables), dtype=_sum_dtype(tables[0]))
         if (terms := self.terms()) is not None:
-            squares = (
-                path_for(tables[0]).squared_norms(bank.checked(tables), tables, self._clamped(terms)).to(squares.dtype)
-            )
+            snapshot = bank.checked(tables)
+            squares = path_for(snapshot).squared_norms(snapshot, tables, self._clamped(terms)).to(squares.dtype)
         squares = self.owner.sum_over_shards(squares)
         self._squares = None if self._dense else squares  # a dense one may change through a view
         return squares
@@ -152,7 +151,8 @@ class Kept:
             others = [other for other in range(len(tables)) if other != table]
             terms = self._clamped(self._of_lookups()).without(bank.schema, others)
             targets = [total if own is tables[table] else None for own in tables]
-            path_for(total).add_terms(bank.checked(tables), targets, terms)
+            snapshot = bank.checked(tables)
+            path_for(snapshot).add_terms(snapshot, targets, terms)
         total = total if known is None else total.add_(known)
         total = total if self._unscale is not None else total.to(tables[table].dtype)
         if lasting:

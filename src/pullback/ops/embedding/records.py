@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from pullback.ops.embedding.call import Schema
 from pullback.ops.embedding.snapshot import Memory
+from pullback.ops.embedding.terms import index_dtype
 from pullback.ops.embedding.tiles import Kind
+from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import next_power_of_two
 from pullback.runtime.uploads import upload
 
@@ -41,13 +44,30 @@ class Records(NamedTuple):
     features: Tensor  # [field, feature]
 
 
-class Description(NamedTuple):
-    records: Records
-    layout: Layout
-    kinds: tuple[Kind, ...]
-    table_kinds: list[int]
-    dtypes: tuple[tl.dtype, ...]
-    first_keys: list[int]  # and last, a key that no row has
+_records_of = operator.attrgetter("_records")
+
+
+class Description:
+    def __init__(
+        self, records: Records, layout: Layout, kinds: tuple[Kind, ...], dtypes: tuple[tl.dtype, ...], keys: int
+    ) -> None:
+        self._records, self.layout, self.kinds, self.dtypes = records, layout, kinds, dtypes
+        self.key_dtype = index_dtype(keys)
+        self._key = repr((layout, kinds, self.key_dtype))
+
+    def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
+        return self._key, ()
+
+    def records(self) -> Records:
+        """A plan fetches them on each call, which is quicker than having them in its key."""
+        records: Records = opaque(_records_of, self)
+        return records
+
+
+def kinds_of(schema: Schema, memory: Memory) -> list[Kind]:
+    """Of each table."""
+    pairs = zip(schema.widths, memory.dtypes, strict=True)
+    return [Kind(next_power_of_two(width), DTYPES[dtype]) for width, dtype in pairs]
 
 
 def describe(
@@ -59,9 +79,7 @@ def describe(
 ) -> Description:
     """A table whose states are None gets no terms, which a FIRST_KEY of -1 says."""
     rows, device = [shape[0] for shape in memory.shapes], memory.device
-    own_kinds = [
-        Kind(next_power_of_two(width), DTYPES[dtype]) for width, dtype in zip(schema.widths, memory.dtypes, strict=True)
-    ]
+    own_kinds = kinds_of(schema, memory)
     kinds = tuple(sorted(set(own_kinds), key=lambda kind: (kind.columns, kind.dtype.name)))
     table_kinds = [kinds.index(kind) for kind in own_kinds]
     dtypes = tuple(dict.fromkeys(kind.dtype for kind in kinds))
@@ -87,13 +105,12 @@ def describe(
     ]
     records = Records(upload([field + padding for field in fields], device), upload(features, device))
 
-    starts = [address // dtype.itemsize for address, dtype in zip(memory.addresses, memory.dtypes, strict=True)]
-    starts += [state.data_ptr() // state.itemsize for own in states for state in own or ()]
-    alignment = math.gcd(widest_vector, *schema.widths, *starts)
+    starts = (state.data_ptr() // state.itemsize for own in states for state in own or ())
+    alignment = math.gcd(memory.alignment(widest_vector), *schema.widths, *starts)
     layout = Layout(
         slots, len(schema.features), alignment, schema.is_pooled, "mean" in schema.poolings, *schema.bad_ids
     )
-    return Description(records, layout, kinds, table_kinds, dtypes, first_keys)
+    return Description(records, layout, kinds, dtypes, first_keys[-1])
 
 
 @triton.jit

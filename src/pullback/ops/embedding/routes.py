@@ -12,8 +12,10 @@ from torch import Tensor
 
 from pullback.ops.embedding.call import Batch, Schema
 from pullback.ops.embedding.faults import bad_bags, bad_offsets, describe_bad_id
-from pullback.runtime.device import launching_on
+from pullback.runtime._torch_compat import uncompiled
+from pullback.runtime.operators import with_plans
 from pullback.runtime.paths import runs_kernels
+from pullback.runtime.plan import empty, opaque, unrecorded, without_plan
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import Uploads, upload
 
@@ -53,30 +55,17 @@ class Routes:
         ]
         self._uploads = Uploads()
 
+    def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
+        return (len(self.schema.features), self.slots, self.sorts, self.has_shares), ()
+
+    def fields_on(self, device: torch.device) -> Tensor:
+        return self._uploads.get(None, device, lambda: upload(self._fields, device))
+
+    @uncompiled
     def route(self, batch: Batch, dtype: torch.dtype) -> Routed:
         """It does not wait for the GPU. `dtype` is that of sums."""
-        (ids, offsets, *_), features = batch.contiguous(), len(self.schema.features)
-        fields = self._uploads.get(None, ids.device, lambda: upload(self._fields, ids.device))
-        samples, faults = (len(offsets) - 1) // features, fields.new_zeros(features + 1)
-        assignment = None
-        if self.sorts:
-            slots = ids.new_empty(len(ids), dtype=torch.int16 if self.slots < 2**15 else torch.int32)
-            shares = ids.new_empty(len(ids), dtype=dtype) if self.has_shares else None
-            assignment = Assignment(slots, fields.new_empty(len(ids)), shares)
-            lengths = ids.new_zeros((self.slots, samples), dtype=torch.int32)
-        else:
-            lengths = offsets.diff().int().view(features, samples)
-        if runs_kernels(ids.device, dtype):
-            from pullback.ops.embedding.routes_kernel import assign
-
-            with launching_on(ids.device):
-                assign(ids, offsets, fields, assignment, lengths, faults)
-        else:
-            _assign(ids, offsets, fields, assignment, lengths, faults)
-        if assignment is None:
-            return Routed(ids.long(), None, None, lengths, faults)
-        order = assignment.slots.argsort(stable=True)
-        return Routed(assignment.rows[order], order, assignment.shares, lengths, faults)
+        routed: Routed = _route(self, batch.ids, batch.offsets, dtype)
+        return routed
 
     def error_in(self, batch: Batch) -> Exception:
         """Find on the host what `route` has reported."""
@@ -89,6 +78,31 @@ class Routes:
             for bad_id in own[(own < 0) | (own >= self._fields[ROWS][feature])][:1].tolist():
                 return IndexError(describe_bad_id(self.schema, feature, bad_id))
         return RuntimeError("ids or offsets were bad when they were routed, and have been overwritten since")
+
+
+@with_plans
+def _route(routes: Routes, ids: Tensor, offsets: Tensor, dtype: torch.dtype) -> Routed:
+    ids, offsets, features = ids.contiguous(), offsets.contiguous(), len(routes.schema.features)
+    fields, faults = opaque(Routes.fields_on, routes, ids.device), empty(ids, (features + 1,), torch.int64).zero_()
+    lengths, assignment = empty(ids, (routes.slots, (offsets.numel() - 1) // features), torch.int32), None
+    if routes.sorts:
+        slots = empty(ids, ids.shape, torch.int16 if routes.slots < 2**15 else torch.int32)
+        shares = empty(ids, ids.shape, dtype) if routes.has_shares else None
+        assignment = Assignment(slots, empty(ids, ids.shape, torch.int64), shares)
+        lengths.zero_()
+    else:
+        lengths.view(-1).copy_(offsets.diff())
+    if runs_kernels(ids.device, dtype):
+        with unrecorded():
+            from pullback.ops.embedding.routes_kernel import assign
+        assign(ids, offsets, fields, assignment, lengths, faults)
+    else:
+        without_plan("runs in PyTorch")
+        _assign(ids, offsets, fields, assignment, lengths, faults)
+    if assignment is None:
+        return Routed(ids if ids.dtype == torch.int64 else ids.long(), None, None, lengths, faults)
+    order = assignment.slots.argsort(stable=True)
+    return Routed(assignment.rows[order], order, assignment.shares, lengths, faults)
 
 
 def _assign(

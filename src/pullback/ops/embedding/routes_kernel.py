@@ -59,6 +59,9 @@ def assign_kernel(
 def assign(
     ids: Tensor, offsets: Tensor, fields: Tensor, assignment: Assignment | None, lengths: Tensor, faults: Tensor
 ) -> None:
-    layout, programs = Layout(fields.shape[1], len(lengths), assignment is not None), ceil_div(len(ids), IDS.value)
+    layout, programs = (
+        Layout(fields.shape[1], lengths.shape[0], assignment is not None),
+        ceil_div(ids.numel(), IDS.value),
+    )
     results = (*(assignment or [None] * 3), lengths, faults)
-    launch(assign_kernel, max(programs, 1), ids, offsets, len(ids), lengths.shape[1], fields, *results, layout)
+    launch(assign_kernel, max(programs, 1), ids, offsets, ids.numel(), lengths.shape[1], fields, *results, layout)

@@ -6,6 +6,7 @@ are looked at before each use. Every look is a `map` of a built-in function, and
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from pullback.ops.embedding.terms import index_dtype
 from pullback.runtime.arguments import check_float_dtype
 from pullback.runtime.uploads import Uploads, upload
 
+LOOKUP_VECTOR = 8  # the most elements that a thread of the lookup loads at once
+
 dtype_of, requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
 _shape_of, _bytes_of = operator.attrgetter("shape"), operator.attrgetter("nbytes")
 
@@ -31,6 +34,12 @@ class Memory(NamedTuple):
     dtypes: list[torch.dtype]
     shapes: list[torch.Size]
     is_contiguous: bool
+
+    def alignment(self, widest: int) -> int:
+        """In elements."""
+        return math.gcd(
+            widest, *(start // dtype.itemsize for start, dtype in zip(self.addresses, self.dtypes, strict=True))
+        )
 
 
 def memory_of(tables: Sequence[Tensor]) -> Memory:
@@ -55,6 +64,11 @@ class Snapshot:
         self.schema, self.faults, self.memory = schema, faults, memory_of(tables)
         self.device, self.dtype = self.memory.device, promoted(self.memory.dtypes)
         self.uploads = Uploads()
+        # Tables that have only moved take the same plans. A string remembers its hash.
+        self._key = repr((schema, self.device, self.memory.dtypes, self.memory.alignment(LOOKUP_VECTOR)))
+
+    def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
+        return self._key, ()
 
     def first_keys(self) -> Tensor:
         def build() -> Tensor:

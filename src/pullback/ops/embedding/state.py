@@ -115,7 +115,7 @@ class OptimizerState(ABC):
             self._missed,
             trained.key,
         )
-        path_for(tables[0]).update_tables(snapshot, tables, terms, update)
+        path_for(snapshot).update_tables(snapshot, tables, terms, update)
         # So that autograd notices if it had saved one.
         torch.autograd.graph.increment_version([*compress(tables, trained.flags)])
 

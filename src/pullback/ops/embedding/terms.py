@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pullback.ops.embedding.call import MAX_IDS, Schema
+from pullback.runtime.plan import opaque
 
 VETO = -1
 WIDEST_VECTOR = 4  # what fp32 gradients allow; 16-bit rows follow, or threads would hold them in another order
@@ -55,11 +56,15 @@ def index_dtype(largest: int) -> torch.dtype:
     return torch.int32 if largest < 2**31 else torch.int64
 
 
+def extent_of(gradient: Tensor) -> int:
+    """From its first element to its last."""
+    steps = ((size - 1) * stride for size, stride in zip(gradient.shape, gradient.stride(), strict=True))
+    return 1 + sum(steps) if gradient.numel() else 0
+
+
 def flat(gradient: Tensor) -> Tensor:
-    """From its first element to its last. It is no view, so that it alone holds the memory once `gradient` is gone."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(gradient.shape, gradient.stride(), strict=True))
-    size = (extent if gradient.numel() else 0,)
-    return gradient.new_empty(0).set_(gradient.untyped_storage(), gradient.storage_offset(), size, (1,))
+    """Its whole extent. That is no view, so that it alone holds the memory once `gradient` is gone."""
+    return opaque(Tensor.as_strided, gradient, (extent_of(gradient),), (1,)).data  # torch would pin a symbol
 
 
 def no_terms(schema: Schema, like: Tensor) -> Terms:

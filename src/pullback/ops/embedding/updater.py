@@ -30,11 +30,12 @@ from pullback.ops.embedding.terms import Terms, no_terms
 from pullback.runtime._torch_compat import (
     accumulator_of,
     after_backward,
+    current_device,
+    current_raw_stream,
     gradient_hooks,
     in_compiled_autograd,
     is_sole_owner,
     local_part,
-    raw_stream,
     set_grad_enabled,
     set_local_part,
     uncompiled,
@@ -183,7 +184,6 @@ class Updater(OptimizerState):
             finally:
                 set_grad_enabled(was_enabled)
 
-    @uncompiled
     def receive(self, snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, is_borrowed: bool) -> None:
         """A lookup's gradient. Compiled code only lends it, and will reuse its buffer."""
         reach = self._take_reach()
@@ -211,7 +211,7 @@ class Updater(OptimizerState):
         if pullback.is_empty or not trained.numbers:
             terms = no_terms(snapshot.schema, gradient)
         else:
-            terms = path_for(tables[0]).terms_of(snapshot, tables, pullback, trained.flags)
+            terms = path_for(snapshot).terms_of(snapshot, tables, pullback, trained.flags)
         if self.in_backward:
             self._apply(snapshot, tables, trained, terms)
             self._count_step_elsewhere(reach)
@@ -224,7 +224,7 @@ class Updater(OptimizerState):
 
     @uncompiled
     def _keep_on(self, stream: Any, device: torch.device, *arguments: Any) -> None:
-        if stream is None or (_is_current(stream, device) and torch.cuda.current_device() == device.index):
+        if stream is None or (_is_current(stream, device) and current_device() == device.index):
             self._in_turn(self._keep, *arguments)
         else:
             with torch.cuda.stream(stream):
@@ -347,7 +347,11 @@ class Updater(OptimizerState):
 
 def _is_current(stream: Any, device: torch.device) -> bool:
     """On a GPU. Asking torch for the current stream as an object takes several microseconds."""
-    return stream is not None and stream.device_index == device.index and stream.cuda_stream == raw_stream(device.index)
+    return (
+        stream is not None
+        and stream.device_index == device.index
+        and stream.cuda_stream == current_raw_stream(device.index)
+    )
 
 
 def _shows(gradient: Tensor | None, kept: Kept, table: int) -> bool:
