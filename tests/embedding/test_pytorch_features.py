@@ -1,5 +1,6 @@
 """Embedding tables under the rest of PyTorch."""
 
+import contextlib
 import math
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from embedding_oracle import Shadow, as_batch, attach, draw_batch, holding, same_bits, snapshot
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pullback
@@ -151,6 +153,32 @@ def test_autograd_notices_changes_in_place(device):
     for stale in (out.sum(), tied):
         with pytest.raises(RuntimeError, match="inplace operation"):
             stale.backward()
+
+
+def test_lazily_negated_weights_and_gradients(device):
+    tables, batch = holding(device, torch.ones(2, 1)), as_batch(device, [[0]])
+    pullback.optim.SGD(tables, lr=1, in_backward=True)
+    minus_two = torch.tensor([2j], device=device).conj().imag
+    assert tables(*batch, minus_two).item() == -2
+    tables(*batch).backward(minus_two[None])
+    assert tables["t"].weight[0].item() == 3
+
+
+def test_modes_and_meta_tables_get_the_operators(device):
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.name())
+            return func(*args, **kwargs or {})
+
+    tables, batch, seen = holding(device, torch.zeros(2, 4)), as_batch(device, [[0]]), []
+    optimizer = pullback.optim.SGD(tables, lr=1)
+    for mode in (contextlib.nullcontext(), Watching(), torch.device(device)):
+        with mode:
+            tables(*batch).sum().backward()
+            optimizer.step()
+    assert tables["t"].weight[:, 0].tolist() == [-3, 0]
+    assert [own for own in seen if "pullback" in own] == ["pullback::embedding_forward", "pullback::embedding_backward"]
+    assert tables.to("meta")(*(own.to("meta") for own in batch)).shape == (1, 4)
 
 
 def test_second_derivative_raises(device):

@@ -1,7 +1,6 @@
 """`EmbeddingTables`: the module that owns the tables."""
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, cast
@@ -13,6 +12,7 @@ from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
 from pullback.ops.embedding.autograd import Destination, first_trained, is_plain, look_up, look_up_plainly
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
+from pullback.ops.embedding.snapshot import promoted
 from pullback.ops.embedding.updater import Updater, has_users_hook
 from pullback.runtime._torch_compat import constant_when_compiled, is_fully_sharded
 from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
@@ -140,7 +140,8 @@ class EmbeddingTables(nn.Module):
         tables = self._bank.tables()
         if batch_sizes is None and is_plain(tables, ids, offsets, weights, lengths):
             trained = first_trained(tables) if torch.is_grad_enabled() else None
-            if self._destination([] if trained is None else tables) == "optimizer" or trained is None:
+            destination = self._destination([] if trained is None else tables)  # it may raise
+            if trained is None or destination == "optimizer":
                 optimizer = self._bank.optimizer
                 anchor = None if trained is None else self._anchor
                 witness = None if optimizer is None or optimizer.in_backward else trained
@@ -150,13 +151,12 @@ class EmbeddingTables(nn.Module):
         return self._look_up(tables, batch, self._result_dtype(tables))
 
     def _result_dtype(self, tables: list[Tensor]) -> torch.dtype:
-        return self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
+        return self.output_dtype or promoted([table.dtype for table in tables])
 
     def _look_up(self, tables: list[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
         shape, destination = output_shape(self._schema, batch), self._destination(tables)
         witnesses = self._witnesses(tables) if destination == "optimizer" and self._takes_witness() else []
-        witness = first_trained(witnesses)
-        return look_up(tables, destination, self._handle, self._anchor, witness, batch, shape, dtype)
+        return look_up(tables, destination, self._handle, self._anchor, first_trained(witnesses), batch, shape, dtype)
 
     @constant_when_compiled
     def _is_hooked(self) -> bool:
@@ -169,7 +169,7 @@ class EmbeddingTables(nn.Module):
         return optimizer is not None and not optimizer.in_backward and not has_users_hook(self._witnesses([]))
 
     def _destination(self, tables: list[Tensor]) -> Destination:
-        """Of the gradient of `tables`. DDP, FSDP and a user's hooks take only a dense one."""
+        """Of the tables' gradient. DDP, FSDP and a user's hooks on `tables` take only a dense one."""
         optimizer, ranks = self._bank.optimizer, self._bank.ddp_size
         in_fsdp = is_fully_sharded(self._holders[self._schema.names[0]])
         if optimizer is None:

@@ -13,7 +13,7 @@ from pullback.ops.embedding.api import checked_batch, output_shape
 from pullback.ops.embedding.bank import Bank, bank_of
 from pullback.ops.embedding.call import Batch, Pullback
 from pullback.ops.embedding.paths import path_for
-from pullback.ops.embedding.snapshot import Snapshot, requires_grad
+from pullback.ops.embedding.snapshot import Snapshot, is_not_none, requires_grad
 from pullback.ops.embedding.terms import no_terms
 from pullback.runtime._torch_compat import bare_apply, has_modes, is_exporting, is_lazy, is_transformed
 from pullback.runtime.operators import define_operator, refuse_derivative, untracked
@@ -30,16 +30,15 @@ _DENSE = f"(Tensor handle, Tensor[] tables, bool[] wanted, Tensor gradient, {_BA
 Destination = Literal["optimizer", "sparse", "dense"]
 
 _PLAIN = {Tensor, torch.nn.Parameter, type(None)}
-_is_given = functools.partial(operator.is_not, None)
 
 
 def is_plain(tables: Sequence[Tensor], *others: Any) -> bool:
     """Whether the dispatcher would only pass the call on, so that the operators can be skipped."""
     if torch.compiler.is_compiling() or is_transformed() or has_modes():
         return False
-    return _PLAIN.issuperset(map(type, (*tables, *others))) and not (
-        tables[0].is_meta or any(map(is_lazy, filter(_is_given, others)))
-    )
+    if not _PLAIN.issuperset(map(type, (*tables, *others))):
+        return False
+    return not (tables[0].is_meta or any(map(is_lazy, filter(is_not_none, others))))
 
 
 def empty_output(ids: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

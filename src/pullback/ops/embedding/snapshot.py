@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,8 +22,8 @@ from pullback.runtime.uploads import Uploads, upload
 
 LOOKUP_VECTOR = 8  # the most elements that a thread of the lookup loads at once
 
-dtype_of, requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
-_shape_of, _bytes_of = operator.attrgetter("shape"), operator.attrgetter("nbytes")
+requires_grad, is_not_none = operator.attrgetter("requires_grad"), functools.partial(operator.is_not, None)
+_dtype_of, _shape_of, _bytes_of = map(operator.attrgetter, ("dtype", "shape", "nbytes"))
 
 
 class Memory(NamedTuple):
@@ -46,7 +46,7 @@ def memory_of(tables: Sequence[Tensor]) -> Memory:
     return Memory(
         tables[0].device,
         [*map(Tensor.data_ptr, tables)],
-        [*map(dtype_of, tables)],
+        [*map(_dtype_of, tables)],
         [*map(_shape_of, tables)],
         all(map(Tensor.is_contiguous, tables)),
     )
@@ -100,7 +100,7 @@ def _check(schema: Schema, tables: Sequence[Tensor]) -> None:
 class Trained:
     """The optimizer's part of a snapshot, which a lookup need not look at: the tables that train, and their states."""
 
-    def __init__(self, parameters: Sequence[Tensor], states: Sequence[dict[str, Tensor]], names: Mapping[str, str]):
+    def __init__(self, parameters: Sequence[Tensor], states: Sequence[dict[str, Tensor]], names: Iterable[str]) -> None:
         self.parameters, self.flags = parameters, tuple(map(requires_grad, parameters))
         self.numbers = frozenset(itertools.compress(itertools.count(), self.flags))
         self.frozen = frozenset(range(len(parameters))) - self.numbers

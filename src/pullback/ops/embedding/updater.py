@@ -24,7 +24,7 @@ from pullback.ops.embedding.paths import path_for
 from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.settings import Settings
 from pullback.ops.embedding.shown import Shown, set_gradients
-from pullback.ops.embedding.snapshot import Snapshot, Trained, requires_grad
+from pullback.ops.embedding.snapshot import Snapshot, Trained, is_not_none, requires_grad
 from pullback.ops.embedding.state import OptimizerState
 from pullback.ops.embedding.terms import Terms, no_terms
 from pullback.runtime._torch_compat import (
@@ -49,7 +49,7 @@ _TRANSIENT = ("_bank", "_lock", "_stream", "_hooks", "_trained", "_shown", "on_k
 Result = TypeVar("Result")
 Gradients = list[Tensor | None]
 
-_grad_of, _is_set = operator.attrgetter("grad"), functools.partial(operator.is_not, None)
+_grad_of = operator.attrgetter("grad")
 
 
 class Updater(OptimizerState):
@@ -237,7 +237,7 @@ class Updater(OptimizerState):
         elif not is_sole_owner(terms.gradient):
             terms = terms._replace(gradient=terms.gradient.clone())
         gradients = self._gradients(parameters)
-        kept = self._collect(gradients) if any(map(_is_set, gradients)) else None
+        kept = self._collect(gradients) if any(map(is_not_none, gradients)) else None
         if kept is not None and kept.is_zeroed:
             self._discard(parameters)
             kept = None
@@ -272,7 +272,7 @@ class Updater(OptimizerState):
         return self._kept_in(self._gradients(self.parameters()))
 
     def _kept_in(self, gradients: Gradients) -> Kept | None:
-        for own in map(local_part, filter(_is_set, gradients)):
+        for own in map(local_part, filter(is_not_none, gradients)):
             if isinstance(own, KeptGradient) and (kept := own.kept).belongs_to(self):
                 return kept
         return None
@@ -287,7 +287,7 @@ class Updater(OptimizerState):
         if self._shown is not None and self._shown.is_all_of(gradients):
             kept.drop(self._shown.trained.frozen)
             return kept
-        if not any(map(_is_set, gradients)):
+        if not any(map(is_not_none, gradients)):
             return kept
         strays = {number: own for number, own in enumerate(map(local_part, gradients)) if not _shows(own, kept, number)}
         dense = {
