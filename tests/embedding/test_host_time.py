@@ -2,18 +2,17 @@
 
 import collections
 import gc
+import multiprocessing
 import sys
-from unittest import mock
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from embedding_recordings import through_tritons_dispatch
 
 import pullback
 from pullback.compat import fbgemm
 from pullback.nn import EmbeddingTables, Table
-from pullback.ops.embedding.call import BadIds, Batch, Schema
-from pullback.ops.embedding.routes import Routes
-from pullback.runtime import plan
 
 pytestmark = pytest.mark.real_plans
 
@@ -92,46 +91,11 @@ def test_a_warm_step_runs_little_python_and_none_for_each_table(device, kind, mo
     assert few["our calls"] <= most
 
 
-def recordings(call, sizes):
-    with mock.patch.object(plan, "_record", wraps=plan._record) as record:
-        for own in sizes:
-            call(*own)
-    return record.call_count
-
-
-SEEN = [(100 + 7 * n, 3 + n) for n in range(plan.SHAPES_BEFORE_SYMBOLS + 1)]
-NEW = [(2, 2), (256, 16), (257, 17), (4096, 129), (4999, 2)]
-
-
-@pytest.mark.parametrize("form", ["offsets", "lengths", "batch_sizes"])
-@pytest.mark.parametrize("pooling", ["mean", "none"])
-def test_new_numbers_of_ids_and_samples_record_no_plan(device, form, pooling):
-    tables = EmbeddingTables({name: Table(4, 8, pooling) for name in "ab"}, device=device)
-    optimizer = pullback.optim.SGD(tables)
-
-    def step(count, samples):
-        ids, offsets = (torch.zeros(size, dtype=torch.int32, device=device) for size in (count, 2 * samples + 1))
-        bags = {"lengths": offsets[:-1]} if form == "lengths" else {"offsets": offsets}
-        sizes = [samples - 1, samples + 1] if form == "batch_sizes" else None
-        weights = torch.ones(count, device=device, requires_grad=True)
-        tables(ids, weights=weights, batch_sizes=sizes, **bags).sum().backward()
-        torch.nn.utils.clip_grad_norm_(tables.parameters(), 1.0)
-        optimizer.step()
-
-    assert recordings(step, SEEN) > 0
-    assert recordings(step, NEW) == 0
-
-
-@pytest.mark.parametrize("shard_rows", [2, 4])
-def test_routing_new_numbers_records_no_plan(device, shard_rows):
-    routes = Routes(Schema(("t",), (4,), (8,), ("mean",), (0, 0), BadIds(reported=True)), [shard_rows])
-
-    def route(count, samples):
-        ids, offsets = (torch.zeros(size, dtype=torch.int64, device=device) for size in (count, 2 * samples + 1))
-        assert routes.route(Batch(ids, offsets, None, []), torch.float32).lengths.shape == (routes.slots, samples)
-
-    assert recordings(route, SEEN) > 0
-    assert recordings(route, NEW) == 0
+def test_new_numbers_of_ids_and_samples_record_no_plan():
+    pytest.importorskip("triton")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        for name, (first, new) in process.submit(through_tritons_dispatch).result().items():
+            assert first > 0 and new == 0, name
 
 
 def test_a_plain_step_calls_no_operator(device):
