@@ -62,7 +62,7 @@ class Run:
 
     def dtype(self, name, number):
         weight = self.tables[name].weight
-        dtype = weight.dtype if weight.dtype == torch.float64 else (torch.float16, torch.float32)[number % 2]
+        dtype = {torch.float32: torch.float16, torch.float16: torch.float32}.get(weight.dtype, weight.dtype)
         weight.data = self.leave(weight).detach().round().to(dtype)
 
     def requires_grad(self, name, number):
