@@ -1,7 +1,7 @@
 """`EmbeddingTables`: the module that owns the tables."""
 
 import dataclasses
-import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, cast
 
@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
-from pullback.ops.embedding.autograd import Destination, look_up
+from pullback.ops.embedding.autograd import Destination, first_trained, is_plain, look_up, look_up_plainly
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
+from pullback.ops.embedding.snapshot import promoted
 from pullback.ops.embedding.updater import Updater, has_users_hook
 from pullback.runtime._torch_compat import constant_when_compiled, is_fully_sharded
 from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
 from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor
 
 FORMAT_VERSION = 1
+
+_parameters_of, _weight_in = operator.attrgetter("_parameters"), operator.itemgetter("weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +69,12 @@ class _Weights:
         self._modules, self._names = modules, names
 
     def __call__(self) -> list[Tensor]:
-        holders = [self._modules[name] for name in self._names]
-        try:
-            return [holder._parameters["weight"] for holder in holders]  # an attribute takes a microsecond a table
-        except KeyError:
-            return [holder.weight for holder in holders]
+        if not torch.compiler.is_compiling():
+            try:  # an attribute takes a microsecond a table
+                return [*map(_weight_in, map(_parameters_of, map(self._modules.__getitem__, self._names)))]
+            except KeyError:  # under a parametrization
+                pass
+        return [self._modules[name].weight for name in self._names]
 
 
 class EmbeddingTables(nn.Module):
@@ -134,30 +138,38 @@ class EmbeddingTables(nn.Module):
             it is flat, in the order rank, feature, sample.
         """
         tables = self._bank.tables()
+        if batch_sizes is None and is_plain(tables, ids, offsets, weights, lengths):
+            trained = first_trained(tables) if torch.is_grad_enabled() else None
+            destination = self._destination([] if trained is None else tables)  # it may raise
+            if trained is None or destination == "optimizer":
+                optimizer = self._bank.optimizer
+                anchor = None if trained is None else self._anchor
+                witness = None if optimizer is None or optimizer.in_backward else trained
+                given = ids, offsets, weights, lengths
+                return look_up_plainly(tables, self._handle, anchor, witness, self.output_dtype, *given)
         batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
         return self._look_up(tables, batch, self._result_dtype(tables))
 
     def _result_dtype(self, tables: list[Tensor]) -> torch.dtype:
-        return self.output_dtype or functools.reduce(torch.promote_types, {table.dtype for table in tables})
+        return self.output_dtype or promoted([table.dtype for table in tables])
 
     def _look_up(self, tables: list[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
-        shape, destination = output_shape(self._schema, batch), self._destination()
+        shape, destination = output_shape(self._schema, batch), self._destination(tables)
         witnesses = self._witnesses(tables) if destination == "optimizer" and self._takes_witness() else []
-        witness = next((own for own in witnesses if own.requires_grad), None)
-        return look_up(tables, destination, self._handle, self._anchor, witness, batch, shape, dtype)
+        return look_up(tables, destination, self._handle, self._anchor, first_trained(witnesses), batch, shape, dtype)
 
     @constant_when_compiled
     def _is_hooked(self) -> bool:
-        return self._bank.optimizer is not None and self._bank.optimizer.is_hooked()
+        return self._bank.optimizer is not None and self._bank.optimizer.is_hooked(self._bank.tables())
 
     @constant_when_compiled
     def _takes_witness(self) -> bool:
         """Its hooks would be called with None."""
         optimizer = self._bank.optimizer
-        return optimizer is not None and not optimizer.in_backward and not any(map(has_users_hook, self._witnesses([])))
+        return optimizer is not None and not optimizer.in_backward and not has_users_hook(self._witnesses([]))
 
-    def _destination(self) -> Destination:
-        """Of the tables' gradient. DDP, FSDP and a user's hooks take only a dense one."""
+    def _destination(self, tables: list[Tensor]) -> Destination:
+        """Of the tables' gradient. DDP, FSDP and a user's hooks on `tables` take only a dense one."""
         optimizer, ranks = self._bank.optimizer, self._bank.ddp_size
         in_fsdp = is_fully_sharded(self._holders[self._schema.names[0]])
         if optimizer is None:
@@ -169,7 +181,10 @@ class EmbeddingTables(nn.Module):
                 "with in_backward=True, as in the FBGEMM drop-in, the ranks' tables would drift apart under "
                 "DistributedDataParallel. Use an optimizer that updates in step(), or ShardedEmbeddingTables"
             )
-        return "dense" if not optimizer.in_backward and (ranks or in_fsdp or self._is_hooked()) else "optimizer"
+        if optimizer.in_backward:
+            return "optimizer"
+        is_hooked = self._is_hooked() if torch.compiler.is_compiling() else optimizer.is_hooked(tables)
+        return "dense" if ranks or in_fsdp or is_hooked else "optimizer"
 
     def __getitem__(self, name: str) -> TableWeight:
         table = self._holders.get(name)

@@ -16,6 +16,7 @@ from pullback.ops.embedding import records as field
 from pullback.ops.embedding import tiles
 from pullback.ops.embedding.bags import (
     Bags,
+    Placed,
     Uneven,
     at_places,
     bags_kernel,
@@ -25,25 +26,29 @@ from pullback.ops.embedding.bags import (
     load_rows,
     locate,
     place_of,
+    placed,
     share_of,
     span,
     vet,
 )
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Batch
 from pullback.ops.embedding.records import (
     Description,
     Records,
     aligned,
     describe,
+    kinds_of,
     of_feature,
     of_table,
     pointer_of,
     row_start,
     width_of,
 )
+from pullback.ops.embedding.snapshot import LOOKUP_VECTOR, Snapshot
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
+from pullback.runtime.operators import with_plans
+from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import upload
 
@@ -52,6 +57,7 @@ class Lookup(NamedTuple):
     description: Description
     tiles: tiles.LookupTiles
     jobs: Tensor  # for each program that a block of samples needs: its feature, and its number within the feature
+    faults: tuple[Tensor, Tensor]
 
 
 @triton.jit
@@ -186,25 +192,31 @@ def gather_kernel(
     _note_bad_ids(faults, entries.feature, entries.table, entries.given, is_bad, LAYOUT)
 
 
-def prepare_lookup(bank: Bank, tables: Sequence[Tensor]) -> Lookup:
+def prepare_lookup(snapshot: Snapshot) -> Lookup:
     def build() -> Lookup:
         gpu = current_gpu()
-        description = describe(bank.schema, tables, [None] * len(tables), widest_vector=8)
+        description = describe(snapshot.schema, snapshot.memory, [None] * len(snapshot.schema.names), LOOKUP_VECTOR)
         own_tiles = tiles.lookup_tiles(description.kinds, description.layout.alignment, gpu)
+        table_kinds = [description.kinds.index(kind) for kind in kinds_of(snapshot.schema, snapshot.memory)]
         jobs = [
             (feature, number)
-            for feature, table in enumerate(bank.schema.features)
-            for number in range(own_tiles.block // own_tiles.bags[description.table_kinds[table]])
+            for feature, table in enumerate(snapshot.schema.features)
+            for number in range(own_tiles.block // own_tiles.bags[table_kinds[table]])
         ]
-        return Lookup(description, own_tiles, upload(jobs, tables[0].device))
+        return Lookup(description, own_tiles, upload(jobs, snapshot.device), snapshot.faults.buffers(snapshot.device))
 
-    return bank.uploads.get(("lookup", bank.checked), tables[0].device, build)
+    return snapshot.uploads.get("lookup", snapshot.device, build)
 
 
-def forward(bank: Bank, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
-    description, own_tiles, jobs = prepare_lookup(bank, tables)
-    records, layout, gpu = description.records, description.layout, current_gpu()
-    bags, faults = bags_of(bank, batch, out), bank.faults.buffers(out.device)
+def forward(snapshot: Snapshot, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
+    _launch(snapshot, placed(snapshot, batch), out)
+
+
+@with_plans
+def _launch(snapshot: Snapshot, batch: Placed, out: Tensor) -> None:
+    description, own_tiles, jobs, faults = opaque(prepare_lookup, snapshot)
+    records, layout, gpu = description.records(), description.layout, current_gpu()
+    bags = bags_of(batch, layout.features, out)
     if layout.is_pooled:
         programs = len(jobs) * ceil_div(bags.batch_size, own_tiles.block)
         launch(pool_kernel, programs, *bags, records, jobs, faults, out, own_tiles, layout, num_warps=own_tiles.warps)

@@ -1,17 +1,11 @@
-"""The path that serves a set of tables, once they are checked."""
+"""The path that serves a set of tables."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any, cast
 
 from pullback.ops.embedding import reference
-from pullback.ops.embedding.bank import Bank
+from pullback.ops.embedding.snapshot import Snapshot
 from pullback.runtime.paths import Paths
 
-_PATHS = Paths(reference, "embedding")
-
-
-def path_for(bank: Bank, tables: Sequence[Tensor]) -> Any:
-    bank.check(tables)
-    return _PATHS.of(tables[0])
+# Like a tensor, a snapshot has a device and a dtype.
+path_for = cast(Callable[[Snapshot], Any], Paths(reference, "embedding").of)
