@@ -21,7 +21,7 @@ SETTINGS = {
     "is_enabled": [True, True, False],
     "autocast": [None, None, torch.bfloat16, torch.float16],
     "is_deterministic": [False, True],
-    "tf32": [False, True],
+    "tf32": [None, "matmul", "conv"],
     "cotangent": ["dense", "expanded", "transposed"],
     "thread": [False, True],
     "fault": [None] * 6 + ["shape", "dtype"],
@@ -135,9 +135,13 @@ FAMILIES = {
 }
 
 
+def choices_of(family):
+    return SETTINGS | _SHARED | FAMILIES[family][1]
+
+
 def sequence(family, seed, count, lengths, **narrowed):
     """Most changes are to a size, so that plans come to have symbols; and most others are soon undone."""
-    draw, choices = random.Random(seed), SETTINGS | _SHARED | FAMILIES[family][1] | {"length": lengths} | narrowed
+    draw, choices = random.Random(seed), choices_of(family) | {"length": lengths} | narrowed
     facts = {name: own[0] if draw.random() < 0.7 else draw.choice(own) for name, own in choices.items()}
     facts |= {"fault": None, "is_negated": False}
     for _ in range(count):
@@ -150,10 +154,9 @@ def sequence(family, seed, count, lengths, **narrowed):
 @contextlib.contextmanager
 def _settings(facts, device):
     torch.use_deterministic_algorithms(facts.is_deterministic, warn_only=True)
-    before, torch.backends.cuda.matmul.fp32_precision = (
-        torch.backends.cuda.matmul.fp32_precision,
-        "tf32" if facts.tf32 else "ieee",
-    )
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    before = matmul.fp32_precision, conv.fp32_precision
+    matmul.fp32_precision, conv.fp32_precision = ("tf32" if facts.tf32 == own else "ieee" for own in ("matmul", "conv"))
     try:
         with (
             torch.set_grad_enabled(facts.is_enabled),
@@ -162,7 +165,7 @@ def _settings(facts, device):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
-        torch.backends.cuda.matmul.fp32_precision = before
+        matmul.fp32_precision, conv.fp32_precision = before
 
 
 def prepared(family, facts, device, is_filled=True):

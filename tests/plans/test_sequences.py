@@ -49,6 +49,17 @@ def test_warm_calls_launch_what_cold_ones_do(elsewhere, case, seeds):
     assert launched - recorded >= 10 * len(seeds)  # so many were served by plans
 
 
+@pytest.mark.parametrize(
+    ("family", "way"), [("attention", "native"), ("convolution", "transposed"), ("sparse", "matmul")]
+)
+def test_a_plan_follows_tf32(elsewhere, family, way):
+    """The other facts are held, so that the setting changes between calls that are otherwise equal."""
+    held = {name: own[:1] for name, own in call_sequences.choices_of(family).items() if name != "tf32"}
+    held |= {"dtype": [torch.float32], "way": [way], "groups": [1]}
+    launched, recorded, _ = elsewhere(logged_launches.compare, family, range(3), 400, [16], **held)
+    assert (launched, recorded) == (1200, 3)
+
+
 @pytest.mark.parametrize("family", call_sequences.FAMILIES)
 def test_warm_calls_give_the_bits_that_cold_ones_do(kernel_device, family, monkeypatch):
     monkeypatch.setattr(plan, "SHAPES_BEFORE_SYMBOLS", 1)

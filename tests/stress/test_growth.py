@@ -1,6 +1,5 @@
 """Memory over 1,000 steps, and time and memory at ten times the usual size."""
 
-import functools
 import gc
 import time
 
@@ -9,7 +8,7 @@ import torch
 from stress.draws import is_interpreted
 from stress.workloads import WORKLOADS
 
-from pullback.runtime import script
+from pullback.runtime import plan
 
 pytestmark = pytest.mark.parametrize("make", WORKLOADS)
 BLOCK = 512  # the least that a GPU's allocator gives
@@ -48,21 +47,20 @@ def test_1000_equal_steps(device, make):
 
 @pytest.mark.stress
 def test_1000_new_shapes(device, make, monkeypatch):
-    """Launch scripts hold meta tensors, which must level off, and no real ones."""
+    """Launch plans level off, and hold no tensors."""
     if is_interpreted():
         pytest.skip("the interpreter would take hours")
-    assert script._write.cache_info().maxsize == script.SCRIPTS_KEPT
-    # These shapes would not fill a cache of that size.
-    monkeypatch.setattr(script, "_write", functools.lru_cache(maxsize=512)(script._write.__wrapped__))
+    monkeypatch.setattr(plan, "KEYS_KEPT", 256)  # these shapes would not reach the real limit
     workload, sizes = make(device), []
     # Falling, so that the GPU's allocator can reuse its blocks.
     shapes = range(workload.n + 1000, workload.n, -1)
     for part in (shapes[:50], shapes[50:600], shapes[600:]):
         for n in part:
             workload.step(*workload.inputs(n))
-        sizes.append((live_bytes(device), len(live_tensors())))
+        sizes.append((live_bytes(device), len(gc.get_objects())))
     assert sizes[2][0] <= sizes[0][0] + 32 * BLOCK
-    assert sizes[2][1] <= 1.3 * sizes[1][1]  # without a limit it would be 1.67
+    assert sizes[2][1] <= sizes[1][1] + 0.3 * (sizes[1][1] - sizes[0][1]) + 1000  # without a limit it would be 0.73
+    assert len(plan._plans) <= 256
 
 
 def milliseconds(workload, inputs):
