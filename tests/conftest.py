@@ -20,10 +20,10 @@ from hypothesis import HealthCheck, Phase, settings
 
 import pullback
 from pullback.coords import _autograd as coords_autograd
-from pullback.ops.attention import autograd
-from pullback.ops.conv import autograd as conv_autograd
-from pullback.ops.embedding import autograd as embedding_autograd
-from pullback.ops.sparse import autograd as sparse_autograd
+from pullback.ops.attention import ops as autograd
+from pullback.ops.conv import ops as conv_autograd
+from pullback.ops.embedding import ops as embedding_autograd
+from pullback.ops.sparse import ops as sparse_autograd
 from pullback.runtime.device import current_gpu, has_triton
 from pullback.runtime.plan import forget_plans
 
@@ -130,7 +130,8 @@ def kernel_device(request, monkeypatch):
 @pytest.fixture
 def on_hopper(monkeypatch):
     """Every call that the Hopper kernel has the features for goes there, however small. Returns its launches."""
-    from pullback.ops.attention.hopper import passes, tiles
+    from pullback.ops.attention.sm90 import backend as passes
+    from pullback.ops.attention.sm90 import heuristics as tiles
 
     if not current_gpu().is_hopper:
         pytest.skip("needs a Hopper GPU")

@@ -11,7 +11,9 @@ from unittest import mock
 import call_sequences
 import torch
 
-from pullback.runtime import operators, paths, plan, recorder
+from pullback.runtime import dispatch as paths
+from pullback.runtime import ops as operators
+from pullback.runtime import plan, recorder
 
 CPU = torch.device("cpu")
 log, buffers, now = [], [], SimpleNamespace(stream=0)
@@ -62,7 +64,7 @@ def _set_up(backend):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from pullback.ops.attention.hopper import launch
+    from pullback.ops.attention.sm90 import launch
 
     properties = {"max_shared_mem": 232448, "multiprocessor_count": 4}
     driver = SimpleNamespace(
@@ -90,7 +92,7 @@ def compare(family, seeds, count, lengths, backend="cuda", bounds_on_gpu=False, 
     """Returns how many calls launched, how many plans they recorded, and the kernels' names."""
     _set_up(backend)
     launched, recorded, names = 0, 0, set()
-    is_on_host = mock.patch("pullback.ops.attention.kernels.is_on_host", lambda bounds: not bounds_on_gpu)
+    is_on_host = mock.patch("pullback.ops.attention.triton.backend.is_on_host", lambda bounds: not bounds_on_gpu)
     with cpu_tensors_on_the_gpu(), is_on_host, mock.patch.object(plan, "_record", wraps=plan._record) as record:
         for seed in seeds:
             for facts in call_sequences.sequence(family, seed, count, lengths, **narrowed):

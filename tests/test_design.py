@@ -10,11 +10,11 @@ import pytest
 import pullback
 
 SOURCE = Path(pullback.__file__).parent
-LAYERS = ["runtime", "coords", "ops", "functional", "nn", "optim", "distributed", "compat", "bench"]
+LAYERS = ["runtime", "device_lib", "coords", "ops", "functional", "nn", "optim", "distributed", "compat", "bench"]
 FAMILIES = ["attention", "sparse", "embedding", "conv"]
 PUBLIC = {
-    "": "BlockLayout attention attention_varlen compat conv_backward_data coords functional nn optim prepare_mask "
-    "sparse_matmul sparse_softmax",
+    "": "BlockLayout attention attention_varlen compat conv_backward_data coords explain functional nn optim "
+    "prepare_mask sparse_matmul sparse_softmax",
     ".functional": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d fold unfold "
     "scaled_dot_product_attention",
     ".nn": "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d EmbeddingTables Table "
@@ -41,11 +41,3 @@ def test_imports_point_one_way(layer):
     for file in files:
         imported = re.findall(r"^ *(?:from|import) pullback\.(\w+)", file.read_text(encoding="utf-8"), re.MULTILINE)
         assert set(imported) <= set(LAYERS[: LAYERS.index(layer) + 1]), file
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_both_paths_have_the_same_functions(family):
-    pytest.importorskip("triton")
-    kernels, reference = (importlib.import_module(f"pullback.ops.{family}.{own}") for own in ("kernels", "reference"))
-    assert all(inspect.isfunction(getattr(module, name)) for name in kernels.__all__ for module in (kernels, reference))
-    assert all((SOURCE / "ops" / family / f"{own}.py").exists() for own in ("api", "call", "autograd", "tiles"))

@@ -10,7 +10,7 @@ import pytest
 import torch
 from compile_only import PROCESSORS, TARGETS, compile_for
 
-from pullback.ops.attention.tiles import KERNELS, plan_for, shared_memory
+from pullback.ops.attention.triton.heuristics import KERNELS, plan_for, shared_memory
 from pullback.runtime.device import Gpu
 
 pytest.importorskip("triton")
@@ -28,9 +28,9 @@ FORMS += [{"block": block} for block in (16, 64, 128)]
 
 
 def attention_cases(target, precision):
-    from pullback.ops.attention.axes import axes_of
-    from pullback.ops.attention.kernels import for_launchers
-    from pullback.ops.attention.problem import traits_of
+    from pullback.ops.attention.common.batch_axes import axes_of
+    from pullback.ops.attention.common.params import traits_of
+    from pullback.ops.attention.triton.backend import for_launchers
 
     backend, architecture, _, limit = TARGETS[target]
     gpu, heaviest = Gpu(backend, architecture, limit, PROCESSORS), {}

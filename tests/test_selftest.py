@@ -11,7 +11,7 @@ from oracle import check_attention, make_qkv
 import pullback
 from pullback.bench import selftest as cases
 from pullback.bench.machine import describe_machine
-from pullback.ops.attention import autograd
+from pullback.ops.attention import ops as autograd
 from pullback.runtime import selftest
 from pullback.runtime.device import Gpu, current_gpu
 from pullback.runtime.plan import forget_plans

@@ -5,9 +5,10 @@ from types import ModuleType
 
 from pullback import compat, coords, functional, nn, optim
 from pullback.ops.attention.api import attention, attention_varlen, prepare_mask
+from pullback.ops.block_layout.layout import BlockLayout
 from pullback.ops.conv.api import conv_backward_data
 from pullback.ops.sparse.api import sparse_matmul, sparse_softmax
-from pullback.ops.sparse.layout import BlockLayout
+from pullback.runtime.explain import explain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "compat",
     "conv_backward_data",
     "coords",
+    "explain",
     "functional",
     "nn",
     "optim",

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from pullback.ops.attention.api import attention
-from pullback.ops.attention.arguments import Causal, check_term
 from pullback.ops.attention.call import Call
+from pullback.ops.attention.checks import Causal, check_term
 from pullback.ops.conv.api import convolve, convolve_transposed
 from pullback.ops.conv.api_columns import fold, unfold
-from pullback.ops.conv.arguments import Padding, PerAxis
-from pullback.runtime.arguments import as_number, check_tensor
+from pullback.ops.conv.checks import Padding, PerAxis
+from pullback.runtime.checks import as_number, check_tensor
 from pullback.runtime.plan import planned
-from pullback.runtime.terms import is_causal_bias
+from pullback.runtime.softmax_checks import is_causal_bias
 
 __all__ = [
     "conv1d",

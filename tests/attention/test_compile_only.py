@@ -9,7 +9,7 @@ import torch
 from compile_only import compile_for
 from tiers import OTHER_GPUS, sweep
 
-from pullback.ops.attention.hopper.hazards import OWN_MARK, clashing_barriers, refuse_hazards, unguarded_handovers
+from pullback.ops.attention.sm90.hazards import OWN_MARK, clashing_barriers, refuse_hazards, unguarded_handovers
 
 pytest.importorskip("triton")
 

@@ -19,7 +19,7 @@ def randn(*shape, dtype=torch.bfloat16):
 
 @pytest.fixture(params=[0, 1])
 def each_choice(request, on_hopper):
-    from pullback.ops.attention.hopper.tiles import forcing
+    from pullback.ops.attention.sm90.heuristics import forcing
 
     with forcing(request.param):
         yield
@@ -102,7 +102,7 @@ def test_what_it_cannot_serve_stays_portable(on_hopper, deterministic):
 
 
 def test_rule(on_hopper, monkeypatch):
-    from pullback.ops.attention.hopper import passes
+    from pullback.ops.attention.sm90 import backend as passes
 
     spy = passes.launch
     monkeypatch.undo()

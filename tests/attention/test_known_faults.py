@@ -197,7 +197,8 @@ def test_sharp_softmax_is_as_accurate_as_the_efficient_kernel():
 
 
 def test_a_t4_takes_the_widest_float32_backward_from_pytorch(kernel_device, monkeypatch):
-    from pullback.ops.attention import backward, kernels
+    from pullback.ops.attention.triton import backend as kernels
+    from pullback.ops.attention.triton import bwd as backward
 
     monkeypatch.setattr(kernels, "current_gpu", lambda: Gpu("cuda", 75, 65536, 40))
     monkeypatch.delattr(backward, "backward")

@@ -7,7 +7,9 @@ import torch
 from oracle import check_attention, make_qkv
 
 import pullback
-from pullback.ops.attention import autograd, masks, reference
+from pullback.ops.attention import bitmask as masks
+from pullback.ops.attention import ops as autograd
+from pullback.ops.attention import reference
 
 
 def length_for(device, small, large):
@@ -142,7 +144,7 @@ def test_scattered_keys_hide_garbage_and_may_be_none(device):
 
 
 def test_lists_longer_than_one_step(kernel_device, monkeypatch):
-    from pullback.ops.attention import tile_lists
+    from pullback.ops.attention.common import block_mask as tile_lists
 
     monkeypatch.setattr(tile_lists, "TILES_AT_ONCE", 2)
     monkeypatch.setattr(tile_lists, "KEYS_AT_ONCE", 32)

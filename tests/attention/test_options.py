@@ -7,7 +7,8 @@ import torch
 from oracle import check_attention, make_qkv, padding_mask
 
 import pullback
-from pullback.ops.attention import problem, reference
+from pullback.ops.attention import reference
+from pullback.ops.attention.common import params as problem
 
 # The scores are [3, 4, 35, 41], with two key heads.
 TERM_SHAPES = [
@@ -51,7 +52,7 @@ def test_bias_too_small_to_pad_is_read_in_place(kernel_device, monkeypatch):
 
 
 def test_small_bias_is_summed_in_several_copies(kernel_device, monkeypatch):
-    monkeypatch.setattr("pullback.ops.attention.fragments.SMALL_BIAS_COPIES", 3)
+    monkeypatch.setattr("pullback.ops.attention.common.bias_layout.SMALL_BIAS_COPIES", 3)
     check_attention(*make_qkv(kernel_device, (25, 1), 31, size=64), bias=torch.randn(31, 31, device=kernel_device))
 
 

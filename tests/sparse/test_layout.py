@@ -16,8 +16,8 @@ from sparse_oracle import blocks_of, compressed, dense_of
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from pullback import BlockLayout
-from pullback.ops.sparse import walks
-from pullback.ops.sparse.structure import structure_of
+from pullback.ops.block_layout import schedule
+from pullback.ops.block_layout.structure import structure_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (BSR|invariant)", "ignore:flex_attention called without")
 
@@ -146,16 +146,16 @@ def test_long_layout_takes_seconds():
     start = time.process_time()
     structure = structure_of(BlockLayout.bigbird(131072, 64, heads=16)._handle)
     for by_column in (False, True):
-        assert walks.cut_into_walks(structure, walks.Cut(by_column, 64, 32, 512, (131072, 131072))).parts == 16
+        assert schedule.build_schedule(structure, schedule.Tiling(by_column, 64, 32, 512, (131072, 131072))).parts == 16
     assert time.process_time() - start < 10
 
 
 @pytest.mark.parametrize("by_column", [False, True])
 def test_small_blocks_keep_their_saving(by_column):
     layout = BlockLayout.fixed(4096, 16, num_patterns=8, heads=8, causal=True)
-    tables = walks.cut_into_walks(structure_of(layout._handle), walks.Cut(by_column, 64, 32, 16, (4096, 4096)))
+    tables = schedule.build_schedule(structure_of(layout._handle), schedule.Tiling(by_column, 64, 32, 16, (4096, 4096)))
     assert len(tables.entries) * 4 < 1.35 * layout.count
-    assert tables.records[..., walks.STEPS].max() <= 16
+    assert tables.records[..., schedule.STEPS].max() <= 16
 
 
 @settings(max_examples=150)
@@ -165,20 +165,22 @@ def test_walks_visit_each_stored_element_once(data):
     rows, columns, group = data.draw(st.integers(1, 9)), data.draw(st.integers(1, 9)), data.draw(st.integers(1, 2))
     layout = random_layout(2, rows, columns, block, data.draw(st.sampled_from([0, 0.2, 0.9])))
     by_column, most_steps = data.draw(st.booleans()), data.draw(st.integers(1, 5))
-    cut = walks.Cut(by_column, tile, step, most_steps, layout.shape[1:], group=group)
-    tables = walks.cut_into_walks(structure_of(layout._handle), cut)
+    cut = schedule.Tiling(by_column, tile, step, most_steps, layout.shape[1:], group=group)
+    tables = schedule.build_schedule(structure_of(layout._handle), cut)
 
     expected = mask_of(layout, "cpu")[:, ::16, ::16].numpy()
-    expected, owned_run, walked_run = (
+    expected, stationary_run, streamed_run = (
         expected.swapaxes(1, 2) if by_column else expected,
         min(block, tile),
         min(block, step),
     )
     visits = np.zeros(expected.shape, int)
     for head, records in enumerate(tables.records):
-        assert (records[tables.parts :, walks.PARTS] <= 1).all()
+        assert (records[tables.parts :, schedule.PARTS] <= 1).all()
         for first, steps, _, _, *starts in records.tolist():
-            for entry in tables.entries[first : first + steps * step // walked_run].tolist():
+            for entry in tables.entries[first : first + steps * step // streamed_run].tolist():
                 for start in (own // 16 for run, own in enumerate(starts) if entry >> run & 1):
-                    visits[head, start : start + owned_run // 16, entry >> 8 : (entry >> 8) + walked_run // 16] += 1
+                    visits[
+                        head, start : start + stationary_run // 16, entry >> 8 : (entry >> 8) + streamed_run // 16
+                    ] += 1
     assert np.array_equal(visits, expected)

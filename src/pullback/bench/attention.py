@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import pullback
 from pullback.bench.case import OURS, TOLERANCE, Case, Contender, check_close, float_dtype
 from pullback.bench.sparse import Pattern, layout_of, rule_of
-from pullback.ops.attention.arguments import Masks
+from pullback.ops.attention.checks import Masks
 
 REFERENCE_SCORES = 2**26
 

@@ -59,7 +59,7 @@ CASES: dict[str, list[Workload]] = {
 def _choices(name: str) -> list[contextlib.AbstractContextManager[None]]:
     if name != "hopper":
         return [contextlib.nullcontext()]
-    from pullback.ops.attention.hopper.tiles import forcing
+    from pullback.ops.attention.sm90.heuristics import forcing
 
     return [forcing(0), forcing(1)]
 

@@ -21,12 +21,21 @@ from pullback.bench.attention import Attention
 from pullback.bench.case import check_close, first_line
 from pullback.bench.timing import device_ms
 from pullback.bench.workloads import FULL
-from pullback.ops.attention.arguments import Options, with_options
-from pullback.ops.attention.axes import axes_of
 from pullback.ops.attention.call import Call, Cotangents, Outputs, empty_gradients, empty_outputs
-from pullback.ops.attention.kernels import backward, for_launchers, forward
-from pullback.ops.attention.problem import traits_of
-from pullback.ops.attention.tiles import KERNELS, Kernel, Plan, Tiles, Traits, part_widths, plan_for, shared_memory
+from pullback.ops.attention.checks import Options, with_options
+from pullback.ops.attention.common.batch_axes import axes_of
+from pullback.ops.attention.common.params import traits_of
+from pullback.ops.attention.triton.backend import backward, for_launchers, forward
+from pullback.ops.attention.triton.heuristics import (
+    KERNELS,
+    Kernel,
+    Plan,
+    Tiles,
+    Traits,
+    part_widths,
+    plan_for,
+    shared_memory,
+)
 from pullback.runtime.device import Gpu, current_gpu
 
 SHAPES = {name: workload for name, workload in FULL.items() if isinstance(workload, Attention)} | {

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from pullback.ops.attention.api import run
-from pullback.ops.attention.arguments import (
+from pullback.ops.attention.call import Call
+from pullback.ops.attention.checks import (
     Options,
     check_term,
     checked_qkv,
     checked_rate,
     checked_sequences,
 )
-from pullback.ops.attention.call import Call
-from pullback.runtime.arguments import as_integer, as_number, check_float_dtype, check_tensor
+from pullback.runtime.checks import as_integer, as_number, check_float_dtype, check_tensor
 from pullback.runtime.plan import planned
 from pullback.runtime.sizes import ceil_div
-from pullback.runtime.terms import check_bool
+from pullback.runtime.softmax_checks import check_bool
 
 __all__ = ["flash_attn_func", "flash_attn_unpadded_func", "flash_attn_varlen_func", "flash_dmattn_func"]
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from pullback.coords._index import Index, Trace
 from pullback.coords._move import Move, as_it_is, move, move_in_pytorch, sum_dtype
 from pullback.coords._view import View, follow
-from pullback.runtime.arguments import FLOAT_DTYPES, check_tensor
-from pullback.runtime.operators import define_operator, differentiable, with_plans
+from pullback.runtime.checks import FLOAT_DTYPES, check_tensor
+from pullback.runtime.ops import define_operator, differentiable, with_plans
 from pullback.runtime.plan import empty, fixed, opaque, planned
 
 _EXACT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pullback.coords._index import Index, Trace
 from pullback.coords._program import ADD, DIVIDE, MULTIPLY, IndexMap, Program, compile_map
-from pullback.runtime.paths import runs_kernels
+from pullback.runtime.dispatch import runs_kernels
 from pullback.runtime.plan import opaque, unrecorded
 from pullback.runtime.selftest import require
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pullback.runtime.arguments import as_integer
+from pullback.runtime.checks import as_integer
 
 
 class Linear(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pullback.coords._index import Index, Trace
 from pullback.coords._transforms import Merge, Transform, checked_sizes
-from pullback.runtime.arguments import as_integer
+from pullback.runtime.checks import as_integer
 
 LARGEST = 2**60  # kernels work out indices in 64 bits, with room to spare
 

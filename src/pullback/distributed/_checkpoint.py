@@ -19,7 +19,7 @@ from pullback.distributed._parts import FusedOptimizerPart, ModelPart, ModulePar
 from pullback.distributed._together import own_rank, together
 from pullback.distributed._torch_optimizer import TorchOptimizerPart
 from pullback.optim._fused import FusedOptimizer
-from pullback.runtime.arguments import as_integer
+from pullback.runtime.checks import as_integer
 
 Others = Mapping[str, Any] | None
 

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from pullback.runtime.saved import check_keys, misfit
+from pullback.runtime.state_dict_checks import check_keys, misfit
 
 
 def write(folder: Path, state: dict[str, Any]) -> None:

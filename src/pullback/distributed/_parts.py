@@ -19,7 +19,7 @@ from pullback.distributed._contents import Contents, leaves, with_leaves
 from pullback.distributed._together import own_rank, world_size
 from pullback.nn import _embedding
 from pullback.optim import _fused
-from pullback.runtime.saved import check_format_version, misfit
+from pullback.runtime.state_dict_checks import check_format_version, misfit
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile, and for activation checkpointing
 

@@ -8,7 +8,7 @@ import torch
 
 from pullback.nn._embedding import Table, checked_schema
 from pullback.ops.embedding.call import BadIds
-from pullback.runtime.arguments import as_integer, as_number, check_float_dtype
+from pullback.runtime.checks import as_integer, as_number, check_float_dtype
 from pullback.runtime.sizes import ceil_div
 
 Place = int | Literal["rows"]

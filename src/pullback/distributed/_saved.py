@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from pullback.distributed._plan import Place
-from pullback.runtime.saved import misfit
+from pullback.runtime.state_dict_checks import misfit
 
 
 class OneRanksRows:

@@ -23,7 +23,7 @@ from pullback.ops.embedding.kept import Reach
 from pullback.ops.embedding.replicas import refuse_uneven_inputs
 from pullback.ops.embedding.routes import Routes
 from pullback.ops.embedding.updater import Updater
-from pullback.runtime.saved import check_saved_tensor, misfit
+from pullback.runtime.state_dict_checks import check_saved_tensor, misfit
 from pullback.runtime.uploads import is_capturing
 
 MEMORY_SHARE = 0.8  # of a GPU, for a plan that is not given

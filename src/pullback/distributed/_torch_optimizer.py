@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pullback.distributed._contents import Contents, leaves
 from pullback.distributed._parts import ModelPart, Part
-from pullback.runtime.saved import misfit
+from pullback.runtime.state_dict_checks import misfit
 
 LISTS = ("params", "param_names")  # the keys of a group that have an entry for each parameter
 # A checkpoint does not name an optimizer's class, so its settings must tell. Schedulers add other keys.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from pullback.ops.conv.api import convolve, convolve_transposed
-from pullback.ops.conv.arguments import checked_windows
+from pullback.ops.conv.checks import checked_windows
 
 NARROW_GROUP = 8  # channels
 THIN_OUTPUT = 32

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
-from pullback.ops.embedding.autograd import Destination, first_trained, is_plain, look_up, look_up_plainly
 from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
+from pullback.ops.embedding.ops import Destination, first_trained, is_plain, look_up, look_up_plainly
 from pullback.ops.embedding.snapshot import promoted
 from pullback.ops.embedding.updater import Updater, has_users_hook
 from pullback.runtime._torch_compat import constant_when_compiled, is_fully_sharded
-from pullback.runtime.arguments import as_flag, as_integer, check_float_dtype
-from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor
+from pullback.runtime.checks import as_flag, as_integer, check_float_dtype
+from pullback.runtime.state_dict_checks import check_format_version, check_keys, check_saved_tensor
 
 FORMAT_VERSION = 1
 

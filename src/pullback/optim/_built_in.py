@@ -9,7 +9,7 @@ from typing import Any
 
 from pullback.nn import EmbeddingTables
 from pullback.optim._fused import FusedOptimizer
-from pullback.runtime.arguments import as_flag, as_number
+from pullback.runtime.checks import as_flag, as_number
 
 
 def _not_negative(**settings: float) -> dict[str, Any]:

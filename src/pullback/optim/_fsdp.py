@@ -11,7 +11,7 @@ from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.settings import Settings
 from pullback.ops.embedding.updater import Updater
 from pullback.runtime._torch_compat import after_backward, local_part
-from pullback.runtime.saved import check_saved_tensor, misfit
+from pullback.runtime.state_dict_checks import check_saved_tensor, misfit
 
 
 class FullyShardedUpdater(Updater):

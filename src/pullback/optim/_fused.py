@@ -16,9 +16,9 @@ from pullback.optim._fsdp import FullyShardedUpdater
 from pullback.optim._others import OWN_HOOKS, watch_others
 from pullback.optim._reminder import Reminder
 from pullback.runtime._torch_compat import is_step_observed, uncompiled
-from pullback.runtime.arguments import as_flag
+from pullback.runtime.checks import as_flag
 from pullback.runtime.dtensors import is_dtensor
-from pullback.runtime.saved import check_format_version, check_keys, check_saved_tensor, misfit
+from pullback.runtime.state_dict_checks import check_format_version, check_keys, check_saved_tensor, misfit
 
 FORMAT_VERSION = 1
 MISSED = "missed_steps"  # in a saved parameter group, if a table has been frozen for some

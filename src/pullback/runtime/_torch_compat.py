@@ -10,9 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils import _foreach_utils
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Wrapper = TypeVar("Wrapper", bound=Tensor)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,6 +37,32 @@ current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 enabling_modes = _C._EnableTorchFunction  # they are off within `__torch_dispatch__`
 without_top_mode = torch.overrides._pop_mode_temporarily
+below_autograd = _C._AutoDispatchBelowAutograd
+DispatchMode = TorchDispatchMode
+
+
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def fake_tensor_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_view_operator(operator: Any) -> bool:
+    return bool(operator.is_view)
+
+
+def count_tensor_arguments(operator: Any) -> int:
+    return sum("Tensor" in str(argument.type) for argument in operator._schema.arguments)
 
 
 def has_derivative_transform() -> bool:

@@ -14,7 +14,7 @@ class Gpu:
     backend: str  # "cuda", "hip" or "interpreter"
     architecture: int | str  # 90 for sm_90; "gfx942"
     shared_memory: int  # bytes that one program may use
-    processors: int
+    sms: int
 
     @property
     def is_hopper(self) -> bool:
@@ -25,12 +25,12 @@ class Gpu:
         return self.backend == "cuda" and int(self.architecture) < 80
 
     def operand_size(self, itemsize: int) -> int:
-        """In a matrix product. Before Ampere, Triton uses no tensor cores, and widens operands to float32."""
+        """In an MMA. Before Ampere, Triton uses no tensor cores, and widens operands to float32."""
         return 4 if self.is_before_ampere else itemsize
 
 
 _STAY = contextlib.nullcontext()
-INTERPRETER = Gpu("interpreter", 0, shared_memory=2**30, processors=2)
+INTERPRETER = Gpu("interpreter", 0, shared_memory=2**30, sms=2)
 
 
 def interpreting() -> bool:
@@ -53,6 +53,14 @@ def current_gpu() -> Gpu:
     from triton.runtime import driver
 
     return _describe(driver.active.get_current_device())
+
+
+def has_gpu() -> bool:
+    """Or something that Triton takes for one."""
+    try:
+        return has_triton() and current_gpu() is not None
+    except RuntimeError:
+        return False
 
 
 @functools.cache

@@ -279,4 +279,5 @@ def is_aligned(tensor: Tensor) -> bool:
     if this_thread.recorder is not None:
         this_thread.recorder.shape_of(tensor)
     with unrecorded():
-        return tensor.data_ptr() % 16 == 0
+        address = tensor.storage_offset() * tensor.itemsize if compat.is_fake(tensor) else tensor.data_ptr()
+    return bool(address % 16 == 0)

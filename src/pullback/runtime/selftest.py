@@ -4,7 +4,6 @@ It runs in a process of its own (`bench/selftest.py`), because a miscompiled ker
 The verdict is kept beside Triton's compiled kernels, so a machine pays for it once.
 """
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -58,6 +57,18 @@ def may_run(name: str) -> bool:
     return False
 
 
+def has_not_failed(name: str) -> bool:
+    """As `may_run`, from a stored verdict alone."""
+    return is_trusted() or (verdict := _stored(_file_of(name))) is None or verdict.outcome == "passed"
+
+
+def _stored(file: Path) -> Verdict | None:
+    try:
+        return Verdict(*json.loads(file.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
 @functools.cache
 def verdict_on(name: str) -> Verdict:
     """On the current GPU. Of the ranks that ask at once, one runs the test and the others read its verdict."""
@@ -65,8 +76,8 @@ def verdict_on(name: str) -> Verdict:
 
     file = _file_of(name)
     with FileLock(file.with_suffix(".lock")):
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return Verdict(*json.loads(file.read_bytes()))
+        if (verdict := _stored(file)) is not None:
+            return verdict
         logging.getLogger("pullback").warning(
             "pullback has not been tested with Triton %s. Checking its %s kernels, once for this machine.",
             *(triton_release(), name),

@@ -13,9 +13,9 @@ from pullback.compat.deepspeed._counted import counting_writes
 from pullback.compat.deepspeed._operators import MatMul, Softmax
 from pullback.compat.deepspeed._terms import Scores, biases_and_masks, check_modes
 from pullback.ops.attention.api import attention
-from pullback.ops.sparse.arguments import check_extent, checked_block_size
-from pullback.ops.sparse.layout import BlockLayout
-from pullback.runtime.arguments import check_tensor, checked_alike
+from pullback.ops.block_layout.checks import check_extent, checked_block_size
+from pullback.ops.block_layout.layout import BlockLayout
+from pullback.runtime.checks import check_tensor, checked_alike
 
 # DeepSpeed's default, though it cannot make a layout.
 NO_PATTERN = SparsityConfig(num_heads=4)

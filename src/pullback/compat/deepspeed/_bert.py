@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pullback.compat.deepspeed._attention import SparseSelfAttention
 from pullback.compat.deepspeed._configs import FixedSparsityConfig, SparsityConfig
 from pullback.compat.deepspeed._terms import Scores, check_broadcasts, over_keys
-from pullback.runtime.arguments import check_tensor
+from pullback.runtime.checks import check_tensor
 
 DEFAULT_PATTERN = FixedSparsityConfig(num_heads=4)
 # The length of every master_layout in a checkpoint of DeepSpeed's.

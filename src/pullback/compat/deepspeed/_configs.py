@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.ops.sparse import patterns
-from pullback.ops.sparse.arguments import counted
-from pullback.ops.sparse.structure import Array
-from pullback.runtime.arguments import as_flag, as_integer
+from pullback.ops.block_layout import patterns
+from pullback.ops.block_layout.checks import counted
+from pullback.ops.block_layout.structure import Array
+from pullback.runtime.checks import as_flag, as_integer
 
 Groups = list[tuple[int, int]]
 

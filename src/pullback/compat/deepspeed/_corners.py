@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from pullback.compat.deepspeed._operators import MatMul, Softmax
-from pullback.ops.sparse.arguments import checked_blocks
-from pullback.ops.sparse.layout import BlockLayout
-from pullback.ops.sparse.structure import Array
+from pullback.ops.block_layout.checks import checked_blocks
+from pullback.ops.block_layout.layout import BlockLayout
+from pullback.ops.block_layout.structure import Array
 
 MAX_LENGTHS = 64
 # Before each forward, DDP overwrites every buffer with rank 0's. Later releases of torch do not count that as a write.

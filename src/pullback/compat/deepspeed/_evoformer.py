@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pullback.ops.attention.api import attention
-from pullback.ops.attention.arguments import check_term
 from pullback.ops.attention.call import Call
-from pullback.runtime.arguments import check_tensor
+from pullback.ops.attention.checks import check_term
+from pullback.runtime.checks import check_tensor
 from pullback.runtime.plan import planned
 
 

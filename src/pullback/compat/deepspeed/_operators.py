@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from pullback.compat.deepspeed._terms import Scores, biases_and_masks
+from pullback.ops.block_layout.checks import check_compressed, checked_block_size, checked_blocks
+from pullback.ops.block_layout.layout import BlockLayout
 from pullback.ops.sparse.api import sparse_matmul, sparse_softmax
-from pullback.ops.sparse.arguments import check_compressed, checked_block_size, checked_blocks
-from pullback.ops.sparse.layout import BlockLayout
-from pullback.runtime.arguments import check_tensor
+from pullback.runtime.checks import check_tensor
 
 
 class _OverLayout:

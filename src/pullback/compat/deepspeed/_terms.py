@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pullback.runtime.arguments import check_device, check_float_dtype, check_tensor
+from pullback.runtime.checks import check_device, check_float_dtype, check_tensor
 
 
 class Scores(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 from pullback.compat.deepspeed._attention import NO_PATTERN
 from pullback.compat.deepspeed._bert import BertSparseSelfAttention, TransformersSparseSelfAttention
 from pullback.compat.deepspeed._configs import SparsityConfig
-from pullback.ops.sparse.arguments import counted
+from pullback.ops.block_layout.checks import counted
 
 # The rows at the start of each family's position table that no token's position uses.
 RESERVED_POSITIONS = {"bert": 0, "roberta": 2}

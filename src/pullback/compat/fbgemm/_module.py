@@ -23,8 +23,8 @@ from pullback.compat.fbgemm._enums import (
 )
 from pullback.nn import EmbeddingTables, Table
 from pullback.ops.embedding.call import BadIds
-from pullback.runtime.arguments import as_integer
-from pullback.runtime.saved import check_keys
+from pullback.runtime.checks import as_integer
+from pullback.runtime.state_dict_checks import check_keys
 
 DTYPES = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
 POOLINGS: dict[str, Any] = {"SUM": "sum", "MEAN": "mean", "NONE": "none"}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pullback.compat.fbgemm._enums import EmbeddingLocation
-from pullback.runtime.saved import misfit
+from pullback.runtime.state_dict_checks import misfit
 
 MEMORIES = {
     EmbeddingLocation.DEVICE: "dev",

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from pullback.ops.attention import masks
-from pullback.ops.attention.arguments import (
+from pullback.ops.attention import bitmask as masks
+from pullback.ops.attention.bitmask import PreparedMask
+from pullback.ops.attention.call import Call, varies
+from pullback.ops.attention.checks import (
     Biases,
     Causal,
     Masks,
@@ -18,14 +20,12 @@ from pullback.ops.attention.arguments import (
     checked_sequences,
     with_options,
 )
-from pullback.ops.attention.autograd import attend, pack
-from pullback.ops.attention.call import Call, varies
-from pullback.ops.attention.masks import PreparedMask
-from pullback.ops.attention.sharded import attend_in_parts, has_dtensor
-from pullback.ops.sparse.layout import BlockLayout
-from pullback.runtime.arguments import as_flag
+from pullback.ops.attention.dtensor import attend_in_parts, has_dtensor
+from pullback.ops.attention.ops import attend, pack
+from pullback.ops.block_layout.layout import BlockLayout
+from pullback.runtime.checks import as_flag
 from pullback.runtime.plan import planned
-from pullback.runtime.terms import check_bool
+from pullback.runtime.softmax_checks import check_bool
 
 
 class _Keywords(TypedDict, total=False):

@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pullback.ops.attention.bitmask import CELL, HIDES, KEEPS, unpack
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads, varies
-from pullback.ops.attention.masks import CELL, HIDES, KEEPS, unpack
-from pullback.ops.attention.sequences import checked_spans
-from pullback.ops.sparse.structure import Structure, structure_of
+from pullback.ops.attention.varlen import checked_spans
+from pullback.ops.block_layout.structure import Structure, structure_of
 from pullback.runtime.random import random_words, threshold_of
 from pullback.runtime.sizes import ceil_div
 

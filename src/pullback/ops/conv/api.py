@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from pullback.ops.conv.arguments import Padding, PerAxis, Windows, checked_windows, per_axis
-from pullback.ops.conv.autograd import run_pass
 from pullback.ops.conv.call import IMAGE, RESPONSES
+from pullback.ops.conv.checks import Padding, PerAxis, Windows, checked_windows, per_axis
 from pullback.ops.conv.layout import is_channels_last
-from pullback.runtime.arguments import as_integer, checked_alike
+from pullback.ops.conv.ops import run_pass
+from pullback.runtime.checks import as_integer, checked_alike
 from pullback.runtime.dtensors import is_dtensor, over_batch
-from pullback.runtime.operators import narrowed, widened
+from pullback.runtime.ops import narrowed, widened
 from pullback.runtime.plan import planned
 
 

@@ -5,9 +5,9 @@ import math
 from torch import Tensor
 
 from pullback.coords._autograd import on_real_numbers
-from pullback.ops.conv.arguments import Padding, PerAxis, Windows, checked_windows, per_axis
-from pullback.ops.conv.autograd import run_fold, run_unfold
-from pullback.runtime.arguments import check_tensor
+from pullback.ops.conv.checks import Padding, PerAxis, Windows, checked_windows, per_axis
+from pullback.ops.conv.ops import run_fold, run_unfold
+from pullback.runtime.checks import check_tensor
 from pullback.runtime.dtensors import is_dtensor, over_batch
 from pullback.runtime.plan import planned
 

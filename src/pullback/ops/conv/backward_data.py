@@ -17,13 +17,13 @@ from pullback.coords._move import Move, as_it_is
 from pullback.coords._move_kernel import launch_move
 from pullback.coords._operand import Operand, as_operand, load, store, tile_columns, tile_rows
 from pullback.coords._program import Program, compile_map
+from pullback.device_lib.matrices import dot
 from pullback.ops.conv.call import Convolution
 from pullback.ops.conv.layout import empty_image, is_channels_last, relaying
 from pullback.ops.conv.products import Indices, Products
-from pullback.ops.conv.tiles import ProductTiles, choose_products, product_tiles
+from pullback.ops.conv.triton.heuristics import ProductTiles, choose_products, product_tiles
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
-from pullback.runtime.matrices import dot
 from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div, round_up
 

@@ -106,7 +106,7 @@ def depthwise_weight(call: Convolution) -> None:
 
     channel_tiles, position_tiles = ceil_div(call.groups, tiles.channels), ceil_div(math.prod(extents), tiles.pixels)
     jobs = position_tiles * ceil_div(stencil.unrolled.positions, block.rows)
-    shares = min(ceil_div(PROGRAMS_PER_PROCESSOR * current_gpu().processors, channel_tiles * read_groups), jobs)
+    shares = min(ceil_div(PROGRAMS_PER_PROCESSOR * current_gpu().sms, channel_tiles * read_groups), jobs)
     sums = empty(image, (shares, *call.weight.shape), torch.float32)
     launch(
         depthwise_weight_kernel,

@@ -18,7 +18,7 @@ from pullback.coords._operand import Operand, as_operand, load_at, locate, store
 from pullback.coords._program import IndexMap, compile_map
 from pullback.ops.conv.call import IMAGE, Convolution
 from pullback.ops.conv.geometry import Axis
-from pullback.ops.conv.tiles import StencilTiles, stencil_tiles
+from pullback.ops.conv.triton.heuristics import StencilTiles, stencil_tiles
 from pullback.runtime.device import current_gpu
 from pullback.runtime.sizes import round_up
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pullback.ops.embedding.call import MAX_IDS, Batch, Schema
-from pullback.runtime.arguments import as_integer, check_device, check_float_dtype, check_index_dtype, check_tensor
+from pullback.runtime.checks import as_integer, check_device, check_float_dtype, check_index_dtype, check_tensor
 
 BatchSizes = Sequence[int] | Sequence[Sequence[int]] | None
 

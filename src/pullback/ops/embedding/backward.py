@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pullback.ops.embedding import rules_kernel, tiles
+from pullback.ops.embedding import rules_kernel
 from pullback.ops.embedding.backward_runs import runs_kernel
 from pullback.ops.embedding.backward_seams import seams_kernel
 from pullback.ops.embedding.bags import placed
@@ -21,9 +21,10 @@ from pullback.ops.embedding.rows import Form, Optimizer
 from pullback.ops.embedding.rules import RULES
 from pullback.ops.embedding.snapshot import Snapshot, memory_of
 from pullback.ops.embedding.terms import WIDEST_VECTOR, Terms
+from pullback.ops.embedding.triton import heuristics as tiles
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
-from pullback.runtime.operators import with_plans
+from pullback.runtime.ops import with_plans
 from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import is_capturing

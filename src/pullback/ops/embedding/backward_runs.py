@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from pullback.ops.embedding import records as field
-from pullback.ops.embedding import tiles
 from pullback.ops.embedding.chunks import (
     CONTINUED,
     STARTED,
@@ -27,6 +26,7 @@ from pullback.ops.embedding.chunks import (
 from pullback.ops.embedding.entries import VETO
 from pullback.ops.embedding.records import Records, key_of_no_row, of_table, table_of_key
 from pullback.ops.embedding.rows import MAX_GRADIENT, Optimizer, Table, load_rows, open_table, update_rows
+from pullback.ops.embedding.triton import heuristics as tiles
 
 LONGEST_CHUNK = tl.constexpr(tiles.LONGEST_CHUNK)
 

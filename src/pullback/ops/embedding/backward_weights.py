@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from pullback.ops.embedding import tiles
 from pullback.ops.embedding.bags import (
     Bags,
     Placed,
@@ -27,9 +26,10 @@ from pullback.ops.embedding.call import Pullback
 from pullback.ops.embedding.forward import prepare_lookup
 from pullback.ops.embedding.records import Records, width_of
 from pullback.ops.embedding.snapshot import Snapshot
+from pullback.ops.embedding.triton import heuristics as tiles
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
-from pullback.runtime.operators import with_plans
+from pullback.runtime.ops import with_plans
 from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import ceil_div
 

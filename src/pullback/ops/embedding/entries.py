@@ -12,9 +12,9 @@ from pullback.ops.embedding import terms
 from pullback.ops.embedding.bags import Bags, Placed, Uneven, bags_kernel, bags_of, find_bad_bag, locate, readable, vet
 from pullback.ops.embedding.records import Description, Records, key_of_no_row, of_table
 from pullback.ops.embedding.terms import Terms, extent_of, flat, index_dtype
-from pullback.ops.embedding.tiles import IDS_TO_LOCATE
+from pullback.ops.embedding.triton.heuristics import IDS_TO_LOCATE
 from pullback.runtime.launch import launch
-from pullback.runtime.operators import with_plans
+from pullback.runtime.ops import with_plans
 from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 

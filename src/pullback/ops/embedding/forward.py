@@ -13,7 +13,6 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.embedding import records as field
-from pullback.ops.embedding import tiles
 from pullback.ops.embedding.bags import (
     Bags,
     Placed,
@@ -45,9 +44,10 @@ from pullback.ops.embedding.records import (
     width_of,
 )
 from pullback.ops.embedding.snapshot import LOOKUP_VECTOR, Snapshot
+from pullback.ops.embedding.triton import heuristics as tiles
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
-from pullback.runtime.operators import with_plans
+from pullback.runtime.ops import with_plans
 from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import upload

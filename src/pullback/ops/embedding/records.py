@@ -14,7 +14,7 @@ from torch import Tensor
 from pullback.ops.embedding.call import Schema
 from pullback.ops.embedding.snapshot import Memory
 from pullback.ops.embedding.terms import index_dtype
-from pullback.ops.embedding.tiles import Kind
+from pullback.ops.embedding.triton.heuristics import Kind
 from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import next_power_of_two
 from pullback.runtime.uploads import upload

@@ -13,8 +13,8 @@ from torch import Tensor
 from pullback.ops.embedding.call import Batch, Schema
 from pullback.ops.embedding.faults import bad_bags, bad_offsets, describe_bad_id
 from pullback.runtime._torch_compat import uncompiled
-from pullback.runtime.operators import with_plans
-from pullback.runtime.paths import runs_kernels
+from pullback.runtime.dispatch import runs_kernels
+from pullback.runtime.ops import with_plans
 from pullback.runtime.plan import empty, opaque, unrecorded, without_plan
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import Uploads, upload

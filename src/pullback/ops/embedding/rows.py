@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pullback.device_lib.random import open_stream, random_words
 from pullback.ops.embedding import records as field
 from pullback.ops.embedding import rounding
 from pullback.ops.embedding.records import Records, of_table, pointer_of, row_start, width_of
 from pullback.ops.embedding.rules_kernel import norm
-from pullback.runtime.random_kernel import open_stream, random_words
 
 STREAMS_PER_STEP = tl.constexpr(rounding.STREAMS_PER_STEP)
 SMALLEST_NORMAL_HALF = tl.constexpr(rounding.SMALLEST_NORMAL_HALF)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pullback.runtime.arguments import as_number
+from pullback.runtime.checks import as_number
 
 LIMITS = ("max_gradient", "max_norm")
 

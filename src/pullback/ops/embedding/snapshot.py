@@ -17,7 +17,7 @@ from torch import Tensor
 from pullback.ops.embedding.call import Schema
 from pullback.ops.embedding.faults import Faults
 from pullback.ops.embedding.terms import index_dtype
-from pullback.runtime.arguments import check_float_dtype
+from pullback.runtime.checks import check_float_dtype
 from pullback.runtime.uploads import Uploads, upload
 
 LOOKUP_VECTOR = 8  # the most elements that a thread of the lookup loads at once

@@ -1,1 +1,1 @@
-"""Block layouts, and softmax and matmul over their compressed tensors."""
+"""Softmax and matmul over the compressed tensors of a block layout."""

@@ -5,14 +5,14 @@ from typing import Literal
 
 from torch import Tensor
 
-from pullback.ops.sparse import autograd
-from pullback.ops.sparse.arguments import check_compressed, check_dense, describe
+from pullback.ops.block_layout.checks import check_compressed, check_dense, describe
+from pullback.ops.block_layout.layout import BlockLayout, check_layout
+from pullback.ops.sparse import ops as autograd
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Softmax
-from pullback.ops.sparse.layout import BlockLayout, check_layout
-from pullback.runtime.arguments import as_flag, check_device, check_float_dtype, check_tensor, checked_alike
-from pullback.runtime.operators import narrowed, widened
+from pullback.runtime.checks import as_flag, check_device, check_float_dtype, check_tensor, checked_alike
+from pullback.runtime.ops import narrowed, widened
 from pullback.runtime.plan import planned
-from pullback.runtime.terms import check_bias, check_bool, checked_scale, named_terms
+from pullback.runtime.softmax_checks import check_bias, check_bool, checked_scale, named_terms
 
 Terms = Tensor | Sequence[Tensor | None] | None
 

@@ -8,9 +8,9 @@ import math
 import torch
 from torch import Tensor
 
+from pullback.ops.block_layout.compression import as_blocks
+from pullback.ops.block_layout.structure import Structure, places_of
 from pullback.ops.sparse.call import LEFT, SPARSE, Product, Softmax
-from pullback.ops.sparse.compression import as_blocks
-from pullback.ops.sparse.structure import Structure, places_of
 
 ELEMENTS_PER_CHUNK = 2**22
 
@@ -66,12 +66,14 @@ def multiply(call: Product, structure: Structure) -> None:
                 first, second = _widened(left[:, head[own], row[own]]), _widened(right[:, head[own], column[own]])
                 call.sparse[:, own] = first @ second.mT
             return
-        out, owned, given, walked = (left, row, right, column) if call.made == LEFT else (right, column, left, row)
+        out, stationary, given, streamed = (
+            (left, row, right, column) if call.made == LEFT else (right, column, left, row)
+        )
         sparse = call.sparse if call.made == LEFT else call.sparse.mT
         total = out.new_zeros(out.shape, dtype=torch.promote_types(out.dtype, torch.float32))
         for own in chunks:
-            products = _widened(sparse[:, own]) @ _widened(given[:, head[own], walked[own]])
-            total.flatten(1, 2).index_add_(1, head[own] * out.shape[2] + owned[own], products)
+            products = _widened(sparse[:, own]) @ _widened(given[:, head[own], streamed[own]])
+            total.flatten(1, 2).index_add_(1, head[own] * out.shape[2] + stationary[own], products)
         out.copy_(total)
 
 

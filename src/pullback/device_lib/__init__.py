@@ -1,0 +1,1 @@
+"""Helpers that kernels of all families call. Private, and importing them needs Triton."""

@@ -1,0 +1,246 @@
+"""Attention's arguments checked, and its errors worded."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pullback.ops.attention import bitmask as masks
+from pullback.ops.attention.bitmask import PreparedMask
+from pullback.ops.attention.call import Call, varies
+from pullback.ops.attention.ops import pack
+from pullback.ops.block_layout.checks import describe
+from pullback.ops.block_layout.layout import BlockLayout, check_layout
+from pullback.runtime.checks import (
+    as_integer,
+    as_number,
+    check_device,
+    check_float_dtype,
+    check_index_dtype,
+    check_tensor,
+    checked_alike,
+)
+from pullback.runtime.random import draw_seed
+from pullback.runtime.sizes import round_up
+from pullback.runtime.softmax_checks import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
+
+MAX_HEAD_SIZE = 256
+# Kernels count positions in 32 bits, and a tile may reach past the end.
+MAX_LENGTH = 2**30
+
+Biases = Tensor | Sequence[Tensor | None] | None
+Masks = Tensor | PreparedMask | Sequence[Tensor | PreparedMask | None] | None
+Causal = bool | Literal["top-left"]
+Window = Sequence[int | None] | None
+
+
+class Options(NamedTuple):
+    """The keyword arguments of `attention`, unchecked; and two that only the drop-ins pass."""
+
+    bias: Biases = None
+    mask: Masks = None
+    causal: Causal = False
+    window: Window = None
+    scale: float | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+    sinks: Tensor | None = None
+    layout: BlockLayout | None = None
+    slopes: Tensor | None = None  # as in a Call
+    deterministic: bool = False
+
+
+def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> Call:
+    q, k, v = checked_alike("qkv", q, k, v)
+    if q.ndim < 3:
+        raise ValueError(f"q must be [..., H, Lq, D], but got shape {list(q.shape)}")
+    if k.ndim != q.ndim or k.shape[:-3] != q.shape[:-3] or k.shape[-1] != q.shape[-1]:
+        expected = _spell(*q.shape[:-3], "Hkv", "Lk", q.shape[-1])
+        raise ValueError(f"k must be {expected} to fit q of shape {list(q.shape)}, but got {list(k.shape)}")
+    _check_values(k, v)
+    _check_sizes(q, k, v, "[..., H, L, D]")
+    return Call(q, k, v)
+
+
+def checked_sequences(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int
+) -> Call:
+    """The bounds' values are left to the operator, which a compiler does not trace."""
+    q, k, v = checked_alike("qkv", q, k, v)
+    if q.ndim != 3:
+        raise ValueError(f"q must be [total, H, D], but got shape {list(q.shape)}")
+    if k.ndim != 3 or k.shape[-1] != q.shape[-1]:
+        expected = _spell("total", "Hkv", q.shape[-1])
+        raise ValueError(f"k must be {expected} to fit q of shape {list(q.shape)}, but got {list(k.shape)}")
+    _check_values(k, v)
+    q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+    _check_sizes(q, k, v, "[total, H, D]")
+    for name, bounds in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        check_tensor(name, bounds)
+        check_index_dtype(name, bounds.dtype)
+        if bounds.ndim != 1 or bounds.shape[0] < 1:
+            raise ValueError(f"{name} must be [B + 1], starting with 0, but got shape {list(bounds.shape)}")
+        if not bounds.is_cpu:
+            _check_device(name, bounds.device, q)
+    if cu_seqlens_k.shape != cu_seqlens_q.shape or cu_seqlens_k.device != cu_seqlens_q.device:
+        raise ValueError(
+            f"cu_seqlens_k must have cu_seqlens_q's shape and device, {list(cu_seqlens_q.shape)} on "
+            f"{cu_seqlens_q.device}, but got {list(cu_seqlens_k.shape)} on {cu_seqlens_k.device}"
+        )
+    longest = [_length("max_seqlen_q", max_seqlen_q), _length("max_seqlen_k", max_seqlen_k)]
+    shape = [cu_seqlens_q.shape[0] - 1, q.shape[0], *longest]
+    if cu_seqlens_q.is_cpu:  # the backward must not see what a loader writes there next
+        cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.clone(), cu_seqlens_k.clone()
+    return Call(q, k, v, query_bounds=cu_seqlens_q, key_bounds=cu_seqlens_k, packed_shape=shape)
+
+
+def with_options(call: Call, options: Options) -> Call:
+    biases = [_checked_bias(name, bias, call) for name, bias in named_terms("bias", options.bias)]
+    given_masks = [_checked_mask(name, mask, call) for name, mask in named_terms("mask", options.mask)]
+    scale = 1 / math.sqrt(call.q.shape[-1]) if options.scale is None else checked_scale(options.scale)
+    softcap = None if options.softcap is None else as_number("softcap", options.softcap)
+    if softcap is not None and not 1 / MAX_SCALE < softcap < MAX_SCALE:
+        raise ValueError(f"softcap must be positive and finite in float32, or None, but got {softcap}")
+    dropout = checked_rate("dropout", options.dropout)
+    left, right = _band(options.causal, options.window)
+    layout = None if options.layout is None else checked_layout(options.layout, call)
+    if options.layout is not None and options.layout.causal:
+        right = 0
+    sinks = None if options.sinks is None else checked_sinks(options.sinks, call.q)
+
+    key_masks, packed = [], []
+    for tensors in given_masks:
+        if len(tensors) == 1 and _is_key_only(tensors[0], call):
+            key_masks.append(masks.unexpanded(tensors[0]))
+        else:
+            packed.append(pack(tensors[0]) if len(tensors) == 1 else tensors)
+    return call._replace(
+        sinks=sinks,
+        slopes=options.slopes,
+        seed=draw_seed(call.q.device) if dropout > 0 else None,
+        layout=layout,
+        biases=biases,
+        key_masks=key_masks,
+        bits=[own[0] for own in packed],
+        cells=[own[1] for own in packed],
+        top_left=isinstance(options.causal, str),
+        left=left,
+        right=right,
+        scale=scale,
+        softcap=softcap,
+        dropout=dropout,
+        deterministic=options.deterministic,
+    )
+
+
+def checked_rate(name: str, rate: float) -> float:
+    if not 0 <= (rate := as_number(name, rate)) < 1:
+        raise ValueError(f"{name} must be in [0, 1), but got {rate}")
+    return rate
+
+
+def check_term(name: str, term: Tensor | PreparedMask, call: Call) -> None:
+    """Check the device and the shape of a bias or mask."""
+    _check_device(name, term.device, call.q)
+    shape, scores, kv_heads = term.shape, call.shape, call.k.shape[-3]
+    if len(shape) > len(scores) or not all(
+        shape[axis] == 1 or shape[axis] == scores[axis] or (axis == -3 and shape[-3] == kv_heads)
+        for axis in range(-len(shape), 0)
+    ):
+        grouped = f" (or with {kv_heads} heads)" if kv_heads != scores[-3] else ""
+        raise ValueError(f"{name} must broadcast to the scores' shape {list(scores)}{grouped}, but got {list(shape)}")
+
+
+def _check_values(k: Tensor, v: Tensor) -> None:
+    if v.shape[:-1] != k.shape[:-1]:
+        expected = _spell(*k.shape[:-1], "Dv")
+        raise ValueError(f"v must be {expected} to fit k of shape {list(k.shape)}, but got {list(v.shape)}")
+
+
+def _check_sizes(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
+    heads, kv_heads = q.shape[-3], k.shape[-3]
+    if heads != kv_heads and (kv_heads == 0 or heads == 0 or heads % kv_heads != 0):
+        raise ValueError(
+            f"q's heads must be a multiple of k's, but q has {heads} and k has {kv_heads}. The layout is {layout}"
+        )
+    for name, tensor in (("q", q), ("v", v)):
+        if not 1 <= tensor.shape[-1] <= MAX_HEAD_SIZE:
+            raise ValueError(f"{name}'s head size must be 1 to {MAX_HEAD_SIZE}, but got {tensor.shape[-1]}")
+        if tensor.shape[-2] > MAX_LENGTH:
+            raise ValueError(f"{name}'s length must be at most {MAX_LENGTH}, but got {tensor.shape[-2]}")
+
+
+def _length(name: str, value: object) -> int:
+    if isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} must be an int, but got a tensor. Reading one may wait for the GPU, so call int() once"
+        )
+    if not 0 <= (length := as_integer(name, value)) <= MAX_LENGTH:
+        raise ValueError(f"{name} must be 0 to {MAX_LENGTH}, but got {length}")
+    return length
+
+
+def _checked_bias(name: str, bias: Tensor, call: Call) -> Tensor:
+    check_bias(name, bias)
+    check_term(name, bias, call)
+    return bias
+
+
+def _checked_mask(name: str, mask: Tensor | PreparedMask, call: Call) -> tuple[Tensor, ...]:
+    """A bool tensor alone, or bits and cells."""
+    if not isinstance(mask, PreparedMask):
+        check_bool(name, mask)
+    check_term(name, mask, call)
+    return mask._tensors if isinstance(mask, PreparedMask) else (mask,)
+
+
+def _is_key_only(mask: Tensor, call: Call) -> bool:
+    """Whether a key that it hides is hidden from all its readers."""
+    return not varies(mask, -2) and (not varies(mask, -3) or mask.shape[-3] == call.k.shape[-3])
+
+
+def checked_layout(layout: BlockLayout, call: Call) -> Tensor:
+    check_layout(layout)
+    (heads, rows, columns), block, shape = layout.shape, layout.block_size, call.shape
+    if heads != 1 and heads != shape[-3]:
+        raise ValueError(f"layout must have 1 head or q's {shape[-3]}, but got {describe(layout)}, with {heads}")
+    if round_up(shape[-2], block) != rows or round_up(shape[-1], block) != columns:
+        raise ValueError(
+            f"layout must cover the scores' shape {list(shape)} with no block to spare, but got {describe(layout)}"
+        )
+    return layout._handle
+
+
+def checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:
+    check_tensor("sinks", sinks)
+    check_float_dtype("sinks", sinks.dtype)
+    _check_device("sinks", sinks.device, q)
+    if sinks.ndim != 1 or sinks.shape[0] != q.shape[-3]:
+        raise ValueError(f"sinks must be [{q.shape[-3]}], a logit for each query head, but got {list(sinks.shape)}")
+    return sinks[:, None, None]
+
+
+def _check_device(name: str, device: torch.device, q: Tensor) -> None:
+    check_device(name, device, "the queries'", q.device)
+
+
+def _band(causal: Causal, window: Window) -> tuple[int | None, int | None]:
+    if not isinstance(causal, (bool, np.bool_)) and not (isinstance(causal, str) and causal == "top-left"):
+        raise ValueError(f'causal must be False, True or "top-left", but got {causal!r}')
+    if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
+        raise TypeError(f"window must be (left, right), each an int or None, but got {window!r}")
+    left, right = [None if side is None else _reach(side) for side in window or (None, None)]
+    return left, 0 if causal else right
+
+
+def _reach(side: int) -> int | None:
+    if (side := as_integer("each side of window", side)) < 0:
+        raise ValueError(f"each side of window must be at least 0, or None for no bound, but got {side}")
+    return side if side < MAX_LENGTH else None
+
+
+def _spell(*sizes: object) -> str:
+    return f"[{', '.join(str(size) for size in sizes)}]"

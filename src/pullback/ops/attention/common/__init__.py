@@ -1,0 +1,1 @@
+"""What the `triton` and `sm90` backends share."""

@@ -1,0 +1,197 @@
+"""A call as the kernels see it: one tuple that all of them take, in which None or () switches a feature off."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from pullback.device_lib.matrices import BROADCAST, Matrices
+from pullback.ops.attention.call import Call, is_pair_term, matrix_shape, varies
+from pullback.ops.attention.common.batch_axes import Axes, Strides, axes_of
+from pullback.ops.attention.triton.heuristics import FEW_QUERIES, SHORT, Plan, Traits, long_length, plan_for
+from pullback.ops.block_layout.schedule_device import Schedule
+from pullback.runtime.device import allows_tf32, current_gpu
+from pullback.runtime.plan import empty
+from pullback.runtime.random import threshold_of
+from pullback.runtime.sizes import round_up
+from pullback.runtime.symbols import calculated
+
+SMALL_PADDING = 2**20  # elements
+
+
+class Dropout(NamedTuple):
+    seed: Any
+    threshold: int
+    gain: float  # 1 / (1 - rate)
+
+
+class Packing(NamedTuple):
+    query_bounds: Any
+    key_bounds: Any
+    queries: int  # in all the sequences
+    keys: int
+    numbering: Strides  # from an index to its sequence
+    block: tl.constexpr  # to which each sequence's row terms are padded
+
+
+class Problem(NamedTuple):
+    q: Matrices
+    k: Matrices
+    v: Matrices
+    sizes: tuple[int, ...]  # of the batch axes; see axes.py
+    queries: int  # in a matrix; the most, if it is packed
+    keys: int
+    packing: Packing | None
+    left: int | None
+    right: int | None
+    scale: float
+    softcap: float | None
+    sinks: Matrices | None
+    slopes: Matrices | None
+    staged_biases: tuple[Matrices, ...]  # see fragments.py
+    biases: tuple[Matrices, ...]  # read in place on every tile
+    bits: tuple[Matrices, ...]  # see masks.py
+    tile_lists: Matrices | None  # each kernel's own; without them every tile is partial
+    schedule: Schedule | None  # each kernel's own, under a layout; they replace the tile lists
+    key_biases: tuple[Matrices, ...]  # the same for all queries
+    key_masks: tuple[Matrices, ...]  # the same for a group's heads too, so a hidden key is hidden from all its readers
+    kept_keys: Matrices | None  # their list, which replaces the key masks; see compaction.py
+    dropout: Dropout | None
+    streams: Strides  # these number the matrices, each of which has a random stream of its own
+    # The constants come last, as in Matrices.
+    top_left: tl.constexpr
+    key_biases_everywhere: tl.constexpr  # or else they are read only on the edge; see visit.py
+    qk_size: tl.constexpr
+    v_size: tl.constexpr
+    tf32: tl.constexpr
+
+
+class Setup(NamedTuple):
+    """What the launchers decide about a call."""
+
+    call: Call
+    axes: Axes
+    traits: Traits
+    plan: Plan
+
+    @property
+    def is_long(self) -> bool:
+        """Whether scores are many for each key, and no bias has one number for each."""
+        *_, queries, keys = self.call.shape
+        has_pair_bias = any(min(matrix_shape(bias)) > 1 for bias in self.call.biases)
+        return min(queries * self.axes.sizes[0], keys) >= long_length(current_gpu()) and not has_pair_bias
+
+    @property
+    def compacts(self) -> bool:
+        call = self.call
+        has_own_walk = call.bits or call.is_packed or self.traits.decoded_rows or self.traits.block
+        return bool(call.key_masks) and self.is_long and not has_own_walk
+
+    @property
+    def window(self) -> tuple[int | None, int | None]:
+        """The least and the most of key - query that are kept."""
+        call = self.call
+        diagonal = 0 if call.top_left else call.shape[-1] - call.shape[-2]
+        return (
+            None if call.left is None else diagonal - call.left,
+            None if call.right is None else diagonal + call.right,
+        )
+
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
+        buffer = empty(self.call.q, shape, dtype)
+        return buffer.zero_() if zeroed else buffer
+
+    def interleaved(self, programs: int, tiles: int) -> int:
+        """How many bundles of matrices take turns where walks differ: enough to fill the GPU, few enough for L2."""
+        return calculated(math.gcd, programs // tiles, 8 if tiles < 128 else 4)
+
+    def can_pad(self, matrices: int) -> bool:
+        """Whether padding this many matrices of scores to whole tiles takes little memory beside the queries."""
+        (*_, queries, keys), block = self.call.shape, self.plan.block
+        padding = matrices * (round_up(queries, block) * round_up(keys, block) - queries * keys)
+        return padding <= max(self.call.q.numel() // 2, SMALL_PADDING)
+
+    def stages(self, bias: Tensor) -> bool:
+        """A copy of a pair bias pays when several matrices read it, or when its layout is scattered, as T5's is.
+
+        One that differs for every matrix of a batch is as large as the scores, and is never copied.
+        """
+        if not is_pair_term(bias) or self.traits.decoded_rows or self.traits.block:
+            return False
+        sizes = self.axes.sizes_of(self.axes.matrices(bias))
+        by_sample = any(varies(bias, axis) for axis in range(-bias.ndim, -3))
+        pays = sizes != self.axes.sizes or (bias.stride(-1) != 1 and not by_sample)
+        return pays and self.can_pad(math.prod(sizes))
+
+    def problem(self, staged: Sequence[Matrices]) -> Problem:
+        """`staged` holds the copies of the biases that this `stages`."""
+        call, axes = self.call, self.axes
+        in_place = [axes.term(bias) for bias in call.biases if not self.stages(bias)]
+        biases, key_biases = _partition(in_place, lambda bias: bias.row is BROADCAST)
+        sinks, slopes = (None if own is None else axes.term(own) for own in (call.sinks, call.slopes))
+        dropout = packing = None
+        if call.is_packed:
+            totals, block = (call.q.shape[-2], call.k.shape[-2]), tl.constexpr(self.plan.queries.queries)
+            packing = Packing(call.query_bounds, call.key_bounds, *totals, axes.counting(with_heads=False), block)
+        if call.seed is not None:
+            dropout = Dropout(call.seed, threshold_of(call.dropout), 1 / (1 - call.dropout))
+        return Problem(
+            q=axes.of_queries(axes.rows(call.q)),
+            k=axes.of_keys(axes.rows(call.k)),
+            v=axes.of_keys(axes.rows(call.v)),
+            sizes=axes.sizes,
+            queries=call.shape[-2],
+            keys=call.shape[-1],
+            packing=packing,
+            left=call.left,
+            right=call.right,
+            scale=call.scale,
+            softcap=call.softcap,
+            sinks=sinks,
+            slopes=slopes,
+            staged_biases=tuple(staged),
+            biases=biases,
+            bits=tuple(map(axes.term, call.bits)),
+            tile_lists=None,
+            schedule=None,
+            key_biases=key_biases,
+            key_masks=tuple(map(axes.term, call.key_masks)),
+            kept_keys=None,
+            dropout=dropout,
+            streams=() if dropout is None else axes.counting(),
+            top_left=tl.constexpr(call.top_left),
+            key_biases_everywhere=tl.constexpr(bool(key_biases) and (self.is_long or self.traits.decoded_rows > 0)),
+            qk_size=tl.constexpr(call.q.shape[-1]),
+            v_size=tl.constexpr(call.v.shape[-1]),
+            tf32=tl.constexpr(allows_tf32(call.q.dtype)),
+        )
+
+
+def set_up(call: Call, plan: Plan | None) -> Setup:
+    axes = axes_of(call)
+    traits = traits_of(call, axes)
+    return Setup(call, axes, traits, plan or plan_for(traits, current_gpu()))
+
+
+def traits_of(call: Call, axes: Axes) -> Traits:
+    *_, queries, keys = call.shape
+    block = 0 if call.layout is None else call.layout.block
+    short = max(queries, keys) <= SHORT and not block
+    decoded_rows = queries * axes.sizes[0] if queries <= FEW_QUERIES and not (short or block) else 0
+    # With a whole group in a tile, a bias for each head and key fills it too.
+    pair_bytes = sum(bias.element_size() for bias in call.biases if is_pair_term(bias) or decoded_rows)
+    differ = call.is_packed or decoded_rows or any(axes.term(bits).batch[1] is not BROADCAST for bits in call.bits)
+    sizes = call.q.shape[-1], call.v.shape[-1], call.q.element_size()
+    shared = axes.shared and not block
+    return Traits(*sizes, pair_bytes, shared, shared and not differ, short, decoded_rows, block)
+
+
+def _partition(terms: Iterable[Matrices], test: Callable[[Matrices], bool]) -> list[tuple[Matrices, ...]]:
+    """Those that fail `test`, and those that pass."""
+    parts: list[tuple[Matrices, ...]] = [(), ()]
+    for term in terms:
+        parts[test(term)] += (term,)
+    return parts

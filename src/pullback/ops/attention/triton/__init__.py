@@ -1,0 +1,1 @@
+"""Attention's portable kernels, in Triton."""

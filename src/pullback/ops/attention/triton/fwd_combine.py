@@ -1,0 +1,66 @@
+"""Merge the results of a forward pass whose keys were split over programs.
+
+    out = sum(share * its out)      share = its total / the sum of the totals, all on one largest score
+
+A program owns one query, and adds its splits in order.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from pullback.device_lib.exponentials import HIDDEN, LOWEST
+from pullback.device_lib.matrices import Matrices, row_pointers, start_of_row, unravel
+from pullback.ops.attention.call import Outputs
+from pullback.ops.attention.common.params import Setup
+from pullback.ops.attention.triton.heuristics import MOST_SPLITS
+from pullback.runtime.launch import launch
+from pullback.runtime.sizes import next_power_of_two
+
+SPLITS = tl.constexpr(MOST_SPLITS)
+
+
+@triton.jit(do_not_specialize=["queries", "splits"])
+def merge_kernel(
+    partial_out: Matrices,
+    partial_statistics: Matrices,
+    out: Matrices,
+    statistics: Matrices,
+    sizes: tl.tuple,
+    queries: tl.tensor,
+    splits: tl.tensor,
+    V_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    digits, matrix = unravel(tl.program_id(0), (queries,))
+    index, query = unravel(matrix, sizes)[0], digits[0]
+    split, columns = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    own_largest = tl.load(row_pointers(partial_statistics, (split,) + index, 0, query), split < splits, other=HIDDEN)
+    own_log = tl.load(row_pointers(partial_statistics, (split,) + index, 1, query), split < splits, other=HIDDEN)
+    largest = tl.maximum(tl.max(own_largest, 0), LOWEST)
+    totals = tl.exp(own_largest - largest + own_log)
+    total = tl.sum(totals, 0)
+
+    pointers = start_of_row(partial_out, (split,) + index, query)[:, None] + columns[None, :]
+    values = tl.load(pointers, (own_log != HIDDEN)[:, None] & (columns < V_SIZE)[None, :], other=0)
+    merged = tl.sum(values * totals[:, None], 0) / tl.where(total == 0, 1.0, total)
+    tl.store(row_pointers(out, index, query, columns), merged, columns < V_SIZE)
+    tl.store(row_pointers(statistics, index, 0, query), largest)
+    tl.store(row_pointers(statistics, index, 1, query), tl.log(total))
+
+
+def empty_partials(outputs: Outputs, splits: int, setup: Setup) -> Outputs:
+    partials = Outputs(*(setup.buffer((splits, *x.shape), torch.float32) for x in outputs))
+    if setup.call.is_packed:  # some tokens may belong to no sequence
+        partials.statistics.fill_(-math.inf)
+    return partials
+
+
+def combine(partials: Outputs, outputs: Outputs, setup: Setup) -> None:
+    axes, (queries, v_size) = setup.axes, outputs.out.shape[-2:]
+    operands = (*map(axes.stacked, partials), *map(axes.matrices, outputs))
+    sizes = axes.sizes_of(operands[-1])
+    arguments = (*operands, sizes, queries, partials.out.shape[0], v_size, next_power_of_two(v_size))
+    launch(merge_kernel, math.prod(sizes) * queries, *arguments)

@@ -1,0 +1,102 @@
+"""Check bounds that lie on a GPU, without a host wait.
+
+One program follows the forward pass. If a sequence is malformed it fills the results with NaN, and writes a report
+straight into host memory, where the next packed call or backward finds it and raises. The attention kernels clamp
+the bounds meanwhile; see `extents.py`.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pullback.ops.attention.call import Call, Outputs
+from pullback.ops.attention.varlen import fault_of
+from pullback.runtime.launch import launch
+from pullback.runtime.plan import opaque
+from pullback.runtime.uploads import is_capturing, refuse_first_use_in_capture
+
+STEP = tl.constexpr(1024)
+# For the queries and for the keys: one more than the first bad sequence's number, then `fault_of`'s other numbers.
+WORDS = tl.constexpr(5)
+
+_reports: dict[torch.device, tuple[Tensor, np.ndarray[Any, Any]]] = {}
+
+
+@triton.jit
+def _report(bounds: tl.tensor, count: tl.tensor, total: tl.tensor, longest: tl.tensor, report: tl.tensor) -> tl.tensor:
+    """Returns whether there was a fault."""
+    firsts = tl.zeros([STEP], tl.int32) + count
+    for passed in range(0, count, STEP):
+        numbers = passed + tl.arange(0, STEP)
+        start = tl.load(bounds + numbers, numbers < count, other=0)
+        end = tl.load(bounds + numbers + 1, numbers < count, other=0)
+        is_bad = ((numbers == 0) & (start != 0)) | (end < start) | (end > total) | (end - start > longest)
+        firsts = tl.where(is_bad, tl.minimum(firsts, numbers), firsts)
+    first = tl.min(firsts, 0)
+    if first < count:
+        tl.store(report, first + 1)
+        tl.store(report + 1, tl.load(bounds + first))
+        tl.store(report + 2, tl.load(bounds + first + 1))
+        tl.store(report + 3, total)
+        tl.store(report + 4, longest)
+    return first < count
+
+
+@triton.jit
+def _spoil(result: tl.tensor, size: tl.tensor) -> None:
+    for passed in range(0, size, STEP):
+        places = passed + tl.arange(0, STEP)
+        tl.store(result + places, tl.full([STEP], float("nan"), tl.float32), places < size)
+
+
+@triton.jit(do_not_specialize=["count", "queries", "keys", "most_queries", "most_keys", "out_size", "statistics_size"])
+def check_bounds_kernel(
+    query_bounds: tl.tensor,
+    key_bounds: tl.tensor,
+    report: tl.tensor,
+    out: tl.tensor,
+    statistics: tl.tensor,
+    count: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    most_queries: tl.tensor,
+    most_keys: tl.tensor,
+    out_size: tl.tensor,
+    statistics_size: tl.tensor,
+) -> None:
+    has_bad_queries = _report(query_bounds, count, queries, most_queries, report)
+    if has_bad_queries | _report(key_bounds, count, keys, most_keys, report + WORDS):
+        _spoil(out, out_size)  # both are dense, in some order
+        _spoil(statistics, statistics_size)
+
+
+def check_bounds(call: Call, outputs: Outputs) -> None:
+    assert call.query_bounds is not None and call.key_bounds is not None
+    lengths = call.query_bounds.shape[0] - 1, call.q.shape[-2], call.k.shape[-2], *call.shape[-2:]
+    tensors = call.query_bounds, call.key_bounds, opaque(_report_of, call.q.device), *outputs
+    launch(check_bounds_kernel, 1, *tensors, *lengths, outputs.out.numel(), outputs.statistics.numel())
+
+
+def _report_of(device: torch.device) -> Tensor:
+    if device not in _reports:
+        refuse_first_use_in_capture(device)
+        with torch.inference_mode(False):
+            report = torch.zeros(2, WORDS.value, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        _reports[device] = report, report.numpy()
+    return _reports[device][0]
+
+
+def raise_reported(device: torch.device) -> None:
+    """Each fault once."""
+    if device not in _reports or not np.count_nonzero(words := _reports[device][1]) or is_capturing(device):
+        return
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # for a whole report, and so that the same batch is not reported again
+    reports = zip("qk", words.tolist(), strict=True)
+    words[:] = 0
+    fault = next(fault_of(side, number - 1, *rest) for side, (number, *rest) in reports if number)
+    raise ValueError(f"{fault}. That was in an earlier call, whose results are NaN")

@@ -1,0 +1,1 @@
+"""`BlockLayout` and its schedules, which attention and the sparse operators both use."""

@@ -1,0 +1,88 @@
+"""Strides, dilations, paddings and sizes: checked, and spread over the axes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pullback.runtime.checks import as_integer
+
+LARGEST = 2**30  # of any size along one axis, padding included
+
+PerAxis = int | Sequence[int]
+Padding = int | Sequence[int | Sequence[int]]
+
+
+class Windows(NamedTuple):
+    taps: list[int]
+    stride: list[int]
+    dilation: list[int]
+    left: list[int]
+    right: list[int]
+
+    def span(self, axis: int) -> int:
+        return (self.taps[axis] - 1) * self.dilation[axis] + 1
+
+    def positions(self, name: str, pixels: Sequence[int]) -> list[int]:
+        """The windows that fit along each axis."""
+        counts = []
+        for axis, size in enumerate(pixels):
+            room = self.left[axis] + size + self.right[axis] - self.span(axis)
+            if room < 0:
+                raise ValueError(
+                    f"{name} must be at least {size - room} long on spatial axis {axis}, for a window that spans "
+                    f"{self.span(axis)} with padding {(self.left[axis], self.right[axis])}, but is {size}"
+                )
+            counts.append(_size(f"the number of windows along an axis of {name}", room // self.stride[axis] + 1, 1))
+        return counts
+
+    def check_fit(self, name: str, pixels: Sequence[int], other: str, positions: Sequence[int]) -> None:
+        for axis, (size, count) in enumerate(zip(pixels, positions, strict=True)):
+            stride, padding = self.stride[axis], (self.left[axis], self.right[axis])
+            least = (count - 1) * stride + self.span(axis) - padding[0] - padding[1]
+            if count < 1 or not least <= size < least + stride:
+                most = least + stride - 1
+                fitting = f"the sizes {max(least, 0)} to {most} fit" if stride > 1 else f"only {most} fits"
+                fitting = "no size fits" if count < 1 or most < 0 else fitting
+                raise ValueError(
+                    f"{name} is {size} on spatial axis {axis}, but {fitting} {other}'s {count} there, with a window "
+                    f"that spans {self.span(axis)}, stride {stride} and padding {padding}"
+                )
+
+
+def _spread(name: str, value: object, rank: int) -> Sequence[object]:
+    items = value if isinstance(value, (tuple, list)) else [value]
+    if len(items) != rank and len(items) != 1:
+        hint = ". To pad one axis unevenly, write ((left, right),)" if name == "padding" and rank == 1 else ""
+        raise ValueError(
+            f"{name} must be one number, or have an entry for each of {rank} spatial axes, but got {value}{hint}"
+        )
+    return items if len(items) == rank else [items[0]] * rank
+
+
+def _size(name: str, value: object, least: int) -> int:
+    size = as_integer(name, value)
+    if not least <= size <= LARGEST:
+        raise ValueError(f"{name} must be {least} to 2**30, but got {size}")
+    return size
+
+
+def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
+    return [_size(name, item, least) for item in _spread(name, value, rank)]
+
+
+def checked_windows(taps: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis) -> Windows:
+    rank, sides = len(taps), []
+    if isinstance(padding, str) or (isinstance(padding, tuple) and any(isinstance(item, str) for item in padding)):
+        raise TypeError(
+            'padding must be numbers here: only convolutions that are not transposed take "same" or "valid"'
+        )
+    for item in _spread("padding", padding, rank):
+        pair = item if isinstance(item, (tuple, list)) else (item, item)
+        if len(pair) != 2:
+            raise ValueError(f"an axis's padding must be a number or (left, right), but got {item}")
+        sides.append([_size("padding", side, 0) for side in pair])
+    left, right = [pair[0] for pair in sides], [pair[1] for pair in sides]
+    taps = per_axis("the window's size", list(taps), rank, 1)
+    windows = Windows(taps, per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1), left, right)
+    for axis in range(rank):
+        _size("a dilated window's span", windows.span(axis), 1)
+    return windows

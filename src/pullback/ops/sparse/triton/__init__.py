@@ -1,0 +1,1 @@
+"""The block-sparse kernels."""

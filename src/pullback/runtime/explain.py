@@ -1,0 +1,88 @@
+"""`pullback.explain`: run a call's checks on tensors without memory, and ask its family's dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pullback.runtime import _torch_compat as compat
+from pullback.runtime.device import has_gpu, launching_on
+from pullback.runtime.dispatch import Route
+from pullback.runtime.ops import routes_of
+from pullback.runtime.plan import device_of
+from pullback.runtime.trees import leaves, mapped
+
+
+class Explanation(list[Route]):
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "No kernel of pullback's is chosen: PyTorch serves this call."
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Which kernels `function(*args, **kwargs)` and its backward would get, and why not faster ones.
+
+    It launches nothing and changes nothing. Bad arguments raise as they would in the call.
+
+    Args:
+        function: One of pullback's functions or modules.
+        args: Its arguments. Tensors on the meta device stand for tensors on the current GPU.
+
+    Returns:
+        A list that prints as a report. Each pass has an `operation`, its `backend`, its main `kernels`, their
+        `config`, and `refusals`: for each faster backend, the reason why it does not run.
+    """
+    _check_function(function)
+    with _Withholding() as withheld:
+        # A module's hooks are its user's code, which might keep what it is shown.
+        (function.forward if isinstance(function, torch.nn.Module) else function)(*args, **kwargs)
+        routes = Explanation()
+        for operator, arguments in list(withheld.calls):
+            if (device := device_of(leaves(arguments))).type == "meta" and not has_gpu():
+                raise RuntimeError("meta tensors stand for tensors on the current GPU, but there is no GPU")
+            with launching_on(device):
+                routes += routes_of(operator, *arguments)
+    return routes
+
+
+def _check_function(function: object) -> None:
+    """Other code might keep a tensor without memory, as a model keeps its cache of keys."""
+    code = type(function).forward if isinstance(function, torch.nn.Module) else function
+    if not callable(function) or str(getattr(code, "__module__", "")).partition(".")[0] != "pullback":
+        raise TypeError(
+            f"function must be one of pullback's functions or modules, but got {getattr(code, '__qualname__', code)!r}"
+            ". For a whole model, run a step with the logger 'pullback.dispatch' at level DEBUG"
+        )
+
+
+class _Withholding(compat.DispatchMode):
+    """Lists the calls of pullback's operators. Whatever would launch a kernel gives a fake tensor instead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, Any]] = []
+        self._fakes = compat.fake_tensor_mode()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator.namespace == "pullback":
+            self.calls.append((operator, args))
+        elif _may_run(operator, [own for own in leaves((args, kwargs)) if isinstance(own, Tensor)], kwargs):
+            return operator(*args, **kwargs)
+        args, kwargs = mapped(self._faked, (args, kwargs))
+        with self._fakes:
+            return operator(*args, **kwargs)
+
+    def _faked(self, value: Any) -> Any:
+        return self._fakes.from_tensor(value) if isinstance(value, Tensor) and not compat.is_fake(value) else value
+
+
+def _may_run(operator: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+    """Checks need the values of layouts and of `cu_seqlens`. A view, a copy to the host and CPU work launch nothing."""
+    if any(map(compat.is_fake, tensors)) or torch.Tag.nondeterministic_seeded in operator.tags:
+        return False
+    if compat.is_view_operator(operator) or torch.Tag.data_dependent_output in operator.tags:
+        return True
+    if (target := kwargs.get("device")) is not None:
+        return bool(target.type == "cpu")
+    return all(own.is_cpu for own in tensors)

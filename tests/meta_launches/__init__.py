@@ -1,0 +1,8 @@
+"""Launches on meta tensors, for `compile_only.compile_for`."""
+
+from meta_launches._attention import attention, attention_call
+from meta_launches._conv import columns, convolution
+from meta_launches._embedding import embedding
+from meta_launches._sparse import sparse
+
+__all__ = ["attention", "attention_call", "columns", "convolution", "embedding", "sparse"]

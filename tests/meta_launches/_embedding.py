@@ -1,0 +1,44 @@
+from unittest import mock
+
+import torch
+
+import pullback
+from pullback.compat.fbgemm._module import _Tables as FbgemmsTables
+from pullback.nn import EmbeddingTables, Table
+from pullback.ops.embedding.api import output_shape
+from pullback.ops.embedding.call import Batch, Pullback
+
+
+def embedding(
+    widths,
+    dtypes=(torch.float32,),
+    optimizer="RowWiseAdagrad",
+    pooling="sum",
+    weighted=False,
+    weights_gradient=False,
+    uneven=False,
+    rows=1000,
+    ids_dtype=torch.int64,
+    bad_ids="error",
+    clips=False,
+    **options,
+):
+    from pullback.ops.embedding.triton import backend as kernels
+
+    specs = {f"t{n}": Table(rows, width, pooling, dtype=dtypes[n % len(dtypes)]) for n, width in enumerate(widths)}
+    module = FbgemmsTables if bad_ids in FbgemmsTables._BAD_IDS else EmbeddingTables
+    tables = module(specs, bad_ids=bad_ids, output_dtype=torch.float32, device="cpu")
+    updater = getattr(pullback.optim, optimizer)(tables, in_backward=False, **options)._updater
+    bank, weights = tables._bank, tables.to("meta")._bank.tables()
+    ids, offsets = (torch.empty(size, dtype=ids_dtype, device="meta") for size in (5000, 100 * len(widths) + 1))
+    batch = Batch(ids, offsets, torch.empty(5000, device="meta") if weighted else None, [100] * len(widths) * uneven)
+    out = torch.empty(output_shape(bank.schema, batch), device="meta")
+    with mock.patch("pullback.runtime.dispatch.runs_kernels", return_value=True):
+        snapshot = bank.checked(weights)
+        kernels.forward(snapshot, weights, batch, out)
+        if weights_gradient:
+            kernels.weights_gradient(snapshot, weights, Pullback(batch, out), batch.weights)
+        updater.receive(snapshot, weights, Pullback(batch, out), is_borrowed=False)
+        if clips:
+            updater.kept().squared_norms()
+        updater.apply_kept(None, None)
