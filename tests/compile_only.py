@@ -30,14 +30,14 @@ TARGETS = {
     "gfx950": ("hip", "gfx950", 64, 163840),
     "gfx1100": ("hip", "gfx1100", 32, 65536),
 }
-PROCESSORS = 100
+SMS = 100
 
 
 class Compiled(NamedTuple):
     name: str
     shared_memory: int
     spilled_bytes: int
-    is_serialised: bool  # ptxas gave up on overlapping Hopper's asynchronous products, and waits after each
+    is_serialised: bool  # ptxas gave up on overlapping WGMMAs, and waits after each
     fences: int
 
 
@@ -63,7 +63,7 @@ def _compile(target, launch, tf32, arguments):
     from triton.backends.compiler import GPUTarget
 
     *gpu, shared_memory = TARGETS[target]
-    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": PROCESSORS}
+    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": SMS}
     driver = SimpleNamespace(
         get_current_device=lambda: list(TARGETS).index(target),
         get_current_stream=lambda device: 0,

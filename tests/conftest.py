@@ -20,12 +20,12 @@ from hypothesis import HealthCheck, Phase, settings
 
 import pullback
 from pullback.coords import _autograd as coords_autograd
-from pullback.ops.attention import ops as autograd
-from pullback.ops.conv import ops as conv_autograd
-from pullback.ops.embedding import ops as embedding_autograd
-from pullback.ops.sparse import ops as sparse_autograd
+from pullback.ops.attention import ops as attention_ops
+from pullback.ops.attention.dispatch import DISPATCHER
+from pullback.ops.conv import ops as conv_ops
+from pullback.ops.embedding import ops as embedding_ops
+from pullback.ops.sparse import ops as sparse_ops
 from pullback.runtime.device import current_gpu, has_triton
-from pullback.runtime.plan import forget_plans
 
 HAS_GPU = torch.cuda.is_available()
 KERNEL_PATH = pytest.param("gpu", marks=pytest.mark.gpu) if HAS_GPU else "interpreter"
@@ -76,10 +76,10 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--hopper", action="store_true", help="send even small attention calls to the Hopper kernel")
+    parser.addoption("--sm90", action="store_true", help="send even small attention calls to the sm90 backend")
     parser.addoption("--plans", choices=plan_modes.MODES, help="by default each test gets one of these, by its name")
     parser.addoption(
-        "--sanitizer", action="store_true", help="compile the Hopper kernel for compute-sanitizer before 2026.1"
+        "--sanitizer", action="store_true", help="compile the sm90 kernel for compute-sanitizer before 2026.1"
     )
 
 
@@ -100,8 +100,8 @@ def _keep_registers_fixed():
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if config.getoption("hopper") and item.get_closest_marker("gpu") and "on_hopper" not in item.fixturenames:
-            item.fixturenames.append("on_hopper")
+        if config.getoption("sm90") and item.get_closest_marker("gpu") and "sm90_launches" not in item.fixturenames:
+            item.fixturenames.append("prefer_sm90")
 
 
 def pytest_runtest_setup(item):
@@ -128,19 +128,28 @@ def kernel_device(request, monkeypatch):
 
 
 @pytest.fixture
-def on_hopper(monkeypatch):
-    """Every call that the Hopper kernel has the features for goes there, however small. Returns its launches."""
-    from pullback.ops.attention.sm90 import backend as passes
-    from pullback.ops.attention.sm90 import heuristics as tiles
+def sm90_launches(monkeypatch):
+    from pullback.ops.attention.sm90 import launch
 
     if not current_gpu().is_hopper:
         pytest.skip("needs a Hopper GPU")
-    launches, launch = [], passes.launch_pass
-    monkeypatch.setattr(tiles, "pays", lambda *_: True)
-    monkeypatch.setattr(passes, "launch_pass", lambda kernel, *rest: (launches.append(kernel), launch(kernel, *rest)))
-    forget_plans()
-    yield launches
-    forget_plans()
+    launches, launch_pass = [], launch.launch_pass
+    monkeypatch.setattr(launch, "launch_pass", lambda name, *rest: (launches.append(name), launch_pass(name, *rest)))
+    return launches
+
+
+@pytest.fixture
+def on_sm90(sm90_launches):
+    """Every call goes to the sm90 backend, however small, or raises. Returns its launches."""
+    with DISPATCHER.override("sm90"):
+        yield sm90_launches
+
+
+@pytest.fixture
+def prefer_sm90(sm90_launches):
+    """The same, but a call that it does not support goes to the next backend."""
+    with DISPATCHER.override("sm90", strict=False):
+        yield sm90_launches
 
 
 @pytest.fixture
@@ -188,15 +197,15 @@ def seeded_and_poisoned(monkeypatch):
         return allocate_and_fill
 
     torch.manual_seed(0)
-    monkeypatch.setattr(autograd, "empty_outputs", poisoned(autograd.empty_outputs))
-    monkeypatch.setattr(autograd, "empty_gradients", poisoned(autograd.empty_gradients))
+    monkeypatch.setattr(attention_ops, "empty_outputs", poisoned(attention_ops.empty_outputs))
+    monkeypatch.setattr(attention_ops, "empty_gradients", poisoned(attention_ops.empty_gradients))
     for module, name in (
-        (embedding_autograd, "empty_output"),
-        (embedding_autograd, "empty_weights_gradient"),
-        (conv_autograd, "empty_result"),
-        (conv_autograd, "empty_folded"),
+        (embedding_ops, "empty_output"),
+        (embedding_ops, "empty_weights_gradient"),
+        (conv_ops, "empty_result"),
+        (conv_ops, "empty_folded"),
         (coords_autograd, "_empty"),
-        (sparse_autograd, "empty_like_compressed"),
-        (sparse_autograd, "empty_product"),
+        (sparse_ops, "empty_like_compressed"),
+        (sparse_ops, "empty_product"),
     ):
         monkeypatch.setattr(module, name, poisoned(getattr(module, name)))

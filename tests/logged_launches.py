@@ -11,9 +11,7 @@ from unittest import mock
 import call_sequences
 import torch
 
-from pullback.runtime import dispatch as paths
-from pullback.runtime import ops as operators
-from pullback.runtime import plan, recorder
+from pullback.runtime import dispatch, ops, plan, recorder
 
 CPU = torch.device("cpu")
 log, buffers, now = [], [], SimpleNamespace(stream=0)
@@ -21,7 +19,10 @@ log, buffers, now = [], [], SimpleNamespace(stream=0)
 
 @contextlib.contextmanager
 def cpu_tensors_on_the_gpu():
-    with mock.patch.object(paths, "interpreting", lambda: True), mock.patch.object(plan, "interpreting", lambda: True):
+    with (
+        mock.patch.object(dispatch, "interpreting", lambda: True),
+        mock.patch.object(plan, "interpreting", lambda: True),
+    ):
         yield
 
 
@@ -116,7 +117,7 @@ def count_recordings(make, rounds):
         counts, step = [], make()
         for steps in rounds:
             record.reset_mock()
-            with mock.patch.object(operators, "run_planned", wraps=plan.run_planned) as in_operator:
+            with mock.patch.object(ops, "run_planned", wraps=plan.run_planned) as in_operator:
                 for _ in range(steps):
                     log.clear(), buffers.clear(), step()
             assert log

@@ -23,7 +23,7 @@ def attention():
     return _step(lambda: pullback.attention(q, k, v, bias=bias, mask=mask), q, k, v, bias)
 
 
-def hopper():
+def sm90():
     q, k, v = (trained(8, 32, 512, 128) for _ in range(3))
     return _step(lambda: pullback.attention(q, k, v), q, k, v)
 

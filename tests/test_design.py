@@ -1,7 +1,6 @@
 """The shape that docs/architecture.md describes, and the names that must stay."""
 
 import importlib
-import inspect
 import re
 from pathlib import Path
 

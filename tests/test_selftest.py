@@ -11,7 +11,7 @@ from oracle import check_attention, make_qkv
 import pullback
 from pullback.bench import selftest as cases
 from pullback.bench.machine import describe_machine
-from pullback.ops.attention import ops as autograd
+from pullback.ops.attention.dispatch import DISPATCHER
 from pullback.runtime import selftest
 from pullback.runtime.device import Gpu, current_gpu
 from pullback.runtime.plan import forget_plans
@@ -102,12 +102,12 @@ def test_a_damaged_verdict_is_made_again(stand_in, tmp_path):
     assert selftest.verdict_on("conv").outcome == "passed" and runs() == 2
 
 
-def test_a_failure_stops_a_family_and_replaces_the_hopper_kernel(stand_in):
+def test_a_failure_stops_a_family_and_replaces_the_sm90_kernel(stand_in):
     stand_in(WRONG)
     with pytest.raises(RuntimeError, match=r"conv kernels failed under Triton 4\.0\.0: dq is wrong.*3\.9\.0.*delete"):
         selftest.require("conv", torch.device("cuda", 0))
-    with pytest.warns(RuntimeWarning, match="hopper kernels failed.*Slower kernels run"):
-        assert not selftest.may_run("hopper")
+    with pytest.warns(RuntimeWarning, match="sm90 kernels failed.*Slower kernels run"):
+        assert not selftest.may_run("sm90")
 
 
 def test_no_verdict_is_said_aloud(stand_in):
@@ -115,7 +115,7 @@ def test_no_verdict_is_said_aloud(stand_in):
     with pytest.warns(RuntimeWarning, match="could not run.*all devices are busy.*unchecked"):
         selftest.require("conv", torch.device("cuda", 0))
     with pytest.warns(RuntimeWarning, match="could not run"):
-        assert not selftest.may_run("hopper")
+        assert not selftest.may_run("sm90")
 
 
 @pytest.mark.parametrize("why", ["tested", "trusted"])
@@ -126,10 +126,10 @@ def test_it_is_skipped(stand_in, monkeypatch, tmp_path, why):
     else:
         monkeypatch.setenv("PULLBACK_TRUST_TRITON", "1")
     selftest.require("conv", torch.device("cuda", 0))
-    assert selftest.may_run("hopper") and not list(tmp_path.iterdir())
+    assert selftest.may_run("sm90") and not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", [name for name in cases.CASES if name != "hopper"])
+@pytest.mark.parametrize("name", [name for name in cases.CASES if name != "sm90"])
 def test_its_cases_pass_on_the_pytorch_path(name):
     assert cases.first_fault(name, torch.device("cpu")) is None
 
@@ -144,30 +144,30 @@ def test_its_cases_notice_a_wrong_result(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", cases.CASES)
 def test_it_passes_on_this_gpu(unseen, name):
-    if name == "hopper" and not current_gpu().is_hopper:
+    if name == "sm90" and not current_gpu().is_hopper:
         pytest.skip("needs a Hopper GPU")
     assert selftest.verdict_on(name) == ("passed", "")
 
 
 @pytest.mark.gpu
-def test_its_hopper_cases_reach_that_kernel(on_hopper):
-    assert cases.first_fault("hopper", torch.device("cuda")) is None
-    assert on_hopper == ["forward", "queries", "keys"] * 2 * len(cases.CASES["hopper"])
+def test_its_sm90_cases_reach_that_kernel(sm90_launches):
+    assert cases.first_fault("sm90", torch.device("cuda")) is None
+    assert sm90_launches == ["fwd", "bwd_dq", "bwd_dkdv"] * 2 * len(cases.CASES["sm90"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("passes", [True, False])
-def test_the_hopper_kernel_follows_its_verdict(on_hopper, stand_in, monkeypatch, recwarn, passes):
-    stand_in(f"{STARTS} sys.exit(sys.argv[1] == 'hopper' and {not passes})")
-    check_attention(*make_qkv("cuda", (2, 2), 256, size=128, dtype=torch.bfloat16), causal=True)
-    assert bool(on_hopper) == passes == (not any("hopper kernels failed" in str(own.message) for own in recwarn))
+def test_the_sm90_kernel_follows_its_verdict(sm90_launches, stand_in, recwarn, passes):
+    stand_in(f"{STARTS} sys.exit(sys.argv[1] == 'sm90' and {not passes})")
+    check_attention(*make_qkv("cuda", (16, 8), 1024, size=128, dtype=torch.bfloat16), causal=True)
+    assert bool(sm90_launches) == passes == (not any("sm90 kernels failed" in str(own.message) for own in recwarn))
     assert describe_machine()["hopper"].startswith("on" if passes else "off, as its self-test failed")
 
 
 @pytest.mark.gpu
 def test_a_failed_family_raises_at_every_call(stand_in, monkeypatch):
     runs = stand_in(WRONG)
-    monkeypatch.setattr(autograd._PATHS, "_kernels", None)
+    monkeypatch.setattr(DISPATCHER, "_is_tested", False)
     for _ in range(2):
         with pytest.raises(RuntimeError, match="attention kernels failed"):
             pullback.attention(*make_qkv("cuda", (1, 1), 16))

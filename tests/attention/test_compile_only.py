@@ -13,6 +13,7 @@ from pullback.ops.attention.sm90.hazards import OWN_MARK, clashing_barriers, ref
 
 pytest.importorskip("triton")
 
+SM90 = ["pullback_attn_fwd_sm90", "pullback_attn_bwd_dq_sm90", "pullback_attn_bwd_dkdv_sm90"]
 USUAL = {
     "nothing": {"causal": True},
     "shared": {"biases": ["shared"], "masks": ["key"]},
@@ -35,7 +36,7 @@ EVERYTHING = {
 
 @pytest.mark.parametrize("terms", USUAL)
 @pytest.mark.parametrize("size", [64, *sweep(32, 128, 48, 256)])
-def test_hopper_plans_keep_their_pace(size, terms):
+def test_hopper_configs_keep_their_pace(size, terms):
     """And round their scores alike."""
     for kernel in compile_for("sm_90", roundings.attention, size=size, **USUAL[terms]):
         assert not kernel.is_serialised, kernel
@@ -45,7 +46,7 @@ def test_hopper_plans_keep_their_pace(size, terms):
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_100", *sweep("sm_80", "sm_89", "gfx942")])
 @pytest.mark.parametrize("size", [128, *sweep(64)])
-def test_safe_plans_barely_spill(target, size):
+def test_safe_configs_barely_spill(target, size):
     for kernel in compile_for(target, meta_launches.attention, size=size, **USUAL["shared"]):
         assert kernel.spilled_bytes <= 128, kernel
 
@@ -57,18 +58,21 @@ def test_heaviest_calls_fit(target, dtype):
     names = {
         kernel.name for kernel in compile_for(target, meta_launches.attention, size=size, dtype=dtype, **EVERYTHING)
     }
-    assert names == {f"{name}_kernel" for name in ("pack", "list", "stage", "forward", "queries", "bias", "keys")}
+    assert names == {
+        f"pullback_attn_{name}"
+        for name in ("pack_mask", "list_tiles", "stage_bias", "fwd", "bwd_dq", "bwd_dbias", "bwd_dkdv")
+    }
 
 
-@pytest.mark.parametrize("choice", [0, *sweep(1)])
+@pytest.mark.parametrize("choice", [0, *sweep(-1)])
 @pytest.mark.parametrize(
     ("size", "biases"), [(32, ["shared"]), (128, []), *sweep([64, ["shared"]], [128, ["key"]])], ids=str
 )
-def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
+def test_sm90_kernel_fits_and_keeps_its_pace(size, biases, choice):
     """Its launcher also refuses PTX with a hazard."""
-    options = {"size": size, "biases": biases, "masks": ["key"], "causal": size == 128, "hopper": choice}
-    kernels = [own for own in compile_for("sm_90", roundings.attention, **options) if own.name == "hopper_kernel"]
-    assert len(kernels) == 3
+    options = {"size": size, "biases": biases, "masks": ["key"], "causal": size == 128, "sm90": choice}
+    kernels = [own for own in compile_for("sm_90", roundings.attention, **options) if own.name.endswith("sm90")]
+    assert [own.name for own in kernels] == SM90
     for kernel in kernels:
         assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
 
@@ -81,8 +85,8 @@ def test_hopper_kernel_fits_and_keeps_its_pace(size, biases, choice):
         {"biases": ["key"]},
         {"softcap": 5.0},
         {"per_head": ["slopes"]},
-        {"hopper": 0},
-        {"hopper": 0, "biases": ["key"]},
+        {"sm90": 0},
+        {"sm90": 0, "biases": ["key"]},
     ],
     ids=str,
 )
@@ -104,9 +108,9 @@ def test_an_unrounded_score_is_found(score, fused):
 
 
 @pytest.mark.parametrize("target", ["sm_90", *sweep("gfx942")])
-def test_the_check_of_bounds_compiles(target):
+def test_the_check_of_cu_seqlens_compiles(target):
     kernels = compile_for(target, meta_launches.attention, size=16, length=32, packed=True)
-    assert "check_bounds_kernel" in [own.name for own in kernels]
+    assert "pullback_attn_check_cu_seqlens" in [own.name for own in kernels]
 
 
 @pytest.mark.parametrize(
@@ -141,10 +145,10 @@ def test_a_barrier_on_only_one_path_guards_no_handover():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("size", "biases"), [(32, ["shared", "key"]), (128, ["key"])], ids=str)
-def test_heaviest_hopper_calls_fit(size, biases):
+def test_heaviest_sm90_calls_fit(size, biases):
     """Their arguments pass through the last bytes of shared memory."""
-    options = {"size": size, "biases": biases, "masks": ["key"], "window": (9, 9), "kv_heads": 2, "hopper": 0}
-    assert [own.name for own in compile_for("sm_90", meta_launches.attention, **options)].count("hopper_kernel") == 3
+    options = {"size": size, "biases": biases, "masks": ["key"], "window": (9, 9), "kv_heads": 2, "sm90": 0}
+    assert set(SM90) <= {own.name for own in compile_for("sm_90", meta_launches.attention, **options)}
 
 
 LONG = {

@@ -95,9 +95,9 @@ def test_huge_scores_in_whole_tiles(case, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", HUGE_SCORES)
-def test_huge_scores_on_hopper(on_hopper, case):
+def test_huge_scores_on_sm90(on_sm90, case):
     check_huge_scores(torch.device("cuda"), case, 512, 32 if case in ("pair bias", "both biases") else 128, torch.half)
-    assert len(on_hopper) == 3
+    assert len(on_sm90) == 3
 
 
 def test_unaligned_length_and_small_head(device):
@@ -197,11 +197,10 @@ def test_sharp_softmax_is_as_accurate_as_the_efficient_kernel():
 
 
 def test_a_t4_takes_the_widest_float32_backward_from_pytorch(kernel_device, monkeypatch):
-    from pullback.ops.attention.triton import backend as kernels
-    from pullback.ops.attention.triton import bwd as backward
+    from pullback.ops.attention.triton import backend, bwd
 
-    monkeypatch.setattr(kernels, "current_gpu", lambda: Gpu("cuda", 75, 65536, 40))
-    monkeypatch.delattr(backward, "backward")
+    monkeypatch.setattr(backend, "current_gpu", lambda: Gpu("cuda", 75, 65536, 40))
+    monkeypatch.delattr(bwd, "backward")
     qkv = make_qkv(kernel_device, (1, 2), 20, size=200, dtype=torch.float32)
     check_attention(*qkv, bias=torch.randn(20, 20, device=kernel_device), causal=True, dropout=0.2, with_lse=True)
 

@@ -7,9 +7,7 @@ import torch
 from oracle import check_attention, make_qkv
 
 import pullback
-from pullback.ops.attention import bitmask as masks
-from pullback.ops.attention import ops as autograd
-from pullback.ops.attention import reference
+from pullback.ops.attention import bitmask, ops, reference
 
 
 def length_for(device, small, large):
@@ -91,11 +89,11 @@ def test_empty_tiles_are_never_read(kernel_device):
 def test_packed_masks_are_the_same_on_every_path(kernel_device, shape):
     mask = scattered(kernel_device, shape[::-1], 0.5).permute(*reversed(range(len(shape))))
     mask[..., :32, :32], mask[..., 32:, 32:] = False, True
-    bits, cells = autograd.pack(mask)
+    bits, cells = ops.pack(mask)
     expected = torch.empty_like(bits), torch.empty_like(cells)
     reference.pack_mask(mask, *expected)
     torch.testing.assert_close((bits, cells), expected)
-    assert torch.equal(masks.unpack(bits, torch.arange(shape[-1], device=kernel_device)), mask)
+    assert torch.equal(bitmask.unpack(bits, torch.arange(shape[-1], device=kernel_device)), mask)
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 40, 40), (2, 1, 1, 40), (2, 1, 40), ()], ids=str)
@@ -144,10 +142,10 @@ def test_scattered_keys_hide_garbage_and_may_be_none(device):
 
 
 def test_lists_longer_than_one_step(kernel_device, monkeypatch):
-    from pullback.ops.attention.common import block_mask as tile_lists
+    from pullback.ops.attention.common import block_mask
 
-    monkeypatch.setattr(tile_lists, "TILES_AT_ONCE", 2)
-    monkeypatch.setattr(tile_lists, "KEYS_AT_ONCE", 32)
+    monkeypatch.setattr(block_mask, "TILES_AT_ONCE", 2)
+    monkeypatch.setattr(block_mask, "KEYS_AT_ONCE", 32)
     length = length_for(kernel_device, 83, 2111)
     for mask in (documents(kernel_device, length, (0.5,)), scattered(kernel_device, (length,))):
         check_attention(*make_qkv(kernel_device, (1, 1), length), mask=mask)

@@ -1,4 +1,4 @@
-"""What only a GPU can show: real sizes, every shipped plan, repeatability, graphs, memory and compilations."""
+"""What only a GPU can show: real sizes, every shipped config, repeatability, graphs, memory and compilations."""
 
 import math
 
@@ -30,7 +30,7 @@ def step(q, k, v, bias, **options):
 
 @pytest.mark.parametrize("size", [16, 32, 48, 64, 96, 128, 144, 256])
 @pytest.mark.parametrize("kind", ["plain", "shared", "own", "short"])
-def test_every_plan(size, kind):
+def test_every_config(size, kind):
     length = {"plain": 1000, "shared": 383, "own": 512, "short": 49}[kind]
     q, k, v = make_qkv("cuda", (5, 4), length, size=size, kv_heads=2 if kind == "plain" else 4, dtype=torch.bfloat16)
     bias = None if kind == "plain" else randn(5 if kind == "own" else 1, 4, length, length)
@@ -190,7 +190,7 @@ def test_new_lengths_and_rates_compile_little(monkeypatch):
             dropout=length / 1000,
             scale=1 / length,
         )
-    assert 0 < compiled.count("forward_kernel") <= 4
+    assert 0 < compiled.count("pullback_attn_fwd") <= 4
     assert len(compiled) <= 20
 
 

@@ -8,7 +8,7 @@ from oracle import check_attention, make_qkv, padding_mask
 
 import pullback
 from pullback.ops.attention import reference
-from pullback.ops.attention.common import params as problem
+from pullback.ops.attention.common import params
 
 # The scores are [3, 4, 35, 41], with two key heads.
 TERM_SHAPES = [
@@ -47,7 +47,7 @@ def test_shared_bias_in_deterministic_mode(kernel_device, deterministic, monkeyp
 
 
 def test_bias_too_small_to_pad_is_read_in_place(kernel_device, monkeypatch):
-    monkeypatch.setattr(problem, "SMALL_PADDING", 0)
+    monkeypatch.setattr(params, "SMALL_PADDING", 0)
     check_attention(*make_qkv(kernel_device, (2, 3), 5, size=8), bias=torch.randn(2, 1, 5, 5, device=kernel_device))
 
 

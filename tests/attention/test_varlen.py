@@ -7,7 +7,7 @@ import torch
 from oracle import check_varlen
 
 import pullback
-from pullback.ops.attention import varlen as sequences
+from pullback.ops.attention import varlen
 
 
 def packed_qkv(device, queries, keys, heads=2, kv_heads=1, size=16):
@@ -67,10 +67,10 @@ def test_nothing_to_attend(device, queries, keys):
 @pytest.fixture
 def unread_device(kernel_device, monkeypatch):
     """A device whose bounds the host does not read."""
-    from pullback.ops.attention.triton import backend as kernels
+    from pullback.ops.attention.triton import backend
 
     if kernel_device.type == "cpu":
-        for module in (kernels, sequences):
+        for module in (backend, varlen):
             monkeypatch.setattr(module, "is_on_host", lambda bounds: False)
     return kernel_device
 
@@ -101,10 +101,8 @@ def test_malformed_bounds_on_a_gpu_give_nan_and_then_an_error(unread_device, mes
 
 
 def test_the_backward_reports_a_fault_among_many_sequences(unread_device, monkeypatch):
-    if unread_device.type == "cpu":
-        monkeypatch.setattr(
-            "pullback.ops.attention.triton.fwd.forward", lambda *_: None
-        )  # the interpreter would take long
+    if unread_device.type == "cpu":  # the interpreter would take long
+        monkeypatch.setattr("pullback.ops.attention.triton.fwd.forward", lambda *_: None)
     q = torch.randn(9, 1, 16, device=unread_device, requires_grad=True)
     bounds = torch.tensor([0] * 1500 + [9], device=unread_device)
     out = pullback.attention_varlen(q, q, q, bounds, bounds, 8, 8)
@@ -152,7 +150,7 @@ def test_host_bounds_may_be_overwritten_after_the_call(device, compiled, fresh_c
 @pytest.mark.parametrize("bounds", [[-9, 5, 2**40], [0, 30, 4], [2**31, -(2**31), 20], [0, 0, 30]], ids=str)
 def test_malformed_bounds_stay_within_the_tensors(kernel_device, unread_device, monkeypatch, bounds):
     # Its NaN would hide one from the fence.
-    monkeypatch.setattr("pullback.ops.attention.triton.varlen_check.check_bounds", lambda *_: None)
+    monkeypatch.setattr("pullback.ops.attention.triton.varlen_check.check_cu_seqlens", lambda *_: None)
     fenced = torch.full((3, 230, 1, 16), math.nan, device=kernel_device, dtype=torch.float16)
     leaves = [x[100:130].normal_().detach().requires_grad_() for x in fenced]
     bounds = torch.tensor(bounds, device=kernel_device)

@@ -1,10 +1,9 @@
-from unittest import mock
-
 import torch
 
 from meta_launches._layouts import layout_of
 from pullback.ops.attention.call import Cotangents, empty_gradients, empty_outputs
-from pullback.ops.attention.checks import Options, checked_qkv, checked_sequences, with_options
+from pullback.ops.attention.checks import Options, checked_qkv, checked_varlen, with_options
+from pullback.ops.attention.dispatch import DISPATCHER, run_pass
 
 
 def attention_call(
@@ -32,7 +31,7 @@ def attention_call(
     qkv = empty(8, 4, queries, size), empty(8, kv_heads, length, size), empty(8, kv_heads, length, size)
     if packed:
         bounds = empty(9, dtype=torch.int32)
-        call = checked_sequences(*(x.transpose(1, 2).flatten(0, 1) for x in qkv), bounds, bounds, queries, length)
+        call = checked_varlen(*(x.transpose(1, 2).flatten(0, 1) for x in qkv), bounds, bounds, queries, length)
     else:
         call = checked_qkv(*qkv)
     options["bias"] = [empty(*shapes[name], dtype=bias_dtype or dtype) for name in biases]
@@ -41,15 +40,15 @@ def attention_call(
     return with_options(call, Options(**options, layout=block and layout_of(length, block)))
 
 
-def attention(hopper=None, **arguments):
-    """`hopper` is a choice of the Hopper kernel's tiles, or None for the portable ones."""
-    from pullback.ops.attention.sm90 import heuristics as tiles
-    from pullback.ops.attention.triton import backend as kernels
+def attention(sm90=None, **arguments):
+    """`sm90` is the number of one of that backend's configs, or None for the `triton` backend."""
+    from pullback.ops.attention.sm90.backend import nth_config
+    from pullback.ops.attention.triton.pack_mask import pack_mask
 
     call = attention_call(**arguments)
-    for bits, cells in zip(call.bits, call.cells, strict=True):
-        kernels.pack_mask(bits.new_empty((*bits.shape[:-2], *call.shape[-2:]), dtype=torch.bool), bits, cells)
+    for bits, block_mask in zip(call.mask_bits, call.block_masks, strict=True):
+        pack_mask(bits.new_empty((*bits.shape[:-2], *call.shape[-2:]), dtype=torch.bool), bits, block_mask)
     outputs, gradients = empty_outputs(call), empty_gradients(call, [True] * (1 + len(call.biases)))
-    with mock.patch.object(tiles, "pays", return_value=False) if hopper is None else tiles.forcing(hopper):
-        kernels.forward(call, outputs)
-        kernels.backward(call, outputs, Cotangents(outputs.out, None), gradients)
+    with DISPATCHER.override("triton") if sm90 is None else DISPATCHER.override("sm90", nth_config(sm90)):
+        run_pass("forward", call, outputs)
+        run_pass("backward", call, outputs, Cotangents(outputs.out, None), gradients)

@@ -213,8 +213,7 @@ def test_later_calls_record_nothing(kernel_device, way, monkeypatch):
 
     inputs = attention_inputs(kernel_device)
     first = step(inputs, function)
-    monkeypatch.setattr("pullback.ops.attention.triton.fwd.set_up", None)
-    monkeypatch.setattr("pullback.ops.attention.triton.bwd.set_up", None)
+    monkeypatch.setattr("pullback.ops.attention.triton.backend.set_up", None)
     torch.testing.assert_close(step(inputs, function), first, rtol=0, atol=0)
 
 

@@ -18,17 +18,27 @@ pytestmark = pytest.mark.real_plans
 SHORT, LONG = [*range(1, 70, 3), 16, 32, 64], [*range(250, 530, 7), 256, 320, 384, 512]
 # The family, its lengths, what else is narrowed, and kernels that must have been launched.
 CASES = {
-    "attention": ("attention", SHORT + LONG, {}, {"forward_kernel", "pack_kernel", "keys_kernel"}),
-    "hopper": (
+    "attention": (
+        "attention",
+        SHORT + LONG,
+        {},
+        {"pullback_attn_fwd", "pullback_attn_pack_mask", "pullback_attn_bwd_dkdv"},
+    ),
+    "sm90": (
         "attention",
         LONG,
         {"kind": ["self"], "way": ["native"], "size": [32, 64], "dtype": [torch.bfloat16], "batch": [8, 12, 16]}
         | {"bias": ["shared"], "mask": ["key", None], "dropout": [0.0], "offset": [0] * 5 + [1]},
-        {"hopper_kernel", "key_terms_kernel"},
+        {"pullback_attn_sm90", "pullback_attn_preprocess_keys"},
     ),
-    "decoding": ("attention", [*range(1, 3000, 13)], {"kind": ["decoding"]}, {"merge_kernel"}),
-    "amd": ("attention", SHORT, {"backend": "hip"}, {"forward_kernel"}),
-    "varlen": ("varlen", SHORT + LONG[::4], {"bounds_on_gpu": True}, {"queries_kernel", "check_bounds_kernel"}),
+    "decoding": ("attention", [*range(1, 3000, 13)], {"kind": ["decoding"]}, {"pullback_attn_fwd_combine"}),
+    "amd": ("attention", SHORT, {"backend": "hip"}, {"pullback_attn_fwd"}),
+    "varlen": (
+        "varlen",
+        SHORT + LONG[::4],
+        {"bounds_on_gpu": True},
+        {"pullback_attn_bwd_dq", "pullback_attn_check_cu_seqlens"},
+    ),
     "convolution": ("convolution", [8, 9, 16, 17, 30, 5], {}, {"depthwise_kernel", "move_kernel"}),
     "sparse": ("sparse", SHORT, {}, {"softmax_kernel", "to_dense_kernel"}),
 }

@@ -5,13 +5,13 @@ from oracle import check_attention, check_varlen
 
 import pullback
 
-FORMS = ["any", "packed", "hopper", "decoding", "short", "any", "packed", "hopper", "long", "any"]
+FORMS = ["any", "packed", "sm90", "decoding", "short", "any", "packed", "sm90", "long", "any"]
 
 
 def check(draws):
     form = draws.in_turn("form", FORMS)
-    if form == "hopper":
-        return check_hoppers_features(draws)
+    if form == "sm90":
+        return check_sm90_features(draws)
     # The ranges stay on one side of the lengths at which other kernels take over.
     ranges = {
         "short": [(1, 64), (2, 64)],
@@ -110,7 +110,7 @@ def check_call(draws, form, queries, keys, make_layout=None):
     check_varlen(*qkv, *lengths, bounds_device=draws.free("bounds' device", [None, "cpu"]), **options)
 
 
-def check_hoppers_features(draws):
+def check_sm90_features(draws):
     """Few calls with any options would have only these."""
     (heads, kv_heads), batch = draw_heads(draws), draws.free("batch", draws.sized([2], [3, 5, 9]))
     queries, keys = (draws.length(name, *draws.sized((17, 50), (65, 500))) for name in ("queries", "keys"))

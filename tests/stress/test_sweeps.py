@@ -29,9 +29,9 @@ def check(family, draws):
 @pytest.mark.parametrize("kind", range(KINDS), ids="{:02}".format)
 def test_sweep(device, family, kind, request, without_cudnn):
     forms = FAMILIES[family].FORMS
-    if device.type == "cuda" and forms[kind % len(forms)] == "hopper":
-        with contextlib.suppress(pytest.skip.Exception):  # other GPUs run the portable kernels
-            request.getfixturevalue("on_hopper")
+    if device.type == "cuda" and forms[kind % len(forms)] == "sm90":
+        with contextlib.suppress(pytest.skip.Exception):  # other GPUs run the triton backend
+            request.getfixturevalue("prefer_sm90")
     if kind % 7 == 6:
         request.getfixturevalue("deterministic")
     for case in CASES:

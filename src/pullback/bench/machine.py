@@ -35,7 +35,7 @@ def _triton_version() -> str:
         return triton_release()
     if interpreting() or not torch.cuda.is_available():
         return f"{triton_release()}, untested: its self-test needs a GPU"
-    verdicts = {name: selftest.verdict_on(name) for name in CASES if name != "hopper"}
+    verdicts = {name: selftest.verdict_on(name) for name in CASES if name != "sm90"}
     faults = [f"{name} {own.outcome} ({own.reason})" for name, own in verdicts.items() if own.outcome != "passed"]
     return f"{triton_release()}, self-test: {', '.join(faults) or 'passed'}"
 
@@ -51,8 +51,8 @@ def _gpu() -> str:
 def _hopper_path() -> str:
     if not (has_triton() and torch.cuda.is_available() and current_gpu().is_hopper):
         return "off, as there is no Hopper GPU"
-    if not selftest.is_trusted() and (verdict := selftest.verdict_on("hopper")).outcome != "passed":
-        return f"off, as its self-test {verdict.outcome} ({verdict.reason}); the portable attention kernels run"
+    if not selftest.is_trusted() and (verdict := selftest.verdict_on("sm90")).outcome != "passed":
+        return f"off, as its self-test {verdict.outcome} ({verdict.reason}); attention's triton backend runs"
     return "on, for large attention calls"
 
 

@@ -11,6 +11,7 @@ from pullback.bench.case import Workload, first_line
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.embedding import Embedding
 from pullback.bench.sparse import Sparse
+from pullback.ops.attention.dispatch import DISPATCHER
 from pullback.runtime.selftest import INTERRUPTED, STARTED
 
 _DEPTHWISE = Layer("depthwise", (3, 24, 18, 22), 24, 3, groups=24)
@@ -23,8 +24,8 @@ CASES: dict[str, list[Workload]] = {
         Attention("layout", (1, 2, 512, 64), pattern="fixed-16", causal=True, with_flex=False),
         Attention("decoding", (2, 4, 3000, 64), kv_heads=2, bias="key", decodes=True, with_flex=False),
     ],
-    # One for each entry of its table, with more jobs than a GPU has processors, so that every ring goes round.
-    "hopper": [
+    # One for each entry of its table, with more work tiles than a GPU has SMs, so that every pipeline wraps around.
+    "sm90": [
         Attention("head size 32", (75, 4, 330, 32), bias="shared", key_mask=True, with_flex=False),
         Attention("head size 64", (37, 4, 330, 64), bias="shared", key_mask=True, with_flex=False),
         Attention("causal", (9, 8, 700, 128), causal=True, with_flex=False),
@@ -57,11 +58,11 @@ CASES: dict[str, list[Workload]] = {
 
 
 def _choices(name: str) -> list[contextlib.AbstractContextManager[None]]:
-    if name != "hopper":
+    if name != "sm90":
         return [contextlib.nullcontext()]
-    from pullback.ops.attention.sm90.heuristics import forcing
+    from pullback.ops.attention.sm90.backend import nth_config
 
-    return [forcing(0), forcing(1)]
+    return [DISPATCHER.override("sm90", nth_config(number)) for number in (0, -1)]
 
 
 def first_fault(name: str, device: torch.device) -> tuple[str, Exception] | None:

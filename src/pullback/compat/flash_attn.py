@@ -13,7 +13,7 @@ from pullback.ops.attention.checks import (
     check_term,
     checked_qkv,
     checked_rate,
-    checked_sequences,
+    checked_varlen,
 )
 from pullback.runtime.checks import as_integer, as_number, check_float_dtype, check_tensor
 from pullback.runtime.plan import planned
@@ -105,9 +105,9 @@ def flash_attn_unpadded_func(
         # The sequences become rows of `period`, which share the bias. Empty ones fill the last row.
         count = call.shape[0]
         rows = ceil_div(count, period)
-        query_bounds, key_bounds = (_repeat_last(own, rows * period - count) for own in (cu_seqlens_q, cu_seqlens_k))
+        cu_seqlens_q, cu_seqlens_k = (_repeat_last(own, rows * period - count) for own in (cu_seqlens_q, cu_seqlens_k))
         shape = [rows, period, *call.shape[1:]]
-        call = call._replace(query_bounds=query_bounds, key_bounds=key_bounds, packed_shape=shape)
+        call = call._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, varlen_shape=shape)
         if attn_mask is not None and attn_mask.shape[0] != 1:
             attn_mask = _repeat_last(attn_mask, rows * period - count).unflatten(0, (rows, period))
     options = Options(
@@ -166,7 +166,7 @@ def _heads_first(**named: Tensor) -> Call:
 def _packed(*arguments: Any) -> Call:
     """FlashAttention's callers often pass the longest lengths as tensors."""
     longest: list[Any] = [int(own) if isinstance(own, Tensor) else own for own in arguments[5:]]
-    return checked_sequences(*arguments[:5], *longest)
+    return checked_varlen(*arguments[:5], *longest)
 
 
 def _options(

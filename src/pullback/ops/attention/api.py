@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from pullback.ops.attention import bitmask as masks
-from pullback.ops.attention.bitmask import PreparedMask
+from pullback.ops.attention.bitmask import PreparedMask, unexpanded
 from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.checks import (
     Biases,
@@ -17,7 +16,7 @@ from pullback.ops.attention.checks import (
     Options,
     Window,
     checked_qkv,
-    checked_sequences,
+    checked_varlen,
     with_options,
 )
 from pullback.ops.attention.dtensor import attend_in_parts, has_dtensor
@@ -166,7 +165,7 @@ def attention_varlen(
         `[total queries, H, Dv]`, or that and the log-sum-exp, `[total queries, H]`. Tokens past the last sequence give
         zeros, and get zero gradients.
     """
-    call = checked_sequences(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    call = checked_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     out, lse = run(call, Options(bias, mask, causal, window, scale, softcap, dropout, sinks, layout), return_lse)
     return out.transpose(0, 1) if lse is None else (out.transpose(0, 1), lse.T)
 
@@ -181,7 +180,7 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
     check_bool("mask", mask)
     # A mask that was first needed in validation must serve training too.
     with contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
-        tensors = pack(mask) if varies(mask, -2) else (masks.unexpanded(mask).clone(),)
+        tensors = pack(mask) if varies(mask, -2) else (unexpanded(mask).clone(),)
     return PreparedMask(tuple(mask.shape), tensors)
 
 

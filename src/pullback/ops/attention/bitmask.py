@@ -1,9 +1,10 @@
-"""Masks as the kernels read them: one bit for each score, and a summary of each square *cell* of scores.
+"""Dense masks as the kernels read them: one bit for each score, and a block mask over squares of 32 by 32 scores.
 
-    bits[..., key // CELL, query]  has bit `key % CELL` set where the mask keeps
-    cells[..., query // CELL, key // CELL]  has KEEPS set if it keeps any score, and HIDES if it hides any
+    mask_bits[..., key // 32, query]          has bit `key % 32` set where the mask keeps
+    block_mask[..., query // 32, key // 32]   has KEEPS set if it keeps any score, and HIDES if it hides any
 
-An axis along which the mask broadcasts keeps size 1 in both.
+An axis along which the mask broadcasts keeps size 1 in both. Neither depends on a kernel's tiles, so `prepare_mask` can
+make them ahead.
 """
 
 from dataclasses import dataclass
@@ -11,19 +12,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pullback.runtime.pickles import pickled_as
 from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div
 
-CELL = 32
+MASK_BLOCK = 32
 KEEPS, HIDES = 1, 2
 
 
+@pickled_as("pullback.ops.attention.masks.PreparedMask")
 @dataclass(frozen=True, repr=False)
 class PreparedMask:
     """What `pullback.prepare_mask` returns. Only `shape` and `device` are public."""
 
     shape: tuple[int, ...]
-    _tensors: tuple[Tensor, ...]  # the bits and the cells; or, if it is the same for all queries, a copy of the mask
+    _tensors: tuple[Tensor, ...]  # the bits and the block mask; or a copy of a mask that all queries share
 
     @property
     def device(self) -> torch.device:
@@ -45,11 +48,11 @@ def unexpanded(mask: Tensor) -> Tensor:
 
 def unpack(bits: Tensor, keys: Tensor) -> Tensor:
     """The mask again, as `[..., queries, keys]`."""
-    words = bits.mT if bits.shape[-2] == 1 else bits.mT[..., keys // CELL]
-    return words & 1 << (keys % CELL).int() != 0
+    words = bits.mT if bits.shape[-2] == 1 else bits.mT[..., keys // MASK_BLOCK]
+    return words & 1 << (keys % MASK_BLOCK).int() != 0
 
 
 def empty_packed(mask: Tensor) -> tuple[Tensor, Tensor]:
     *batch, queries, keys = mask.shape
-    rows, columns = ceil_div(queries, CELL), ceil_div(keys, CELL)
+    rows, columns = ceil_div(queries, MASK_BLOCK), ceil_div(keys, MASK_BLOCK)
     return empty(mask, (*batch, columns, queries), torch.int32), empty(mask, (*batch, rows, columns), torch.int8)

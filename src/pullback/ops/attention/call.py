@@ -1,37 +1,41 @@
 """One checked call of attention, and the shapes and strides of all that it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pullback.runtime.plan import empty
+from pullback.ops.block_layout.structure import structure_of
+from pullback.runtime.plan import empty, opaque
 
 
 class Call(NamedTuple):
     """The arguments of the forward operator, in its order.
 
-    In a *packed* call q, k and v are `[H, total, D]`. They hold sequences end to end, which the bounds cut apart and
-    which stand in for the leading axes. Biases and masks are indexed by position within a sequence.
+    A field that differs from its default is a *feature*. Each backend lists those that it supports, so it refuses a
+    new one until someone adds it there.
+
+    In a varlen call q, k and v are `[H, total, D]`, with sequences end to end. The sequences then stand in for the
+    leading axes, and biases and masks are indexed by position within a sequence.
     """
 
     q: Tensor
     k: Tensor
     v: Tensor
     sinks: Tensor | None = None  # [H, 1, 1]
-    slopes: Tensor | None = None  # [..., H, 1, 1]; a score loses this much for each key away from the diagonal
+    slopes: Tensor | None = None  # [..., H, 1, 1]; ALiBi: a score loses this much for each key away from the diagonal
     seed: Tensor | None = None
-    query_bounds: Tensor | None = None
-    key_bounds: Tensor | None = None
-    layout: Any = None  # a handle; for a launcher, its structure. See sparse/structure.py
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    layout: Any = None  # a handle; for a backend, its structure. See block_layout/structure.py
     biases: Sequence[Tensor] = ()
     key_masks: Sequence[Tensor] = ()  # the same for all queries that read a key head
-    bits: Sequence[Tensor] = ()  # the other masks; see masks.py
-    cells: Sequence[Tensor] = ()
-    packed_shape: Sequence[int] = ()  # (*leading, H, most queries, most keys) in a packed call
+    mask_bits: Sequence[Tensor] = ()  # the other masks; see bitmask.py
+    block_masks: Sequence[Tensor] = ()
+    varlen_shape: Sequence[int] = ()  # (*leading, H, most queries, most keys) in a varlen call
     top_left: bool = False  # where the diagonal is anchored, if not at the bottom right
-    left: int | None = None  # the *band*: how many keys a query keeps on each side of the diagonal
+    left: int | None = None  # the local window: how many keys a query keeps on each side of the diagonal
     right: int | None = None
     scale: float = 1.0
     softcap: float | None = None
@@ -39,32 +43,56 @@ class Call(NamedTuple):
     deterministic: bool = False  # whatever torch's setting is
 
     @property
-    def is_packed(self) -> bool:
-        return self.query_bounds is not None
+    def is_varlen(self) -> bool:
+        return self.cu_seqlens_q is not None
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the scores."""
-        return tuple(self.packed_shape) if self.is_packed else (*self.q.shape[:-1], self.k.shape[-2])
+        return tuple(self.varlen_shape) if self.is_varlen else (*self.q.shape[:-1], self.k.shape[-2])
 
     @property
     def is_empty(self) -> bool:
         """Whether there is no score at all."""
-        return self.q.numel() == 0 or self.k.numel() == 0 or 0 in self.packed_shape
+        return self.q.numel() == 0 or self.k.numel() == 0 or 0 in self.varlen_shape
 
     @property
-    def has_band(self) -> bool:
+    def has_window(self) -> bool:
         return self.left is not None or self.right is not None
 
     @property
     def accumulator_dtype(self) -> torch.dtype:
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
+    def with_structure(self) -> "Call":
+        """As backends take it."""
+        return self if self.layout is None else self._replace(layout=opaque(structure_of, self.layout))
+
+    def refusal(self, supported: Collection[str]) -> str | None:
+        """Why kernels that have those features cannot run this call."""
+        for name, default in self._field_defaults.items():
+            if name not in supported and _differs(getattr(self, name), default):
+                return f"it does not support {_USERS_WORDS.get(name, name)}"
+        return "the call has no scores" if self.is_empty else None
+
+
+_USERS_WORDS = {
+    "slopes": "ALiBi slopes",
+    "seed": "dropout",
+    "cu_seqlens_q": "varlen batches",
+    "layout": "block layouts",
+    "mask_bits": "masks that differ between the queries that read a key",
+}
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return value is not None if default is None else len(value) > 0 if default == () else bool(value != default)
+
 
 class Outputs(NamedTuple):
-    """`statistics` is `[..., H, 2, Lq]`: each row's largest score, and the log of its sum of exp(score - largest).
+    """`statistics` is `[..., H, 2, Lq]`: the LSE in two parts, each row's max and log(sum(exp(score - max))).
 
-    Their sum is the log-sum-exp. They stay apart because a largest score of -1e9 would swallow the logarithm.
+    They stay apart because a max of -1e9 would swallow the logarithm.
     A sink counts as a score. A row with neither key nor sink holds a finite number and -inf.
     """
 
@@ -129,6 +157,7 @@ def varies(term: Tensor, axis: int) -> bool:
 
 
 def is_pair_term(term: Tensor) -> bool:
+    """Whether a bias or mask has a value for each pair of a query and a key."""
     return varies(term, -2) and varies(term, -1)
 
 

@@ -1,4 +1,4 @@
-"""Attention's arguments checked, and its errors worded."""
+"""Checks of attention's arguments, which turn them into a `Call`."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.ops.attention import bitmask as masks
-from pullback.ops.attention.bitmask import PreparedMask
+from pullback.ops.attention.bitmask import PreparedMask, unexpanded
 from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.ops import pack
 from pullback.ops.block_layout.checks import describe
@@ -65,10 +64,10 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> Call:
     return Call(q, k, v)
 
 
-def checked_sequences(
+def checked_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int
 ) -> Call:
-    """The bounds' values are left to the operator, which a compiler does not trace."""
+    """The values of `cu_seqlens` are left to the operator, which a compiler does not trace."""
     q, k, v = checked_alike("qkv", q, k, v)
     if q.ndim != 3:
         raise ValueError(f"q must be [total, H, D], but got shape {list(q.shape)}")
@@ -94,7 +93,7 @@ def checked_sequences(
     shape = [cu_seqlens_q.shape[0] - 1, q.shape[0], *longest]
     if cu_seqlens_q.is_cpu:  # the backward must not see what a loader writes there next
         cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.clone(), cu_seqlens_k.clone()
-    return Call(q, k, v, query_bounds=cu_seqlens_q, key_bounds=cu_seqlens_k, packed_shape=shape)
+    return Call(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, varlen_shape=shape)
 
 
 def with_options(call: Call, options: Options) -> Call:
@@ -105,7 +104,7 @@ def with_options(call: Call, options: Options) -> Call:
     if softcap is not None and not 1 / MAX_SCALE < softcap < MAX_SCALE:
         raise ValueError(f"softcap must be positive and finite in float32, or None, but got {softcap}")
     dropout = checked_rate("dropout", options.dropout)
-    left, right = _band(options.causal, options.window)
+    left, right = _window(options.causal, options.window)
     layout = None if options.layout is None else checked_layout(options.layout, call)
     if options.layout is not None and options.layout.causal:
         right = 0
@@ -114,7 +113,7 @@ def with_options(call: Call, options: Options) -> Call:
     key_masks, packed = [], []
     for tensors in given_masks:
         if len(tensors) == 1 and _is_key_only(tensors[0], call):
-            key_masks.append(masks.unexpanded(tensors[0]))
+            key_masks.append(unexpanded(tensors[0]))
         else:
             packed.append(pack(tensors[0]) if len(tensors) == 1 else tensors)
     return call._replace(
@@ -124,8 +123,8 @@ def with_options(call: Call, options: Options) -> Call:
         layout=layout,
         biases=biases,
         key_masks=key_masks,
-        bits=[own[0] for own in packed],
-        cells=[own[1] for own in packed],
+        mask_bits=[own[0] for own in packed],
+        block_masks=[own[1] for own in packed],
         top_left=isinstance(options.causal, str),
         left=left,
         right=right,
@@ -190,7 +189,7 @@ def _checked_bias(name: str, bias: Tensor, call: Call) -> Tensor:
 
 
 def _checked_mask(name: str, mask: Tensor | PreparedMask, call: Call) -> tuple[Tensor, ...]:
-    """A bool tensor alone, or bits and cells."""
+    """A bool tensor alone, or its bits and its block mask."""
     if not isinstance(mask, PreparedMask):
         check_bool(name, mask)
     check_term(name, mask, call)
@@ -227,16 +226,16 @@ def _check_device(name: str, device: torch.device, q: Tensor) -> None:
     check_device(name, device, "the queries'", q.device)
 
 
-def _band(causal: Causal, window: Window) -> tuple[int | None, int | None]:
+def _window(causal: Causal, window: Window) -> tuple[int | None, int | None]:
     if not isinstance(causal, (bool, np.bool_)) and not (isinstance(causal, str) and causal == "top-left"):
         raise ValueError(f'causal must be False, True or "top-left", but got {causal!r}')
     if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise TypeError(f"window must be (left, right), each an int or None, but got {window!r}")
-    left, right = [None if side is None else _reach(side) for side in window or (None, None)]
+    left, right = [None if side is None else _window_side(side) for side in window or (None, None)]
     return left, 0 if causal else right
 
 
-def _reach(side: int) -> int | None:
+def _window_side(side: int) -> int | None:
     if (side := as_integer("each side of window", side)) < 0:
         raise ValueError(f"each side of window must be at least 0, or None for no bound, but got {side}")
     return side if side < MAX_LENGTH else None

@@ -22,7 +22,7 @@ def has_dtensor(call: Call, options: Options) -> bool:
 
 def attend_in_parts(call: Call, options: Options, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     q, head_axis = call.q, call.q.ndim - 3
-    if call.is_packed:
+    if call.is_varlen:
         raise TypeError("attention_varlen takes no DTensor. Pass each rank's own sequences, or heads, as plain tensors")
     if not is_dtensor(q):
         raise TypeError("q must be a DTensor if any other argument is, for its placements divide the work")

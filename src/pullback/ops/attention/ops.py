@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.ops.attention import reference
 from pullback.ops.attention.bitmask import empty_packed, unexpanded
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
+from pullback.ops.attention.dispatch import MASK_DISPATCHER, explain_passes, run_pass
 from pullback.ops.block_layout.structure import structure_of
 from pullback.runtime._torch_compat import is_exporting
 from pullback.runtime.autograd_nodes import apply
-from pullback.runtime.dispatch import Paths
 from pullback.runtime.ops import (
     define_operator,
     narrowed,
@@ -24,9 +23,8 @@ from pullback.runtime.ops import (
     widened,
     with_plans,
 )
-from pullback.runtime.plan import opaque
 
-_PATHS = Paths(reference, "attention")
+# The fields of a `Call`. Saved programs of torch.export hold these names.
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
     "Tensor? key_bounds, Tensor? layout, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, "
@@ -40,13 +38,6 @@ _SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wante
 _TAGS = (torch.Tag.needs_exact_strides,)
 
 
-def _run_pass(name: str, call: Call, *tensors: Any) -> None:
-    if call.is_empty or (path := _PATHS.of(call.q)) is reference:
-        opaque(getattr(reference, name), call, *tensors)
-    else:
-        getattr(path, name)(call, *tensors)
-
-
 def _layout_of(*arguments: Any) -> bytes | None:
     """Of the arguments that end with a call's."""
     return None if (handle := arguments[_LAYOUT]) is None else structure_of(handle).digest
@@ -55,11 +46,11 @@ def _layout_of(*arguments: Any) -> bytes | None:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Call(*arguments)
     outputs = empty_outputs(call)
-    if call.is_packed:  # some tokens may belong to no sequence
+    if call.is_varlen:  # some tokens may belong to no sequence
         outputs.out.zero_()
         outputs.statistics[..., 0, :] = 0
         outputs.statistics[..., 1, :] = -math.inf
-    _run_pass("forward", call, outputs)
+    run_pass("forward", call, outputs)
     return outputs
 
 
@@ -68,10 +59,12 @@ def _backward(
 ) -> list[Tensor]:
     call = Call(*arguments)
     gradients = empty_gradients(call, wanted)
-    if call.is_packed:
+    if call.is_varlen:
         for gradient in gradients.q, gradients.k, gradients.v:
             gradient.zero_()
-    _run_pass("backward", call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
+    # The cotangent of a sum is one expanded number, which the kernels would load element by element.
+    dout = dout if dout.stride(-1) == 1 else dout.contiguous()
+    run_pass("backward", call, Outputs(out, statistics), Cotangents(dout, dlse), gradients)
     return _flatten(gradients)
 
 
@@ -91,20 +84,31 @@ def _flatten(gradients: Gradients) -> list[Tensor]:
 
 
 def _pack(mask: Tensor) -> tuple[Tensor, Tensor]:
-    bits, cells = empty_packed(mask)
+    bits, block_mask = empty_packed(mask)
     if mask.numel() > 0:
-        _PATHS.of(mask).pack_mask(mask, bits, cells)
-    return bits, cells
+        MASK_DISPATCHER.choose("pack_mask", mask).run(mask, bits, block_mask)
+    return bits, block_mask
 
 
 def pack(mask: Tensor) -> tuple[Tensor, Tensor]:
-    bits, cells = untracked(_pack_operator, unexpanded(mask))
-    return bits, cells
+    bits, block_mask = untracked(_pack_operator, unexpanded(mask))
+    return bits, block_mask
 
 
-_pack_operator = define_operator("pack_mask", "(Tensor mask) -> (Tensor, Tensor)", with_plans(_pack), empty_packed)
+_pack_operator = define_operator(
+    "pack_mask",
+    "(Tensor mask) -> (Tensor, Tensor)",
+    with_plans(_pack),
+    empty_packed,
+    explain=lambda mask: [MASK_DISPATCHER.explain("pack_mask", mask)],
+)
 _forward_operator = define_operator(
-    "attention_forward", f"({_CALL}) -> (Tensor, Tensor)", with_plans(_forward, _layout_of), _fake_forward, _TAGS
+    "attention_forward",
+    f"({_CALL}) -> (Tensor, Tensor)",
+    with_plans(_forward, _layout_of),
+    _fake_forward,
+    _TAGS,
+    explain=lambda *arguments: explain_passes(Call(*arguments)),
 )
 _backward_operator = define_operator(
     "attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", with_plans(_backward, _layout_of), _fake_backward, _TAGS

@@ -1,4 +1,4 @@
-"""Attention in PyTorch operators: the specification, and the path for CPUs and for float64.
+"""Attention in PyTorch operators: the specification, and the `pytorch` backend.
 
 It works through the queries in chunks, and the backward computes each chunk's probabilities again, so memory does
 not grow with Lq * Lk. Under a layout a chunk takes only the keys that some head needs. Every tensor here
@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pullback.ops.attention.bitmask import CELL, HIDES, KEEPS, unpack
+from pullback.ops.attention.bitmask import HIDES, KEEPS, MASK_BLOCK, unpack
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads, varies
 from pullback.ops.attention.varlen import checked_spans
-from pullback.ops.block_layout.structure import Structure, structure_of
+from pullback.ops.block_layout.structure import Structure
 from pullback.runtime.random import random_words, threshold_of
 from pullback.runtime.sizes import ceil_div
 
@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
 
 
 class Span(NamedTuple):
-    """One sequence of a packed call, or the whole of any other."""
+    """One sequence of a varlen call, or the whole of any other."""
 
     call: Call
     sample: tuple[int, ...]  # its place along the leading axes
@@ -64,7 +64,7 @@ class Span(NamedTuple):
 
     def chunks(self) -> Iterator[Chunk]:
         if self.call.layout is not None:
-            return self._chunks_in(structure_of(self.call.layout))
+            return self._chunks_in(self.call.layout)
         return (Chunk(rows, slice(self.lengths[1])) for rows in self._cut(0, *self.lengths))
 
     def _cut(self, first: int, end: int, keys: int) -> Iterator[slice]:
@@ -99,15 +99,15 @@ def forward(call: Call, outputs: Outputs) -> None:
             for chunk in span.chunks():
                 rows, k, v = chunk.rows, all_k[..., chunk.keys, :], all_v[..., chunk.keys, :]
                 scores = _scores(span, chunk, _capped(span, span.of_queries(call.q, rows).to(k.dtype), k))
-                largest = sinks.clamp(min=lowest).expand(*scores.shape[:-1], 1)
+                row_max = sinks.clamp(min=lowest).expand(*scores.shape[:-1], 1)
                 if scores.shape[-1] > 0:
-                    largest = largest.maximum(scores.amax(-1, keepdim=True))
-                weights = scores.sub_(largest).exp_()
-                total = weights.sum(-1, keepdim=True) + (sinks - largest).exp()
+                    row_max = row_max.maximum(scores.amax(-1, keepdim=True))
+                weights = scores.sub_(row_max).exp_()
+                total = weights.sum(-1, keepdim=True) + (sinks - row_max).exp()
                 if call.seed is not None:
                     weights *= _dropout_factors(span, call.seed, chunk)
                 span.of_queries(outputs.out, rows).copy_(weights @ v / total.masked_fill(total == 0, 1))
-                span.of_queries(outputs.statistics.mT, rows).copy_(torch.cat((largest, total.log()), -1))
+                span.of_queries(outputs.statistics.mT, rows).copy_(torch.cat((row_max, total.log()), -1))
 
 
 def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients) -> None:
@@ -122,11 +122,11 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
             for chunk in span.chunks():
                 rows, k, v = chunk.rows, all_k[..., chunk.keys, :], all_v[..., chunk.keys, :]
                 q, dout = (span.of_queries(x, rows).to(k.dtype) for x in (call.q, cotangents.out))
-                largest, log_total = span.of_queries(outputs.statistics.mT, rows).split(1, -1)
-                empty = log_total == -math.inf
+                row_max, log_sum = span.of_queries(outputs.statistics.mT, rows).split(1, -1)
+                empty = log_sum == -math.inf
                 capped = _capped(span, q, k)
                 slope = 1 if call.softcap is None else 1 - (capped / call.softcap).square_()
-                weights = _scores(span, chunk, capped).sub_(largest).sub_(log_total.masked_fill(empty, 0)).exp_()
+                weights = _scores(span, chunk, capped).sub_(row_max).sub_(log_sum.masked_fill(empty, 0)).exp_()
                 dweights, dropped = dout @ v.mT, weights
                 if call.seed is not None:
                     factors = _dropout_factors(span, call.seed, chunk)
@@ -140,11 +140,11 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
                     if dbias is not None:
                         _add_reduced(span.of_sample(dbias), span.within(dbias, chunk), dscores)
                 if dsinks is not None:
-                    sunk = (_sinks(span) - largest - log_total.masked_fill(empty, 0)).exp()
+                    sunk = (_sinks(span) - row_max - log_sum.masked_fill(empty, 0)).exp()
                     _add_reduced(span.of_sample(dsinks), ..., -sunk * delta)
-                dproducts = dscores.mul_(slope * call.scale)
-                span.of_queries(gradients.q, rows).copy_(dproducts @ k)
-                _add_reduced(span.of_keys(dk), np.s_[..., chunk.keys, :], dproducts.mT @ q)
+                dqk = dscores.mul_(slope * call.scale)
+                span.of_queries(gradients.q, rows).copy_(dqk @ k)
+                _add_reduced(span.of_keys(dk), np.s_[..., chunk.keys, :], dqk.mT @ q)
                 _add_reduced(span.of_keys(dv), np.s_[..., chunk.keys, :], dropped.mT @ dout)
 
     for gradient, total in zip(summed, sums, strict=True):
@@ -153,7 +153,7 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
 
 
 def _spans(call: Call) -> list[Span]:
-    if call.is_packed:
+    if call.is_varlen:
         samples = itertools.product(*map(range, call.shape[:-3]))
         spans = [Span(call, sample, *own) for sample, own in zip(samples, checked_spans(call), strict=True)]
     else:
@@ -192,7 +192,7 @@ def _scores(span: Span, chunk: Chunk, scores: Tensor) -> Tensor:
         scores -= span.of_sample(call.slopes).to(scores.dtype) * (key - diagonal).abs()
     for mask in call.key_masks:
         scores.masked_fill_(~span.of_term(mask, chunk), -math.inf)
-    for bits in call.bits:
+    for bits in call.mask_bits:
         words = span.of_sample(bits)[..., chunk.rows if varies(bits, -1) else slice(1)]
         scores.masked_fill_(~unpack(words, key), -math.inf)
     if chunk.stored is not None:
@@ -216,17 +216,18 @@ def _add_reduced(total: Tensor, index: Any, part: Tensor) -> None:
     total[index] = own.add_(part.sum_to_size(own.shape))
 
 
-def pack_mask(mask: Tensor, bits: Tensor, cells: Tensor) -> None:
-    mask = mask.expand(*mask.shape[:-1], CELL) if mask.shape[-1] == 1 else mask
+def pack_mask(mask: Tensor, bits: Tensor, block_mask: Tensor) -> None:
+    mask = mask.expand(*mask.shape[:-1], MASK_BLOCK) if mask.shape[-1] == 1 else mask
     *batch, queries, keys = mask.shape
-    values = 1 << torch.arange(CELL, dtype=torch.int32, device=mask.device)
-    step = max(1, SCORES_PER_CHUNK // (math.prod(batch) * keys * CELL))
-    for row in range(0, ceil_div(queries, CELL), step):
-        rows = slice(row * CELL, (row + step) * CELL)
+    values = 1 << torch.arange(MASK_BLOCK, dtype=torch.int32, device=mask.device)
+    step = max(1, SCORES_PER_CHUNK // (math.prod(batch) * keys * MASK_BLOCK))
+    for row in range(0, ceil_div(queries, MASK_BLOCK), step):
+        rows = slice(row * MASK_BLOCK, (row + step) * MASK_BLOCK)
         part = mask[..., rows, :]
         kept, hidden = (
-            F.pad(x, (0, -keys % CELL, 0, -part.shape[-2] % CELL)).unflatten(-1, (-1, CELL)) for x in (part, ~part)
+            F.pad(x, (0, -keys % MASK_BLOCK, 0, -part.shape[-2] % MASK_BLOCK)).unflatten(-1, (-1, MASK_BLOCK))
+            for x in (part, ~part)
         )
         bits[..., rows] = (kept * values).sum(-1, dtype=torch.int32).mT[..., : part.shape[-2]]
-        keeps, hides = (x.any(-1).unflatten(-2, (-1, CELL)).any(-2) for x in (kept, hidden))
-        cells[..., row : row + step, :] = keeps * KEEPS + hides * HIDES
+        keeps, hides = (x.any(-1).unflatten(-2, (-1, MASK_BLOCK)).any(-2) for x in (kept, hidden))
+        block_mask[..., row : row + step, :] = keeps * KEEPS + hides * HIDES

@@ -1,4 +1,4 @@
-"""The sequences of a packed call, on the host."""
+"""`cu_seqlens` on the host: checked, and sent to the device."""
 
 import itertools
 
@@ -10,26 +10,26 @@ from pullback.runtime.uploads import is_capturing
 
 
 def is_on_host(bounds: Tensor) -> bool:
-    """Then they are checked before the launch. `late_check.py` checks the others."""
+    """Then they are checked before the launch. `triton/varlen_check.py` checks the others."""
     return bounds.is_cpu
 
 
 def checked_spans(call: Call) -> list[tuple[slice, slice]]:
     """Each sequence's queries and keys. This reads the bounds, so for those on a GPU it waits."""
-    assert call.query_bounds is not None and call.key_bounds is not None
-    queries = _spans("q", call.query_bounds, call.q.shape[-2], call.shape[-2])
-    return list(zip(queries, _spans("k", call.key_bounds, call.k.shape[-2], call.shape[-1]), strict=True))
+    assert call.cu_seqlens_q is not None and call.cu_seqlens_k is not None
+    queries = _spans("q", call.cu_seqlens_q, call.q.shape[-2], call.shape[-2])
+    return list(zip(queries, _spans("k", call.cu_seqlens_k, call.k.shape[-2], call.shape[-1]), strict=True))
 
 
-def with_bounds_on_device(call: Call) -> Call:
-    if call.query_bounds is None or call.key_bounds is None:
+def with_cu_seqlens_on_device(call: Call) -> Call:
+    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
         return call
-    bounds = [call.query_bounds, call.key_bounds]
-    if is_on_host(call.query_bounds):
+    bounds = [call.cu_seqlens_q, call.cu_seqlens_k]
+    if is_on_host(call.cu_seqlens_q):
         opaque(_check_on_host, call)
         # The GPU reads pinned memory after the call has returned, when the caller may have written to it.
         bounds = [x.clone().to(call.q.device, non_blocking=True) for x in bounds]
-    return call._replace(query_bounds=bounds[0].contiguous(), key_bounds=bounds[1].contiguous())
+    return call._replace(cu_seqlens_q=bounds[0].contiguous(), cu_seqlens_k=bounds[1].contiguous())
 
 
 def _check_on_host(call: Call) -> None:
@@ -38,7 +38,7 @@ def _check_on_host(call: Call) -> None:
     checked_spans(call)
 
 
-def fault_of(side: str, number: int, start: int, end: int, total: int, longest: int) -> str | None:
+def error_of(side: str, number: int, start: int, end: int, total: int, longest: int) -> str | None:
     """What is wrong with one sequence's queries ("q") or keys ("k")."""
     name = f"cu_seqlens_{side}"
     if number == 0 and start != 0:
@@ -56,6 +56,6 @@ def _spans(side: str, bounds: Tensor, total: int, longest: int) -> list[slice]:
     values = bounds.tolist()
     pairs = list(itertools.pairwise(values))
     for number, (start, end) in enumerate(pairs or [(values[0], values[0])]):
-        if fault := fault_of(side, number, start, end, total, longest):
-            raise ValueError(fault)
+        if error := error_of(side, number, start, end, total, longest):
+            raise ValueError(error)
     return list(itertools.starmap(slice, pairs))

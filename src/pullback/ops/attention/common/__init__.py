@@ -1,1 +1,1 @@
-"""What the `triton` and `sm90` backends share."""
+"""What the `triton` and `sm90` backends share. Gluon kernels can call the element-wise functions here."""

@@ -1,9 +1,9 @@
-"""The batch axes of a call, in the order that programs walk them.
+"""The batch axes of a call, in the order that programs take them.
 
 The heads split into (Hkv, group), after which every tensor is a batch of matrices over the same axes: k merely
 broadcasts along the group, as a bias does along the batch. Fastest first, the order is the group, the *inner* axis,
 then the rest. The inner axis is one that all pair biases share, where there is one. So neighbouring programs find
-a bias and its gradient in L2, and one program can take several matrices along it for one load of the bias.
+a bias and its gradient in L2, and one program can take a *batch group* of matrices along it for one load of the bias.
 """
 
 import math
@@ -24,7 +24,7 @@ class Axes(NamedTuple):
     order: tuple[int, ...]  # places in `natural`, fastest first
     sizes: tuple[int, ...]  # the sizes in that order
     shared: bool = False  # whether the matrices along the inner axis share every pair bias
-    packed: bool = False
+    varlen: bool = False
 
     @staticmethod
     def over(batch: Sequence[int]) -> "Axes":
@@ -48,7 +48,7 @@ class Axes(NamedTuple):
     def rows(self, tensor: Tensor) -> Matrices:
         """q, k, v or their like. Its row stride is compiled in when it is a constant of the model, such as D or H * D.
 
-        Addresses within a tile are then immediates, which frees the registers for one more program on a processor.
+        Addresses within a tile are then immediates, which frees the registers for one more program on an SM.
         A stride that spans a batch axis would compile anew for each batch size, and stays a variable.
         """
         matrices, row = self.matrices(tensor), tensor.stride(-2)
@@ -56,7 +56,7 @@ class Axes(NamedTuple):
         return matrices if spans_batch or row == 0 else matrices._replace(row=tl.constexpr(matrices.row))
 
     def of_queries(self, matrices: Matrices) -> Matrices:
-        """With a row for each query. In a packed call, the index says where they start; see extents.py."""
+        """With a row for each query. In a varlen call, the index says where they start; see seqlen_info.py."""
         return self._starting(matrices, matrices.row)
 
     def of_keys(self, matrices: Matrices) -> Matrices:
@@ -71,7 +71,7 @@ class Axes(NamedTuple):
         return self._starting(matrices, BROADCAST, BROADCAST, block * matrices.itemsize.value)
 
     def _starting(self, matrices: Matrices, *strides: Stride) -> Matrices:
-        return matrices._replace(batch=matrices.batch + strides) if self.packed else matrices
+        return matrices._replace(batch=matrices.batch + strides) if self.varlen else matrices
 
     def term(self, tensor: Tensor) -> Matrices:
         """A bias or mask, which may also broadcast along the queries and the keys."""
@@ -99,7 +99,7 @@ def axes_of(call: Call) -> Axes:
     shared = [axis for axis in others if biases and natural[axis] > 1 and not any(bias[axis] for bias in biases)]
     inner = max(shared, key=natural.__getitem__, default=others[0])
     order = (group, inner, *(axis for axis in others if axis != inner))
-    return Axes(natural, order, tuple(natural[axis] for axis in order), bool(shared), call.is_packed)
+    return Axes(natural, order, tuple(natural[axis] for axis in order), bool(shared), call.is_varlen)
 
 
 def _natural_strides(natural: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> list[int]:

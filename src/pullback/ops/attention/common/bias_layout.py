@@ -1,13 +1,13 @@
-"""Pair biases and their gradients, laid out as the matrix units hold scores.
+"""Pair biases and their gradients, laid out as tensor cores hold scores.
 
-A product gives each warp a band of 16 rows, and each of its threads two neighbouring columns of rows g and g + 8 in
+An MMA gives each warp 16 rows, and each of its threads two neighbouring columns of rows g and g + 8 in
 every block of 8 columns. In a plain matrix these are scattered, and reaching them takes a trip through shared memory
 with its barriers. In *fragment order* a tile is one contiguous run in which each thread's share is 16 bytes at a time:
 loads and atomic additions go straight to its registers, and the reshapes below compile to nothing. On other hardware
 the order is merely a permutation, and still right.
 
 A matrix is stored as `[strips, strip height * columns]`, where a strip is as high as the tiles of the kernel that
-walks it. It is padded with zeros to whole tiles, so no access needs a bounds check.
+reads it. It is padded with zeros to whole tiles, so no access needs a bounds check.
 """
 
 import math
@@ -58,7 +58,7 @@ def load_fragments(
     """A tile that is one strip high."""
     blocks: tl.constexpr = 4 // matrices.itemsize
     run = tl.load(_fragment_pointers(matrices, index, corner, 1, HEIGHT, WIDTH))
-    # [fragment, band, g, thread of four, block of 8 columns, g or g + 8, neighbour]
+    # [fragment, warp, g, thread of four, block of 8 columns, g or g + 8, neighbour]
     run = run.reshape(WIDTH // (8 * blocks), HEIGHT // 16, 8, 4, blocks, 2, 2)
     return run.permute(1, 5, 2, 0, 4, 3, 6).reshape(HEIGHT, WIDTH)
 
@@ -80,9 +80,9 @@ def write_fragments(
 
 
 @triton.jit
-def add_to_sums(sums: Sums, index: tl.tuple, corner: tl.tuple, tile: tl.tensor, bundle: tl.tensor) -> None:
-    """Neighbouring bundles of matrices add to different copies."""
-    write_fragments(sums.stack, (bundle % sums.copies,) + index, corner, tile, tile.shape[0], ADD=True)
+def add_to_sums(sums: Sums, index: tl.tuple, corner: tl.tuple, tile: tl.tensor, batch_group: tl.tensor) -> None:
+    """Neighbouring batch groups add to different copies."""
+    write_fragments(sums.stack, (batch_group % sums.copies,) + index, corner, tile, tile.shape[0], ADD=True)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def _own_copy_tile(sizes: tl.tuple, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH
 
 
 @triton.jit
-def stage_kernel(
+def pullback_attn_stage_bias(
     bias: Matrices, copies: tl.tuple, sizes: tl.tuple, shape: tl.tuple, BLOCK: tl.constexpr, HEIGHTS: tl.constexpr
 ) -> None:
     index, row, column = _own_copy_tile(sizes, shape, BLOCK, BLOCK)
@@ -103,7 +103,7 @@ def stage_kernel(
 
 
 @triton.jit
-def unstage_kernel(
+def pullback_attn_unstage_dbias(
     sums: Sums,
     dbias: Matrices,
     sizes: tl.tuple,
@@ -121,7 +121,7 @@ def unstage_kernel(
 
 
 def _padded(batch: Sequence[int], shape: Sequence[int], height: int, setup: Setup) -> tuple[int, ...]:
-    rows, columns = (round_up(size, setup.plan.block) for size in shape)
+    rows, columns = (round_up(size, setup.padding) for size in shape)
     return (*batch, rows // height, height * columns)
 
 
@@ -131,7 +131,7 @@ def _programs(sizes: Sequence[int], shape: Sequence[int], height: int, width: in
 
 def stage(bias: Tensor, setup: Setup, *heights: int) -> tuple[Matrices, ...]:
     """A copy of a pair bias in strips of the first height and, given a second, one of its transpose in those."""
-    axes, block, shape = setup.axes, setup.plan.block, tuple(bias.shape[-2:])
+    axes, block, shape = setup.axes, setup.padding, tuple(bias.shape[-2:])
     batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
     dtype = torch.float32 if bias.dtype == torch.float64 else bias.dtype
     copies = tuple(
@@ -140,13 +140,13 @@ def stage(bias: Tensor, setup: Setup, *heights: int) -> tuple[Matrices, ...]:
     )
     sizes = axes.sizes_of(copies[0])
     programs, warps = _programs(sizes, shape, block, block), 4 if block <= 64 else 8
-    launch(stage_kernel, programs, axes.term(bias), copies, sizes, shape, block, heights, num_warps=warps)
+    launch(pullback_attn_stage_bias, programs, axes.term(bias), copies, sizes, shape, block, heights, num_warps=warps)
     return copies
 
 
 def zero_sums(dbias: Tensor, setup: Setup) -> Sums:
-    """Accumulators for `dbias`, in the queries kernel's strips."""
-    shape = _padded(dbias.shape[:-2], dbias.shape[-2:], setup.plan.queries.queries, setup)
+    """Accumulators for `dbias`, in the strips of bwd_dq."""
+    shape = _padded(dbias.shape[:-2], dbias.shape[-2:], setup.dq_rows, setup)
     affordable = SMALL_BIAS_COPIES * math.prod(shape) <= setup.call.q.numel() // 4
     copies = SMALL_BIAS_COPIES if shape[-2] * shape[-1] < SMALL_BIAS and affordable else 1
     stack = setup.buffer((copies, *shape), torch.float32, zeroed=True)
@@ -155,6 +155,6 @@ def zero_sums(dbias: Tensor, setup: Setup) -> Sums:
 
 def unstage(sums: Sums, dbias: Tensor, setup: Setup) -> None:
     target, shape = setup.axes.matrices(dbias), tuple(dbias.shape[-2:])
-    sizes, tile = setup.axes.sizes_of(target), (setup.plan.queries.queries, min(setup.plan.block, 64))
+    sizes, tile = setup.axes.sizes_of(target), (setup.dq_rows, min(setup.padding, 64))
     arguments = (sums, target, sizes, shape, *tile, 1 if shape[1] % 8 else 8)
-    launch(unstage_kernel, _programs(sizes, shape, *tile), *arguments)
+    launch(pullback_attn_unstage_dbias, _programs(sizes, shape, *tile), *arguments)

@@ -1,17 +1,17 @@
-"""Which tiles a program visits, and what each of them has to check.
+"""Which tiles a program's mainloop takes, and which masks each of them needs.
 
-The band bounds a range of tiles. The padding after the last key that is kept shortens it, and the masks' lists take
-the empty tiles out of it. A tile then pays only for what reaches it:
+The local window bounds a range of tiles. Padding after the last kept key shortens it, and the block mask takes the
+empty tiles out of it. A tile then pays only for the masks that reach it:
 
-    on the band   a side of the band crosses it
-    partial       a mask hides some of it
-    on the edge   it lies past the first key that a key-only mask or bias touches, or past the end of the keys
+    crosses the window   a side of the window, such as the causal diagonal, passes through it
+    partial              a dense mask hides some of it
+    on the edge          it lies past the first key that a key-only mask or bias touches, or past the end of the keys
 
-Every walk takes at least one step, and says so: given a path around a loop, ptxas serialises the products in it.
-A step that was not needed finds its whole tile hidden.
+Every mainloop takes at least one step, and tells the compiler so: ptxas serialises the WGMMAs of a loop that can be
+skipped. A step that was not needed finds its whole tile masked.
 
-Under a layout the walks come ready made (see `sparse/walks.py`), and a loop counts the elements that it has passed. A
-tile may then be several runs of rows, each with a start of its own.
+Under a layout the mainloops come ready made (see `block_layout/schedule.py`), and the loop counts the elements that it
+has passed. A tile may then be several runs of rows, each with a start of its own.
 """
 
 from typing import NamedTuple
@@ -22,8 +22,8 @@ import triton.language as tl
 from pullback.device_lib.matrices import row_pointers, rows_from, unravel
 from pullback.ops.attention.common.block_mask import listed, rank_of
 from pullback.ops.attention.common.head_tiles import load_rows
-from pullback.ops.attention.common.params import Problem
-from pullback.ops.attention.common.seqlen_info import Extent, keys_before, position_of
+from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.seqlen_info import SeqlenInfo, keys_before, position_of
 from pullback.ops.block_layout.schedule_device import (
     FIRST_ENTRY,
     STEPS,
@@ -38,17 +38,17 @@ from pullback.ops.block_layout.schedule_device import (
 )
 
 
-class Reach(NamedTuple):
-    """Along the axis that a program walks."""
+class BlockInfo(NamedTuple):
+    """The range of the streamed axis that a work tile needs."""
 
     start: tl.tensor
     end: tl.tensor
-    clear_start: tl.tensor  # between these two, the band keeps everything
+    clear_start: tl.tensor  # between these two, the window keeps everything
     clear_end: tl.tensor
     edge_key: tl.tensor
 
 
-class Steps(NamedTuple):
+class Mainloop(NamedTuple):
     """A loop's range, which goes up by the size of a tile."""
 
     start: tl.tensor
@@ -58,17 +58,17 @@ class Steps(NamedTuple):
 
 
 class Step(NamedTuple):
-    starts: tl.tuple  # of the walked tile's runs
+    starts: tl.tuple  # of the streamed tile's runs
     entries: tl.tuple  # under a layout
-    on_band: tl.tensor
+    crosses_window: tl.tensor
     is_partial: tl.tensor
 
 
-class Place(NamedTuple):
+class TileCoord(NamedTuple):
     """Where a tile of scores lies."""
 
     matrix: tl.tuple
-    extent: Extent
+    seqlen: SeqlenInfo
     query: tl.tensor  # the first, or a vector with each row's
     key_starts: tl.tuple
     step: Step
@@ -76,8 +76,8 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def own_tiles(
-    problem: Problem,
+def own_work(
+    params: Params,
     sizes: tl.tuple,
     length: tl.tensor,
     interleaved: tl.tensor,
@@ -85,34 +85,34 @@ def own_tiles(
     MATRICES: tl.constexpr,
     BY_KEY: tl.constexpr,
 ) -> tl.tuple:
-    """This program's matrices, neighbours along the inner axis; the number of its tile or walk in each; and its split.
+    """This program's matrices, neighbours along the inner axis; the number of its work tile in each; and its split.
 
     Where the inner axis runs out, the last matrix repeats. Its stores repeat harmlessly; sums must leave it out.
     """
     tiles, number = tl.cdiv(length, TILE), tl.program_id(0)
-    if problem.schedule is not None:
-        work, matrix = own_work_tile(problem.schedule)
-        tiles = problem.schedule.each
+    if params.schedule is not None:
+        work, matrix = own_work_tile(params.schedule)
+        tiles = params.schedule.each
         number = matrix * tiles + work
-    elif problem.right is not None or (BY_KEY and problem.kept_keys is not None):
-        # Walks differ in length. The longest of several matrices start first, so that none is left to run alone.
+    elif params.right is not None or (BY_KEY and params.kept_keys is not None):
+        # Mainloops differ in length. The longest of several matrices start first, so that none is left to run alone.
         turn, section = unravel(number, (interleaved, tiles))
         number = (section * interleaved + turn[0]) * tiles + (turn[1] if BY_KEY else tiles - 1 - turn[1])
     digits, rest = unravel(number, (tiles, sizes[0], tl.cdiv(sizes[1], MATRICES)))
-    tile, head, bundle = digits
+    tile, head, batch_group = digits
     outer, split = unravel(rest, sizes[2:])
     indices = ()
     for m in tl.static_range(MATRICES):
-        indices += ((head, tl.minimum(bundle * MATRICES + m, sizes[1] - 1)) + outer,)
+        indices += ((head, tl.minimum(batch_group * MATRICES + m, sizes[1] - 1)) + outer,)
     return indices, tile, split
 
 
 @triton.jit
-def own_starts(problem: Problem, index: tl.tuple, owner: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    if problem.schedule is None:
-        return (owner * TILE,)
+def starts_of_work(params: Params, index: tl.tuple, work_id: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    if params.schedule is None:
+        return (work_id * TILE,)
     else:
-        return stationary_starts(problem.schedule, index, owner, TILE)
+        return stationary_starts(params.schedule, index, work_id, TILE)
 
 
 @triton.jit
@@ -121,139 +121,178 @@ def is_repeat(indices: tl.tuple, PLACE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def band_of_queries(problem: Problem, index: tl.tuple, extent: Extent, starts: tl.tuple, TILES: tl.constexpr) -> Reach:
-    first, last = starts[0] + extent.diagonal, last_of(starts, TILES.queries) + extent.diagonal
-    start, clear_start, end, clear_end = 0, 0, extent.keys, problem.keys + TILES.keys
-    if problem.left is not None:
-        start = tl.minimum(keys_before(problem, index, extent, first - problem.left), tl.maximum(extent.keys - 1, 0))
-        start = start // TILES.keys * TILES.keys
-        clear_start = keys_before(problem, index, extent, last - problem.left)
-    if problem.right is not None:
-        end = keys_before(problem, index, extent, last + problem.right + 1)
-        clear_end = keys_before(problem, index, extent, first + problem.right + 1)
-    return Reach(start, end, clear_start, clear_end, extent.keys)
+def keys_in_window(
+    params: Params, index: tl.tuple, seqlen: SeqlenInfo, starts: tl.tuple, CONFIG: tl.constexpr
+) -> BlockInfo:
+    first, last = starts[0] + seqlen.diagonal, last_of(starts, CONFIG.queries) + seqlen.diagonal
+    start, clear_start, end, clear_end = 0, 0, seqlen.keys, params.keys + CONFIG.keys
+    if params.left is not None:
+        start = tl.minimum(keys_before(params, index, seqlen, first - params.left), tl.maximum(seqlen.keys - 1, 0))
+        start = start // CONFIG.keys * CONFIG.keys
+        clear_start = keys_before(params, index, seqlen, last - params.left)
+    if params.right is not None:
+        end = keys_before(params, index, seqlen, last + params.right + 1)
+        clear_end = keys_before(params, index, seqlen, first + params.right + 1)
+    return BlockInfo(start, end, clear_start, clear_end, seqlen.keys)
 
 
 @triton.jit
-def reach_of_queries(
-    problem: Problem,
+def key_range(
+    params: Params,
     indices: tl.tuple,
-    extent: Extent,
-    owner: tl.tensor,
+    seqlen: SeqlenInfo,
+    work_id: tl.tensor,
     starts: tl.tuple,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
     SKIP_PADDING: tl.constexpr,
-) -> Reach:
+) -> BlockInfo:
     """The keys for a tile of queries."""
-    start, end, clear_start, clear_end, edge = band_of_queries(problem, indices[0], extent, starts, TILES)
-    if problem.schedule is not None:
-        start, end = 0, field_of(problem.schedule, indices[0], owner, STEPS) * TILES.keys
-    SCAN_STEP: tl.constexpr = 2048 if TILES.queries == 16 else 512  # decoding has little work to hide a scan behind
-    SCANNED_BIASES: tl.constexpr = 0 if problem.key_biases_everywhere else len(problem.key_biases)
-    if len(problem.key_masks) + SCANNED_BIASES > 0:
-        first_touched = tl.full([SCAN_STEP], extent.keys, tl.int32)
+    start, end, clear_start, clear_end, edge = keys_in_window(params, indices[0], seqlen, starts, CONFIG)
+    if params.schedule is not None:
+        start, end = 0, field_of(params.schedule, indices[0], work_id, STEPS) * CONFIG.keys
+    SCAN_STEP: tl.constexpr = 2048 if CONFIG.queries == 16 else 512  # decoding has little work to hide a scan behind
+    SCANNED_BIASES: tl.constexpr = 0 if params.key_biases_everywhere else len(params.key_biases)
+    if len(params.key_masks) + SCANNED_BIASES > 0:
+        first_touched = tl.full([SCAN_STEP], seqlen.keys, tl.int32)
         last_kept = tl.full([SCAN_STEP], 0, tl.int32)
         for step in range(start, tl.maximum(end, start + 1), SCAN_STEP):
             passed = step + tl.arange(0, SCAN_STEP)
             keys = passed
-            if problem.schedule is not None:
-                RUN: tl.constexpr = run_length(problem.schedule.block, TILES.keys)
-                entries = problem.schedule.entries + field_of(problem.schedule, indices[0], owner, FIRST_ENTRY)
+            if params.schedule is not None:
+                RUN: tl.constexpr = run_length(params.schedule.block, CONFIG.keys)
+                entries = params.schedule.entries + field_of(params.schedule, indices[0], work_id, FIRST_ENTRY)
                 keys = start_of(tl.load(entries + passed // RUN, passed < end, other=0)) + passed % RUN
-                keys = tl.where(passed < end, keys, extent.keys)
+                keys = tl.where(passed < end, keys, seqlen.keys)
             for m in tl.static_range(len(indices)):
-                kept = kept_keys(problem, indices[m], extent, keys, SCAN_STEP)
+                kept = kept_keys(params, indices[m], seqlen, keys, SCAN_STEP)
                 touched = ~kept
                 for n in tl.static_range(SCANNED_BIASES):
-                    touched |= tl.load(row_pointers(problem.key_biases[n], indices[m], 0, keys), kept, other=0) != 0
-                first_touched = tl.minimum(first_touched, tl.where(touched, keys, extent.keys))
+                    touched |= tl.load(row_pointers(params.key_biases[n], indices[m], 0, keys), kept, other=0) != 0
+                first_touched = tl.minimum(first_touched, tl.where(touched, keys, seqlen.keys))
                 last_kept = tl.where(kept, passed, last_kept)
         edge = tl.min(first_touched, 0)
-        if SKIP_PADDING and len(problem.key_masks) > 0:
+        if SKIP_PADDING and len(params.key_masks) > 0:
             end = tl.minimum(end, tl.max(last_kept, 0) + 1)
-    return Reach(start, tl.maximum(end, start + 1), clear_start, clear_end, edge)
+    return BlockInfo(start, tl.maximum(end, start + 1), clear_start, clear_end, edge)
 
 
 @triton.jit
-def reach_of_keys(problem: Problem, indices: tl.tuple, extent: Extent, starts: tl.tuple, TILES: tl.constexpr) -> Reach:
+def query_range(
+    params: Params, indices: tl.tuple, seqlen: SeqlenInfo, starts: tl.tuple, CONFIG: tl.constexpr
+) -> BlockInfo:
     """The queries for a tile of keys."""
-    key, last_key = tile_of(starts, TILES.keys), tl.minimum(last_of(starts, TILES.keys), extent.keys - 1)
-    first = position_of(problem, indices[0], extent, starts[0]) - extent.diagonal
-    last = position_of(problem, indices[0], extent, last_key) - extent.diagonal
-    start, clear_start, end, clear_end = 0, 0, extent.queries, problem.queries + TILES.queries
-    if problem.right is not None:
-        start, clear_start = tl.maximum(first - problem.right, 0), last - problem.right
-    if problem.left is not None:
-        end, clear_end = tl.minimum(last + problem.left + 1, end), first + problem.left + 1
-    if problem.schedule is not None:
-        start, end = 0, 2**30  # each head's walk has its own end
-    elif len(problem.key_masks) > 0:
-        kept = tl.full([TILES.keys], False, tl.int1)
+    key, last_key = tile_of(starts, CONFIG.keys), tl.minimum(last_of(starts, CONFIG.keys), seqlen.keys - 1)
+    first = position_of(params, indices[0], seqlen, starts[0]) - seqlen.diagonal
+    last = position_of(params, indices[0], seqlen, last_key) - seqlen.diagonal
+    start, clear_start, end, clear_end = 0, 0, seqlen.queries, params.queries + CONFIG.queries
+    if params.right is not None:
+        start, clear_start = tl.maximum(first - params.right, 0), last - params.right
+    if params.left is not None:
+        end, clear_end = tl.minimum(last + params.left + 1, end), first + params.left + 1
+    if params.schedule is not None:
+        start, end = 0, 2**30  # each head's mainloop has its own end
+    elif len(params.key_masks) > 0:
+        kept = tl.full([CONFIG.keys], False, tl.int1)
         for m in tl.static_range(len(indices)):
-            kept |= kept_keys(problem, indices[m], extent, key, TILES.keys)
-        start = tl.where(tl.max(kept.to(tl.int32), 0) > 0, start, extent.queries)
-    start = tl.minimum(start, extent.queries - 1) // TILES.queries * TILES.queries
-    return Reach(start, tl.maximum(end, start + 1), clear_start, clear_end, starts[0])
+            kept |= kept_keys(params, indices[m], seqlen, key, CONFIG.keys)
+        start = tl.where(tl.max(kept.to(tl.int32), 0) > 0, start, seqlen.queries)
+    start = tl.minimum(start, seqlen.queries - 1) // CONFIG.queries * CONFIG.queries
+    return BlockInfo(start, tl.maximum(end, start + 1), clear_start, clear_end, starts[0])
 
 
 @triton.jit
-def steps_within(problem: Problem, index: tl.tuple, owner: tl.tensor, reach: Reach, STEP: tl.constexpr) -> Steps:
-    """`owner` is the number of the program's own tile."""
-    start, end, listed_end, first_entry = reach.start, reach.end, 0, 0
-    if problem.schedule is not None:
-        start, end = 0, tl.minimum(end, field_of(problem.schedule, index, owner, STEPS) * STEP)
-        first_entry = field_of(problem.schedule, index, owner, FIRST_ENTRY)
-    if problem.tile_lists is not None:
-        start = rank_of(problem.tile_lists, index, owner, reach.start // STEP) * STEP
-        listed_end = rank_of(problem.tile_lists, index, owner, tl.cdiv(reach.end, STEP))
+def mainloop_over(
+    params: Params, index: tl.tuple, work_id: tl.tensor, block_info: BlockInfo, STEP: tl.constexpr
+) -> Mainloop:
+    """`work_id` is the number of the program's work tile."""
+    start, end, listed_end, first_entry = block_info.start, block_info.end, 0, 0
+    if params.schedule is not None:
+        start, end = 0, tl.minimum(end, field_of(params.schedule, index, work_id, STEPS) * STEP)
+        first_entry = field_of(params.schedule, index, work_id, FIRST_ENTRY)
+    if params.tile_lists is not None:
+        start = rank_of(params.tile_lists, index, work_id, block_info.start // STEP) * STEP
+        listed_end = rank_of(params.tile_lists, index, work_id, tl.cdiv(block_info.end, STEP))
         end = tl.maximum(listed_end * STEP, start + 1)
     tl.assume(end > start)
-    return Steps(start, end, listed_end, first_entry)
+    return Mainloop(start, end, listed_end, first_entry)
 
 
 @triton.jit
-def share_of(steps: Steps, split: tl.tensor, splits: tl.tensor, STEP: tl.constexpr) -> Steps:
-    """One of `splits` parts of a walk. It may be empty."""
-    each = tl.cdiv(tl.cdiv(steps.end - steps.start, STEP), splits) * STEP
-    start = steps.start + split * each
-    return Steps(start, tl.minimum(start + each, steps.end), steps.listed_end, steps.first_entry)
+def split_of(mainloop: Mainloop, split: tl.tensor, splits: tl.tensor, STEP: tl.constexpr) -> Mainloop:
+    """One of `splits` parts of a mainloop, for split-KV. It may be empty."""
+    each = tl.cdiv(tl.cdiv(mainloop.end - mainloop.start, STEP), splits) * STEP
+    start = mainloop.start + split * each
+    return Mainloop(start, tl.minimum(start + each, mainloop.end), mainloop.listed_end, mainloop.first_entry)
 
 
 @triton.jit
 def take_step(
-    problem: Problem, index: tl.tuple, owner: tl.tensor, reach: Reach, steps: Steps, step: tl.tensor, STEP: tl.constexpr
+    params: Params,
+    index: tl.tuple,
+    work_id: tl.tensor,
+    block_info: BlockInfo,
+    mainloop: Mainloop,
+    step: tl.tensor,
+    STEP: tl.constexpr,
 ) -> Step:
     starts, entries, is_partial = (step,), (), tl.full([], True, tl.int1)
-    if problem.schedule is not None:
-        entries = entries_of_step(problem.schedule, steps.first_entry, step, STEP)
+    if params.schedule is not None:
+        entries = entries_of_step(params.schedule, mainloop.first_entry, step, STEP)
         starts = [start_of(entry) for entry in entries]
-    if problem.tile_lists is not None:
-        tile, is_partial = listed(problem.tile_lists, index, owner, step // STEP, steps.listed_end, reach.start // STEP)
+    if params.tile_lists is not None:
+        tile, is_partial = listed(
+            params.tile_lists, index, work_id, step // STEP, mainloop.listed_end, block_info.start // STEP
+        )
         starts = (tile * STEP,)
-    on_band = (starts[0] < reach.clear_start) | (last_of(starts, STEP) >= reach.clear_end)
-    return Step(starts, entries, on_band, is_partial)
+    crosses_window = (starts[0] < block_info.clear_start) | (last_of(starts, STEP) >= block_info.clear_end)
+    return Step(starts, entries, crosses_window, is_partial)
 
 
 @triton.jit
-def kept_keys(problem: Problem, index: tl.tuple, extent: Extent, key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def kept_keys(params: Params, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """Which keys of a tile exist and pass the key-only masks."""
     keys = rows_from(key, KEYS)
-    inside = keys < extent.keys
+    inside = keys < seqlen.keys
     kept = inside
-    for n in tl.static_range(len(problem.key_masks)):
-        kept &= tl.load(row_pointers(problem.key_masks[n], index, 0, keys), inside, other=0) != 0
+    for n in tl.static_range(len(params.key_masks)):
+        kept &= tl.load(row_pointers(params.key_masks[n], index, 0, keys), inside, other=0) != 0
     return kept
 
 
 @triton.jit
 def load_keys(
-    problem: Problem, index: tl.tuple, extent: Extent, key: tl.tensor, on_edge: tl.tensor, KEYS: tl.constexpr
+    params: Params, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor, on_edge: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tuple:
     """A tile of k and of v. Hidden keys are zeros in both, because a weight of 0 would not silence a NaN."""
-    kept = rows_from(key, KEYS) < extent.keys
-    if len(problem.key_masks) > 0:
+    kept = rows_from(key, KEYS) < seqlen.keys
+    if len(params.key_masks) > 0:
         kept = tl.full([KEYS], True, tl.int1)
         if on_edge:
-            kept = kept_keys(problem, index, extent, key, KEYS)
-    k = load_rows(problem.k, index, key, kept, problem.qk_size)
-    return k, load_rows(problem.v, index, key, kept, problem.v_size)
+            kept = kept_keys(params, index, seqlen, key, KEYS)
+    k = load_rows(params.k, index, key, kept, params.qk_size)
+    return k, load_rows(params.v, index, key, kept, params.v_size)
+
+
+@triton.jit
+def along_queries(vector: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
+    """A scalar stands for all the queries."""
+    if len(vector.shape) == 0:
+        return vector
+    else:
+        return vector[None, :] if BY_KEY else vector[:, None]
+
+
+@triton.jit
+def along_keys(vector: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
+    return vector[:, None] if BY_KEY else vector[None, :]
+
+
+@triton.jit
+def keys_of_tile(coord: TileCoord, CONFIG: tl.constexpr) -> tl.tensor:
+    return rows_from(tile_of(coord.key_starts, CONFIG.keys), CONFIG.keys)
+
+
+@triton.jit
+def positions_of(params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
+    keys = position_of(params, coord.matrix, coord.seqlen, keys_of_tile(coord, CONFIG))
+    return along_queries(rows_from(coord.query, CONFIG.queries), BY_KEY), along_keys(keys, BY_KEY)

@@ -1,24 +1,35 @@
 """Rows of q, k, v and their gradients, held as a tuple of one or two tiles side by side.
 
 A tile's width is a power of two. Two tiles hold a head of 48 as 32 + 16, or 144 as 128 + 16, where one would spend
-a quarter or more of its registers and products on padding.
+a quarter or more of its registers and MMAs on padding.
 """
 
 import triton
 import triton.language as tl
 
 from pullback.device_lib.matrices import Matrices, dot, tile_pointers
-from pullback.ops.attention.triton import heuristics as tiles
 
-part_widths = triton.constexpr_function(tiles.part_widths)
+
+def tile_widths(size: int) -> tuple[int, ...]:
+    """The one or two powers of two, from 16 up, that cover a head with the least padding."""
+    whole = 16
+    while whole < size:
+        whole *= 2
+    rest = 16
+    while whole // 2 + rest < size:
+        rest *= 2
+    return (whole // 2, rest) if whole // 2 + rest < whole else (whole,)
+
+
+_widths = triton.constexpr_function(tile_widths)
 
 
 @triton.jit
 def _part(
     matrices: Matrices, index: tl.tuple, start: tl.tensor, present: tl.tensor, SIZE: tl.constexpr, PART: tl.constexpr
 ) -> tl.tuple:
-    first: tl.constexpr = PART * part_widths(SIZE)[0]
-    width: tl.constexpr = part_widths(SIZE)[PART]
+    first: tl.constexpr = PART * _widths(SIZE)[0]
+    width: tl.constexpr = _widths(SIZE)[PART]
     inside = present[:, None]
     if first + width > SIZE:
         inside &= (tl.arange(0, width) < SIZE - first)[None, :]
@@ -31,7 +42,7 @@ def load_rows(
 ) -> tl.tuple:
     """The rows from `start` on, or those in it if it is a vector; zero where not `present`."""
     parts = ()
-    for part in tl.static_range(len(part_widths(SIZE))):
+    for part in tl.static_range(len(_widths(SIZE))):
         pointers, inside = _part(matrices, index, start, present, SIZE, part)
         parts += (tl.load(pointers, inside, other=0),)
     return parts
@@ -49,8 +60,8 @@ def store_rows(
 @triton.jit
 def zero_rows(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
     parts = ()
-    for part in tl.static_range(len(part_widths(SIZE))):
-        parts += (tl.full([ROWS, part_widths(SIZE)[part]], 0, tl.float32),)
+    for part in tl.static_range(len(_widths(SIZE))):
+        parts += (tl.full([ROWS, _widths(SIZE)[part]], 0, tl.float32),)
     return parts
 
 
@@ -60,7 +71,7 @@ def scale_rows(rows: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def all_products(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
+def dot_transposed(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
     """a @ b.T"""
     total = tl.full([a[0].shape[0], b[0].shape[0]], 0, tl.float32)
     for part in tl.static_range(len(a)):
@@ -69,11 +80,11 @@ def all_products(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_products(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
+def rowwise_dot(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
     """The diagonal of a @ b.T. In float32 it is rounded just as `all_products` is, so that the two can cancel."""
     if a[0].dtype == tl.float32:
         rows = tl.arange(0, a[0].shape[0])
-        return tl.sum(tl.where(rows[:, None] == rows[None, :], all_products(a, b, TF32), 0.0), 1)
+        return tl.sum(tl.where(rows[:, None] == rows[None, :], dot_transposed(a, b, TF32), 0.0), 1)
     else:
         total = tl.full([a[0].shape[0]], 0, tl.float32)
         for part in tl.static_range(len(a)):
@@ -88,8 +99,8 @@ def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, TF32: tl.c
     parts = ()
     for part in tl.static_range(len(rows)):
         if weights.dtype == tl.float32 and not TF32:
-            # One chain of roundings along a whole walk errs more than PyTorch does, so each step is summed apart.
-            # Triton would fold a plain addition back into the product.
+            # One chain of roundings along a whole mainloop errs more than PyTorch does, so each step is summed apart.
+            # Triton would fold a plain addition back into the dot.
             parts += (tl.fma(dot(weights, rows[part], tl.zeros_like(total[part]), TF32), 1.0, total[part]),)
         else:
             parts += (dot(weights, rows[part], total[part], TF32),)

@@ -11,14 +11,15 @@ from torch import Tensor
 from pullback.device_lib.matrices import BROADCAST, Matrices
 from pullback.ops.attention.call import Call, is_pair_term, matrix_shape, varies
 from pullback.ops.attention.common.batch_axes import Axes, Strides, axes_of
-from pullback.ops.attention.triton.heuristics import FEW_QUERIES, SHORT, Plan, Traits, long_length, plan_for
 from pullback.ops.block_layout.schedule_device import Schedule
-from pullback.runtime.device import allows_tf32, current_gpu
+from pullback.runtime.device import Gpu, allows_tf32, current_gpu
 from pullback.runtime.plan import empty
 from pullback.runtime.random import threshold_of
 from pullback.runtime.sizes import round_up
 from pullback.runtime.symbols import calculated
 
+SHORT = 64
+FEW_QUERIES = 16
 SMALL_PADDING = 2**20  # elements
 
 
@@ -28,45 +29,59 @@ class Dropout(NamedTuple):
     gain: float  # 1 / (1 - rate)
 
 
-class Packing(NamedTuple):
-    query_bounds: Any
-    key_bounds: Any
+class Varlen(NamedTuple):
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
     queries: int  # in all the sequences
     keys: int
     numbering: Strides  # from an index to its sequence
-    block: tl.constexpr  # to which each sequence's row terms are padded
+    block: tl.constexpr  # to which each sequence's LSE and delta are padded
 
 
-class Problem(NamedTuple):
+class Params(NamedTuple):
     q: Matrices
     k: Matrices
     v: Matrices
-    sizes: tuple[int, ...]  # of the batch axes; see axes.py
-    queries: int  # in a matrix; the most, if it is packed
+    sizes: tuple[int, ...]  # of the batch axes; see batch_axes.py
+    queries: int  # in a matrix; the most, in a varlen call
     keys: int
-    packing: Packing | None
+    varlen: Varlen | None
     left: int | None
     right: int | None
     scale: float
     softcap: float | None
     sinks: Matrices | None
     slopes: Matrices | None
-    staged_biases: tuple[Matrices, ...]  # see fragments.py
+    staged_biases: tuple[Matrices, ...]  # see bias_layout.py
     biases: tuple[Matrices, ...]  # read in place on every tile
-    bits: tuple[Matrices, ...]  # see masks.py
-    tile_lists: Matrices | None  # each kernel's own; without them every tile is partial
-    schedule: Schedule | None  # each kernel's own, under a layout; they replace the tile lists
+    mask_bits: tuple[Matrices, ...]  # see bitmask.py
+    tile_lists: Matrices | None  # each kernel's own, see block_mask.py; without them every tile is partial
+    schedule: Schedule | None  # each kernel's own, under a layout; it replaces the tile lists
     key_biases: tuple[Matrices, ...]  # the same for all queries
     key_masks: tuple[Matrices, ...]  # the same for a group's heads too, so a hidden key is hidden from all its readers
-    kept_keys: Matrices | None  # their list, which replaces the key masks; see compaction.py
+    kept_keys: Matrices | None  # their list, which replaces the key masks; see triton/key_compaction.py
     dropout: Dropout | None
     streams: Strides  # these number the matrices, each of which has a random stream of its own
     # The constants come last, as in Matrices.
     top_left: tl.constexpr
-    key_biases_everywhere: tl.constexpr  # or else they are read only on the edge; see visit.py
+    key_biases_everywhere: tl.constexpr  # or else they are read only on the edge; see block_info.py
     qk_size: tl.constexpr
     v_size: tl.constexpr
     tf32: tl.constexpr
+
+
+class Traits(NamedTuple):
+    """All that a choice of tiles depends on. It knows little of the lengths, so that new ones compile nothing."""
+
+    qk_size: int
+    v_size: int
+    itemsize: int
+    pair_bytes: int  # bytes of bias read for each score
+    shared: bool  # whether neighbouring matrices share their pair biases
+    alike: bool  # whether they also visit the same tiles, so that a program can take several
+    short: bool  # whether a matrix of scores is at most SHORT by SHORT
+    decoded_rows: int  # the queries of a whole group, if each head has few and the call is not short; else 0
+    block: int  # of the layout, or 0
 
 
 class Setup(NamedTuple):
@@ -75,7 +90,8 @@ class Setup(NamedTuple):
     call: Call
     axes: Axes
     traits: Traits
-    plan: Plan
+    padding: int  # a size that all the backend's tiles divide
+    dq_rows: int  # the queries in a tile of its bwd_dq kernel
 
     @property
     def is_long(self) -> bool:
@@ -87,8 +103,8 @@ class Setup(NamedTuple):
     @property
     def compacts(self) -> bool:
         call = self.call
-        has_own_walk = call.bits or call.is_packed or self.traits.decoded_rows or self.traits.block
-        return bool(call.key_masks) and self.is_long and not has_own_walk
+        has_own_order = call.mask_bits or call.is_varlen or self.traits.decoded_rows or self.traits.block
+        return bool(call.key_masks) and self.is_long and not has_own_order
 
     @property
     def window(self) -> tuple[int | None, int | None]:
@@ -105,12 +121,12 @@ class Setup(NamedTuple):
         return buffer.zero_() if zeroed else buffer
 
     def interleaved(self, programs: int, tiles: int) -> int:
-        """How many bundles of matrices take turns where walks differ: enough to fill the GPU, few enough for L2."""
+        """How many batch groups take turns where mainloops differ in length: enough to fill the GPU, few for L2."""
         return calculated(math.gcd, programs // tiles, 8 if tiles < 128 else 4)
 
     def can_pad(self, matrices: int) -> bool:
         """Whether padding this many matrices of scores to whole tiles takes little memory beside the queries."""
-        (*_, queries, keys), block = self.call.shape, self.plan.block
+        (*_, queries, keys), block = self.call.shape, self.padding
         padding = matrices * (round_up(queries, block) * round_up(keys, block) - queries * keys)
         return padding <= max(self.call.q.numel() // 2, SMALL_PADDING)
 
@@ -126,26 +142,26 @@ class Setup(NamedTuple):
         pays = sizes != self.axes.sizes or (bias.stride(-1) != 1 and not by_sample)
         return pays and self.can_pad(math.prod(sizes))
 
-    def problem(self, staged: Sequence[Matrices]) -> Problem:
+    def params(self, staged: Sequence[Matrices]) -> Params:
         """`staged` holds the copies of the biases that this `stages`."""
         call, axes = self.call, self.axes
         in_place = [axes.term(bias) for bias in call.biases if not self.stages(bias)]
         biases, key_biases = _partition(in_place, lambda bias: bias.row is BROADCAST)
         sinks, slopes = (None if own is None else axes.term(own) for own in (call.sinks, call.slopes))
-        dropout = packing = None
-        if call.is_packed:
-            totals, block = (call.q.shape[-2], call.k.shape[-2]), tl.constexpr(self.plan.queries.queries)
-            packing = Packing(call.query_bounds, call.key_bounds, *totals, axes.counting(with_heads=False), block)
+        dropout = varlen = None
+        if call.is_varlen:
+            totals, block = (call.q.shape[-2], call.k.shape[-2]), tl.constexpr(self.dq_rows)
+            varlen = Varlen(call.cu_seqlens_q, call.cu_seqlens_k, *totals, axes.counting(with_heads=False), block)
         if call.seed is not None:
             dropout = Dropout(call.seed, threshold_of(call.dropout), 1 / (1 - call.dropout))
-        return Problem(
+        return Params(
             q=axes.of_queries(axes.rows(call.q)),
             k=axes.of_keys(axes.rows(call.k)),
             v=axes.of_keys(axes.rows(call.v)),
             sizes=axes.sizes,
             queries=call.shape[-2],
             keys=call.shape[-1],
-            packing=packing,
+            varlen=varlen,
             left=call.left,
             right=call.right,
             scale=call.scale,
@@ -154,7 +170,7 @@ class Setup(NamedTuple):
             slopes=slopes,
             staged_biases=tuple(staged),
             biases=biases,
-            bits=tuple(map(axes.term, call.bits)),
+            mask_bits=tuple(map(axes.term, call.mask_bits)),
             tile_lists=None,
             schedule=None,
             key_biases=key_biases,
@@ -170,10 +186,9 @@ class Setup(NamedTuple):
         )
 
 
-def set_up(call: Call, plan: Plan | None) -> Setup:
+def set_up(call: Call, padding: int, dq_rows: int) -> Setup:
     axes = axes_of(call)
-    traits = traits_of(call, axes)
-    return Setup(call, axes, traits, plan or plan_for(traits, current_gpu()))
+    return Setup(call, axes, traits_of(call, axes), padding, dq_rows)
 
 
 def traits_of(call: Call, axes: Axes) -> Traits:
@@ -183,10 +198,15 @@ def traits_of(call: Call, axes: Axes) -> Traits:
     decoded_rows = queries * axes.sizes[0] if queries <= FEW_QUERIES and not (short or block) else 0
     # With a whole group in a tile, a bias for each head and key fills it too.
     pair_bytes = sum(bias.element_size() for bias in call.biases if is_pair_term(bias) or decoded_rows)
-    differ = call.is_packed or decoded_rows or any(axes.term(bits).batch[1] is not BROADCAST for bits in call.bits)
+    differ = call.is_varlen or decoded_rows or any(axes.term(bits).batch[1] is not BROADCAST for bits in call.mask_bits)
     sizes = call.q.shape[-1], call.v.shape[-1], call.q.element_size()
     shared = axes.shared and not block
     return Traits(*sizes, pair_bytes, shared, shared and not differ, short, decoded_rows, block)
+
+
+def long_length(gpu: Gpu) -> int:
+    """From this many queries and keys on, a pass over the keys costs little beside the scores."""
+    return 72 if gpu.backend == "interpreter" else 2048
 
 
 def _partition(terms: Iterable[Matrices], test: Callable[[Matrices], bool]) -> list[tuple[Matrices, ...]]:

@@ -1,7 +1,8 @@
-"""How many queries and keys a matrix has, and where they lie: in a packed call, and after compaction.
+"""How many queries and keys a matrix has, and where they lie: in a varlen call, and after key compaction.
 
-The index of a packed matrix has three more entries, where its queries, keys and row terms start. Packed tensors have a
-stride for one of those (see `Axes`), and the others ignore them.
+Kernels address a matrix by an index, a tuple with an entry for each batch axis. In a varlen call three entries are
+appended: where the sequence's queries, keys, and LSE and delta start. Each packed tensor has a stride for its own entry
+(see `Axes`), and other tensors ignore all three. So the same loads serve padded and varlen batches.
 """
 
 from typing import NamedTuple
@@ -11,10 +12,10 @@ import triton.language as tl
 
 from pullback.device_lib.matrices import offset_of
 from pullback.ops.attention.common.block_mask import listed, rank_of
-from pullback.ops.attention.common.params import Problem
+from pullback.ops.attention.common.params import Params
 
 
-class Extent(NamedTuple):
+class SeqlenInfo(NamedTuple):
     queries: tl.tensor
     keys: tl.tensor  # after compaction, those that are kept
     diagonal: tl.tensor  # query i is aligned with the key at position i + diagonal
@@ -22,41 +23,41 @@ class Extent(NamedTuple):
 
 @triton.jit
 def _sequence(bounds: tl.tensor, number: tl.tensor, total: tl.tensor, longest: tl.tensor) -> tl.tuple:
-    """Its start and length, clamped so that no bounds lead outside the tensors."""
+    """Its start and length, clamped so that no `cu_seqlens` lead outside the tensors."""
     start = tl.minimum(tl.maximum(tl.load(bounds + number), 0), total)
     end = tl.minimum(tl.maximum(tl.load(bounds + number + 1), start), total)
     return start.to(tl.int32), tl.minimum(end - start, longest).to(tl.int32)
 
 
 @triton.jit
-def open_matrices(problem: Problem, indices: tl.tuple) -> tl.tuple:
-    """The whole indices, and their extent. A program has several matrices only where all have the same."""
-    queries, keys = problem.queries, problem.keys
-    if problem.packing is not None:
-        packing = problem.packing
-        number = offset_of(indices[0], packing.numbering)
-        query_start, queries = _sequence(packing.query_bounds, number, packing.queries, problem.queries)
-        key_start, keys = _sequence(packing.key_bounds, number, packing.keys, problem.keys)
-        indices = (indices[0] + (query_start, key_start, query_start // packing.block + number),)
-    diagonal = 0 if problem.top_left else keys - queries
-    if problem.kept_keys is not None:
-        keys = rank_of(problem.kept_keys, indices[0], 0, problem.keys)
-    return indices, Extent(queries, keys, diagonal)
+def load_seqlens(params: Params, indices: tl.tuple) -> tl.tuple:
+    """The whole indices, and their lengths. A program has several matrices only where all have the same."""
+    queries, keys = params.queries, params.keys
+    if params.varlen is not None:
+        varlen = params.varlen
+        number = offset_of(indices[0], varlen.numbering)
+        query_start, queries = _sequence(varlen.cu_seqlens_q, number, varlen.queries, params.queries)
+        key_start, keys = _sequence(varlen.cu_seqlens_k, number, varlen.keys, params.keys)
+        indices = (indices[0] + (query_start, key_start, query_start // varlen.block + number),)
+    diagonal = 0 if params.top_left else keys - queries
+    if params.kept_keys is not None:
+        keys = rank_of(params.kept_keys, indices[0], 0, params.keys)
+    return indices, SeqlenInfo(queries, keys, diagonal)
 
 
 @triton.jit
-def position_of(problem: Problem, index: tl.tuple, extent: Extent, key: tl.tensor) -> tl.tensor:
+def position_of(params: Params, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor) -> tl.tensor:
     """Where a key, or each of a vector, lay before compaction."""
-    if problem.kept_keys is None:
+    if params.kept_keys is None:
         return key
     else:
-        return listed(problem.kept_keys, index, 0, key, extent.keys, 0)[0]
+        return listed(params.kept_keys, index, 0, key, seqlen.keys, 0)[0]
 
 
 @triton.jit
-def keys_before(problem: Problem, index: tl.tuple, extent: Extent, position: tl.tensor) -> tl.tensor:
+def keys_before(params: Params, index: tl.tuple, seqlen: SeqlenInfo, position: tl.tensor) -> tl.tensor:
     """The inverse: how many keys lie before any position."""
-    if problem.kept_keys is None:
-        return tl.minimum(tl.maximum(position, 0), extent.keys)
+    if params.kept_keys is None:
+        return tl.minimum(tl.maximum(position, 0), seqlen.keys)
     else:
-        return rank_of(problem.kept_keys, index, 0, tl.minimum(tl.maximum(position, 0), problem.keys))
+        return rank_of(params.kept_keys, index, 0, tl.minimum(tl.maximum(position, 0), params.keys))

@@ -1,1 +1,1 @@
-"""Attention's kernels for Hopper, in Gluon. `tiles.py` says which calls they serve."""
+"""Attention for Hopper, in Gluon: persistent and warp-specialized, with TMA and WGMMA."""

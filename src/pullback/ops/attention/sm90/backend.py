@@ -1,78 +1,147 @@
-"""The Hopper kernel's launches for each of the three portable kernels, which they replace one for one."""
+"""The `sm90` backend, as `dispatch.py` sees it. It imports Gluon only to launch.
+
+A call comes here if the kernel has its features, and is expected to beat the `triton` backend by a tenth.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pullback.ops.attention.call import Gradients, Outputs, is_pair_term, varies
-from pullback.ops.attention.common.bias_layout import unstage, zero_sums
-from pullback.ops.attention.common.params import Problem, Setup
-from pullback.ops.attention.sm90.heuristics import ROWS, Tiles, can_copy
-from pullback.ops.attention.sm90.launch import Operands, launch_pass
-from pullback.ops.attention.sm90.preprocess import prepare_keys, prepare_rows
-from pullback.ops.attention.triton.bwd_dq import Saved
-from pullback.ops.attention.triton.heuristics import Plan
-from pullback.ops.attention.triton.heuristics import Tiles as PortableTiles
-from pullback.runtime.plan import opaque
-from pullback.runtime.sizes import round_up
+from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, is_pair_term, varies
+from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
+from pullback.ops.attention.common.params import Setup, set_up
+from pullback.ops.attention.common.softmax import Saved
+from pullback.ops.attention.sm90.heuristics import (
+    ROWS,
+    Config,
+    Kernel,
+    best_config,
+    bias_kind,
+    can_copy,
+    kernel_name,
+    three_axes,
+    tuned_for,
+    width_of,
+)
+from pullback.runtime.device import current_gpu
+
+# The fields of a `Call` that this kernel honours.
+SUPPORTED = {"scale", "biases", "key_masks", "top_left", "left", "right", "deterministic"}
+LEAST_GAIN = 1.1
+
+_KERNELS: dict[str, tuple[Kernel, ...]] = {"forward": ("fwd",), "backward": ("bwd_dq", "bwd_dkdv")}
 
 
-def forward(setup: Setup, outputs: Outputs, tiles: Tiles) -> None:
-    call, (problem, bias) = setup.call, _split_biases(setup)
-    keys = prepare_keys(problem, setup, tiles.matrices, tiles.step)
-    launch_pass(
-        "forward",
-        Operands([call.q], [call.k, call.v], [outputs.out], keys.terms, outputs.statistics, bias),
-        keys,
-        setup,
-        tiles,
-    )
+def unsupported(operation: str, call: Call, outputs: Outputs, *rest: Any) -> str | None:
+    if not current_gpu().is_hopper:
+        return "it needs a Hopper GPU"
+    if reason := call.refusal(SUPPORTED) or _unsupported_heads(call):
+        return reason
+    setup = _set_up(call)
+    if reason := _unsupported_biases(setup) or _unsupported_shape(setup):
+        return reason
+    tensors = {"q": call.q, "k": call.k, "v": call.v}
+    if operation == "forward":
+        return _unsupported_strides(tensors | {"the output": outputs.out})
+    cotangents, gradients = rest
+    tensors |= {"the output's gradient": cotangents.out, "dq": gradients.q, "dk": gradients.k, "dv": gradients.v}
+    return _unsupported_strides(tensors) or _unsupported_bias_gradients(gradients, setup)
+
+
+def unprofitable(operation: str, call: Call, *tensors: Any) -> str | None:
+    """The measured gains hold unless mainloops are short, or the other backend would pad a head much less."""
+    size = call.q.shape[-1]
+    if min(call.shape[-2:]) <= (shortest := 256 if size <= 32 else 192):
+        return f"it wins only with more than {shortest} queries and keys"
+    if size <= width_of(size) * 5 // 8:
+        return f"it would pad heads of {size} to {width_of(size)}"
+    if any(best_config(_set_up(call), kernel)[0] < LEAST_GAIN for kernel in _KERNELS[operation]):
+        return "the call's tiles would leave too much of the GPU idle"
+    return None
+
+
+def config(operation: str, call: Call, *tensors: Any) -> dict[Kernel, Config]:
+    return {kernel: best_config(_set_up(call), kernel)[1] for kernel in _KERNELS[operation]}
+
+
+def nth_config(number: int) -> Callable[..., dict[Kernel, Config]]:
+    """For an override: the first (0) or the last (-1) of a call's tuned configs, whatever its size."""
+    return lambda operation, call, *_: {kernel: [*tuned_for(call)[kernel]][number] for kernel in _KERNELS[operation]}
+
+
+def kernels(operation: str, *arguments: Any) -> list[str]:
+    return [kernel_name(kernel) for kernel in _KERNELS[operation]]
+
+
+def forward(call: Call, outputs: Outputs, configs: dict[Kernel, Config]) -> None:
+    from pullback.ops.attention.sm90 import launch
+
+    launch.forward(_set_up(call), outputs, configs["fwd"])
 
 
 def backward(
-    setup: Setup,
-    saved: Saved,
-    gradients: Gradients,
-    dpair: Tensor | None,
-    key_sums: Tensor | None,
-    tiles: tuple[Tiles, Tiles],
+    call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, configs: dict[Kernel, Config]
 ) -> None:
-    """`tiles` is for the queries and for the keys. `key_sums` starts as zeros."""
-    # Sums are laid out in the strips of a portable plan.
-    setup = setup._replace(plan=Plan(*[PortableTiles(ROWS, ROWS)] * 3))
-    call, dout, (problem, bias) = setup.call, saved.dout.pointer, _split_biases(setup)
-    # The edges of the larger bundle hold for the smaller too.
-    keys = prepare_keys(problem, setup, max(own.matrices for own in tiles), tiles[0].step)
-    row_terms = prepare_rows(problem, saved, setup)
+    from pullback.ops.attention.sm90 import launch
 
-    sums = None if dpair is None else zero_sums(dpair, setup)
-    operands = Operands(
-        [call.q, dout], [call.k, call.v], [gradients.q], keys.terms, row_terms, bias, sums and sums.stack
-    )
-    launch_pass("queries", operands, keys, setup, tiles[0])
-    if sums is not None and dpair is not None:
-        unstage(sums, dpair, setup)
-    by_key = None if key_sums is None else setup.axes.matrices(key_sums)
-    operands = Operands(
-        [call.k, call.v], [call.q, dout], [gradients.k, gradients.v], row_terms, keys.terms, bias, by_key
-    )
-    launch_pass("keys", operands, keys, setup, tiles[1])
+    setup = _set_up(call)
+    launch.backward(setup, Saved.of(outputs, cotangents, setup.axes), gradients, configs["bwd_dq"], configs["bwd_dkdv"])
 
 
-def _split_biases(setup: Setup) -> tuple[Problem, Tensor | None]:
-    """The problem without its pair bias; and that bias, copied if a bulk copy cannot read it in place."""
+def _set_up(call: Call) -> Setup:
+    return set_up(call, ROWS, ROWS)
+
+
+def _unsupported_heads(call: Call) -> str | None:
+    size = call.q.shape[-1]
+    if call.q.itemsize != 2:
+        return "it needs float16 or bfloat16"
+    if size % 8 or not size == call.v.shape[-1] <= 128:
+        return "it needs one head size for q and v, a multiple of 8 up to 128"
+    if not tuned_for(call):
+        bias = {"pair": "a bias over queries and keys", "key": "only a bias over keys", "none": "no bias"}
+        return f"it has no configuration for heads of {size} with {bias[bias_kind(call)]}"
+    return None
+
+
+def _unsupported_biases(setup: Setup) -> str | None:
     call = setup.call
-    problem = setup._replace(call=call._replace(biases=[own for own in call.biases if not is_pair_term(own)])).problem(
-        []
-    )
-    bias = next(filter(is_pair_term, call.biases), None)
-    if bias is None or can_copy(bias):
-        return problem, bias
-    batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
-    padded = setup.buffer((*batch, bias.shape[-2], round_up(bias.shape[-1], 8)), bias.dtype)
-    opaque(_pad_into, padded, bias)
-    return problem, padded
+    pairs, others = ([bias for bias in call.biases if is_pair_term(bias) == is_pair] for is_pair in (True, False))
+    if len(pairs) > 1 or len(others) > 1:  # their sum would round otherwise than in the other backend
+        return "it takes at most one bias over queries and keys, and one over keys"
+    if pairs and not (setup.axes.shared and pairs[0].dtype in (torch.float16, torch.bfloat16)):
+        return "a bias over queries and keys must be 16-bit, and shared along a batch or head axis"
+    for bias in others:
+        is_by_key = varies(bias, -1) and (bias.ndim < 2 or bias.shape[-2] == 1)
+        if not is_by_key or (varies(bias, -3) and bias.shape[-3] != call.k.shape[-3]):
+            return "a bias that is not over queries and keys must be [..., Hkv or 1, 1, Lk]"
+    return None
 
 
-def _pad_into(padded: Tensor, bias: Tensor) -> None:
-    """Whatever the padding holds, it lies under keys that are hidden."""
-    torch.narrow(padded, -1, 0, bias.shape[-1]).copy_(bias[tuple(map(slice, padded.shape))])
+def _unsupported_shape(setup: Setup) -> str | None:
+    call, sizes = setup.call, setup.axes.sizes
+    if setup.compacts:
+        return "it does not compact masked keys, as long calls do"
+    if (matrices := math.prod(sizes[axis] for axis in three_axes(sizes) if axis is not None)) != math.prod(sizes):
+        return "TMA takes at most three batch and head axes"
+    sums = [4 * bias.numel() for bias in call.biases if is_pair_term(bias)]
+    if max([matrices * (max(call.shape[-2:]) + 128) * 3, *sums]) >= 2**31:
+        return "its offsets into the LSE and the bias's gradient have 32 bits"
+    return None
+
+
+def _unsupported_strides(tensors: dict[str, Tensor]) -> str | None:
+    for name, tensor in tensors.items():
+        if not can_copy(tensor) or 0 in tensor.stride():  # a stride of 0 within one copy works, but is not documented
+            return f"TMA needs the rows of {name} contiguous, aligned to 16 bytes and not expanded"
+    return None
+
+
+def _unsupported_bias_gradients(gradients: Gradients, setup: Setup) -> str | None:
+    dbiases = sort_bias_gradients(gradients.biases, setup)
+    if dbiases.ordered:
+        return "it adds to the bias's gradient atomically, which is not deterministic and needs a padded copy"
+    return "it has no gradient for a bias of this shape" if dbiases.stored or dbiases.by_row else None

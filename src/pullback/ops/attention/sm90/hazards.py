@@ -1,4 +1,4 @@
-"""What the Hopper kernel needs of Triton, and Triton does not promise. Each compiled kernel's PTX is checked for it."""
+"""What the sm90 kernel needs of Triton, and Triton does not promise. Each compiled kernel's PTX is checked for it."""
 
 import re
 from typing import Any
@@ -17,13 +17,13 @@ LABEL = re.compile(r"\$L__BB\d+_\d+")
 
 def refuse_hazards(compiled: Any) -> None:
     ptx = compiled.asm["ptx"]
-    for fault, lines in (
+    for error, lines in (
         ("takes a named barrier that the kernel uses", clashing_barriers(ptx)),
         ("leaves out a barrier before a handover of shared memory", unguarded_handovers(ptx)),
     ):
         if lines:
             raise RuntimeError(
-                f"Triton {triton_release()} miscompiles pullback's Hopper kernel: it {fault}, at `{lines[0]}`"
+                f"Triton {triton_release()} miscompiles pullback's sm90 kernel: it {error}, at `{lines[0]}`"
             )
 
 
@@ -37,7 +37,7 @@ def unguarded_handovers(ptx: str) -> list[str]:
     """The handovers that some path reaches from a use of shared memory, with no barrier between.
 
     One thread hands a slot over for its whole warpgroup, so the others must be done with it. A wait counts as a use,
-    because a warp that is still waiting would miss its phase if the ring went round.
+    because a warp that is still waiting would miss its phase if the pipeline went round.
     """
     lines = [line.partition("//")[0].strip() for line in ptx.splitlines()]
     places = {line[:-1]: place for place, line in enumerate(lines) if line.endswith(":")}

@@ -1,22 +1,28 @@
-"""Describe a call's tensors to the Hopper kernel, and launch it."""
+"""The sm90 kernel's launches for each pass, and their TMA descriptors."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
 from pullback.device_lib.matrices import BROADCAST, Matrices
-from pullback.ops.attention.common.params import Setup
+from pullback.ops.attention.call import Gradients, Outputs, is_pair_term, varies
+from pullback.ops.attention.common.bias_gradients import reduce_into, sort_bias_gradients
+from pullback.ops.attention.common.bias_layout import unstage, zero_sums
+from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.sm90 import consumers
 from pullback.ops.attention.sm90.hazards import refuse_hazards
-from pullback.ops.attention.sm90.heuristics import ROWS, SECTION_BYTES, Tiles, three_axes, width_of
-from pullback.ops.attention.sm90.kernel import Schedule, Scoring, hopper_kernel
-from pullback.ops.attention.sm90.preprocess import Keys
-from pullback.ops.attention.triton.heuristics import Kernel
+from pullback.ops.attention.sm90.heuristics import ROWS, SECTION_BYTES, Config, Kernel, can_copy, three_axes, width_of
+from pullback.ops.attention.sm90.kernel import pullback_attn_sm90
+from pullback.ops.attention.sm90.params import ConsumerParams, SchedulerParams
+from pullback.ops.attention.sm90.preprocess import Keys, preprocess_keys, preprocess_rows
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import Descriptor, launch
-from pullback.runtime.sizes import ceil_div
+from pullback.runtime.plan import opaque
+from pullback.runtime.sizes import ceil_div, round_up
 from pullback.runtime.symbols import calculated
 
 
@@ -24,38 +30,71 @@ class Operands(NamedTuple):
     stationary: Sequence[Tensor]
     streamed: Sequence[Tensor]
     results: Sequence[Tensor]
-    terms: Tensor | None  # one vector, or three, for each walked tile
-    vectors: Tensor | None  # see Scoring
+    terms: Tensor | None  # one vector, or three, for each streamed tile
+    vectors: Tensor | None  # see ConsumerParams
     bias: Tensor | None
     sums: Matrices | None = None  # a stack of copies for a pair bias
 
 
-def launch_pass(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, tiles: Tiles) -> None:
-    call, by_key, step = setup.call, kernel == "keys", tiles.step
-    schedule, scoring = _describe(operands, keys, setup, by_key)
+def forward(setup: Setup, outputs: Outputs, config: Config) -> None:
+    call, (params, bias) = setup.call, _split_biases(setup)
+    keys = preprocess_keys(params, setup, config.matrices, config.step)
+    operands = Operands([call.q], [call.k, call.v], [outputs.out], keys.terms, outputs.statistics, bias)
+    launch_pass("fwd", operands, keys, setup, config)
+
+
+def backward(setup: Setup, saved: Saved, gradients: Gradients, dq_config: Config, dkdv_config: Config) -> None:
+    call, dout, dbiases = setup.call, saved.dout.pointer, sort_bias_gradients(gradients.biases, setup)
+    key_sums = (
+        setup.buffer((*call.shape[:-2], 1, call.shape[-1]), torch.float32, zeroed=True) if dbiases.by_key else None
+    )
+    params, bias = _split_biases(setup)
+    # The edges of the larger batch group hold for the smaller too.
+    keys = preprocess_keys(params, setup, max(dq_config.matrices, dkdv_config.matrices), dq_config.step)
+    lse_delta = preprocess_rows(params, saved, setup)
+
+    sums = zero_sums(dbiases.atomic[0], setup) if dbiases.atomic else None
+    operands = Operands(
+        [call.q, dout], [call.k, call.v], [gradients.q], keys.terms, lse_delta, bias, sums and sums.stack
+    )
+    launch_pass("bwd_dq", operands, keys, setup, dq_config)
+    if sums is not None:
+        unstage(sums, dbiases.atomic[0], setup)
+    by_key = None if key_sums is None else setup.axes.matrices(key_sums)
+    operands = Operands(
+        [call.k, call.v], [call.q, dout], [gradients.k, gradients.v], lse_delta, keys.terms, bias, by_key
+    )
+    launch_pass("bwd_dkdv", operands, keys, setup, dkdv_config)
+    for dbias in dbiases.by_key:
+        opaque(reduce_into, dbias, key_sums, call)
+
+
+def launch_pass(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, config: Config) -> None:
+    call, by_key, step = setup.call, kernel == "bwd_dkdv", config.step
+    scheduler, params = _describe(operands, keys, setup, by_key)
 
     def pair(tensors: Sequence[Tensor], rows: int) -> list[Any]:
-        box = tiles.matrices, rows, width_of(call.q.shape[-1])
+        box = config.matrices, rows, width_of(call.q.shape[-1])
         return [_descriptor(own, box, setup) for own in (*tensors, None, None)[:2]]
 
     descriptors = (
         *pair(operands.stationary, ROWS),
         *pair(operands.streamed, step),
         *pair(() if by_key else keys.cleaned, step),
-        _descriptor(operands.terms, (tiles.matrices, 1, step), setup),
+        _descriptor(operands.terms, (config.matrices, 1, step), setup),
         _descriptor(operands.bias, (1, step, ROWS) if by_key else (1, ROWS, step), setup),
         *pair(operands.results, ROWS),
     )
-    first, inner, last = schedule.sizes
-    jobs = ceil_div(scoring.length, ROWS * tiles.consumers) * first * ceil_div(inner, tiles.matrices) * last
-    # Bundles whose walked rows L2 can hold together.
-    walked_bytes = 2 * schedule.length * call.q.shape[-1] * call.q.itemsize * tiles.matrices * scoring.heads
-    section = calculated(max, SECTION_BYTES // walked_bytes, 1) * (1 if by_key else setup.axes.sizes[0])
-    arguments = (*descriptors, schedule, scoring, calculated(min, section, 64), getattr(consumers, kernel), tiles)
+    first, inner, last = scheduler.sizes
+    work_tiles = ceil_div(params.length, ROWS * config.consumers) * first * ceil_div(inner, config.matrices) * last
+    # Batch groups whose streamed rows L2 can hold together.
+    streamed_bytes = 2 * scheduler.length * call.q.shape[-1] * call.q.itemsize * config.matrices * params.heads
+    section = calculated(max, SECTION_BYTES // streamed_bytes, 1) * (1 if by_key else setup.axes.sizes[0])
+    arguments = (*descriptors, scheduler, params, calculated(min, section, 64), getattr(consumers, kernel), config)
     # Every thread starts with an equal share of the registers, and the producer then gives most of its own away.
-    registers = 2**16 // (128 * (1 + tiles.consumers)) // 8 * 8
-    programs = calculated(min, jobs, current_gpu().sms)
-    launch(hopper_kernel, programs, *arguments, check=refuse_hazards, num_warps=4, maxnreg=registers)
+    registers = 2**16 // (128 * (1 + config.consumers)) // 8 * 8
+    programs = calculated(min, work_tiles, current_gpu().sms)
+    launch(pullback_attn_sm90, programs, *arguments, check=refuse_hazards, num_warps=4, maxnreg=registers)
 
 
 def _chosen(values: Sequence[Any], setup: Setup, otherwise: Any) -> tuple[Any, ...]:
@@ -81,7 +120,7 @@ def _descriptor(tensor: Tensor | None, box: tuple[int, int, int], setup: Setup) 
     return Descriptor(tensor, shape, strides, block, layout)
 
 
-def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tuple[Schedule, Scoring]:
+def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tuple[SchedulerParams, ConsumerParams]:
     call, axes, vectors, sums = setup.call, setup.axes, operands.vectors, operands.sums
     (stationary, streamed), (low, high), heads = call.shape[-2:], setup.window, 1
     if by_key:
@@ -95,7 +134,7 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         copies, between_copies, within = len(sums.pointer), sums.pointer.stride(0), sums.pointer.stride(-2)
     edges = None if keys.edges is None else axes.matrices(keys.edges)
     first, inner, last = _chosen(axes.sizes, setup, 1)
-    schedule = Schedule(
+    scheduler = SchedulerParams(
         counters=keys.counters,
         sizes=(first // heads, inner, last),
         length=streamed,
@@ -105,7 +144,7 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         copies=gl.constexpr(copies),
         by_key=gl.constexpr(by_key),
     )
-    scoring = Scoring(
+    params = ConsumerParams(
         scale=call.scale,
         length=stationary,
         low=low,
@@ -117,4 +156,23 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         sum_steps=(sum_strides[1], within),
         has_key_bias=gl.constexpr(len(call.biases) > (operands.bias is not None)),
     )
-    return schedule, scoring
+    return scheduler, params
+
+
+def _split_biases(setup: Setup) -> tuple[Params, Tensor | None]:
+    """The params without the pair bias; and that bias, copied if TMA cannot read it in place."""
+    call = setup.call
+    others = [own for own in call.biases if not is_pair_term(own)]
+    params = setup._replace(call=call._replace(biases=others)).params([])
+    bias = next(filter(is_pair_term, call.biases), None)
+    if bias is None or can_copy(bias):
+        return params, bias
+    batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
+    padded = setup.buffer((*batch, bias.shape[-2], round_up(bias.shape[-1], 8)), bias.dtype)
+    opaque(_pad_into, padded, bias)
+    return params, padded
+
+
+def _pad_into(padded: Tensor, bias: Tensor) -> None:
+    """Whatever the padding holds, it lies under keys that are hidden."""
+    torch.narrow(padded, -1, 0, bias.shape[-1]).copy_(bias[tuple(map(slice, padded.shape))])

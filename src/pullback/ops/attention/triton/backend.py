@@ -1,49 +1,68 @@
-"""The launchers, under the names that `reference.py` has. Importing this needs Triton."""
+"""The `triton` backend, as `dispatch.py` sees it."""
 
-from pullback.ops.attention import reference
+from typing import Any
+
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs
-from pullback.ops.attention.triton import bwd as backward_pass
-from pullback.ops.attention.triton import fwd as forward_pass
-from pullback.ops.attention.triton import varlen_check as late_check
-from pullback.ops.attention.triton.heuristics import Plan
-from pullback.ops.attention.triton.pack_mask import pack_mask
-from pullback.ops.attention.varlen import is_on_host, with_bounds_on_device
-from pullback.ops.block_layout.structure import structure_of
-from pullback.runtime.device import current_gpu, launching_on
+from pullback.ops.attention.common.batch_axes import axes_of
+from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
+from pullback.ops.attention.common.params import Setup, set_up, traits_of
+from pullback.ops.attention.common.softmax import Saved
+from pullback.ops.attention.triton import bwd, fwd, varlen_check
+from pullback.ops.attention.triton.bwd_dbias import pullback_attn_bwd_dbias
+from pullback.ops.attention.triton.bwd_dkdv import pullback_attn_bwd_dkdv
+from pullback.ops.attention.triton.bwd_dq import pullback_attn_bwd_dq
+from pullback.ops.attention.triton.fwd import pullback_attn_fwd
+from pullback.ops.attention.triton.heuristics import Configs, configs_for
+from pullback.ops.attention.varlen import is_on_host, with_cu_seqlens_on_device
+from pullback.runtime.device import current_gpu
 from pullback.runtime.plan import opaque
 
-__all__ = ["backward", "forward", "pack_mask"]
+# The fields of a `Call` that these kernels honour.
+SUPPORTED = {
+    *("scale", "softcap", "slopes", "sinks", "biases", "seed", "dropout", "deterministic"),
+    *("key_masks", "mask_bits", "block_masks", "layout", "top_left", "left", "right"),
+    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
+}
 
 
-def for_launchers(call: Call) -> Call:
-    if call.is_packed:
-        opaque(late_check.raise_reported, call.q.device)
-    call = with_bounds_on_device(call)
-    return call if call.layout is None else call._replace(layout=opaque(structure_of, call.layout))
+def unsupported(operation: str, call: Call, *tensors: Any) -> str | None:
+    is_wide = call.q.itemsize == 4 and min(call.q.shape[-1], call.v.shape[-1]) > 192
+    if operation == "backward" and is_wide and current_gpu().is_before_ampere:
+        return "float32 heads wider than 192 do not fit this GPU's shared memory"
+    return call.refusal(SUPPORTED)
 
 
-def forward(call: Call, outputs: Outputs, plan: Plan | None = None) -> None:
-    """The tuner passes a `plan` of its own."""
-    forward_pass.forward(launched := for_launchers(call), outputs, plan)
-    if call.query_bounds is not None and not is_on_host(call.query_bounds):
-        late_check.check_bounds(launched, outputs)
+def config(operation: str, call: Call, *tensors: Any) -> Configs:
+    """Of all the kernels, whichever the pass, because staged biases are padded to the tiles of all."""
+    return configs_for(traits_of(call, axes_of(call)), current_gpu())
 
 
-def _is_too_wide(call: Call) -> bool:
-    """For the backward kernels on a T4, where 16 rows each of q, k, v and dout would fill shared memory."""
-    if call.q.itemsize < 4 or min(call.q.shape[-1], call.v.shape[-1]) <= 192:
-        return False
-    with launching_on(call.q.device):
-        return current_gpu().is_before_ampere
+def kernels(operation: str, call: Call, *tensors: Any) -> list[str]:
+    if operation == "forward":
+        return [pullback_attn_fwd.__name__]
+    is_ordered = sort_bias_gradients(tensors[-1].biases, _set_up(call, config(operation, call))).ordered
+    return [
+        own.__name__
+        for own in (pullback_attn_bwd_dq, *[pullback_attn_bwd_dbias] * bool(is_ordered), pullback_attn_bwd_dkdv)
+    ]
 
 
-def backward(
-    call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, plan: Plan | None = None
-) -> None:
-    if _is_too_wide(call):
-        opaque(reference.backward, call, outputs, cotangents, gradients)
-        return
-    # The cotangent of a sum is one expanded number, which the kernels would load element by element.
-    dout = cotangents.out if cotangents.out.stride(-1) == 1 else cotangents.out.contiguous()
-    dlse = None if cotangents.lse is None else cotangents.lse.unsqueeze(-2)
-    backward_pass.backward(for_launchers(call), outputs, dout, dlse, gradients, plan)
+def forward(call: Call, outputs: Outputs, configs: Configs) -> None:
+    fwd.forward(setup := _set_up(_on_device(call), configs), outputs, configs.fwd)
+    if call.cu_seqlens_q is not None and not is_on_host(call.cu_seqlens_q):
+        varlen_check.check_cu_seqlens(setup.call, outputs)
+
+
+def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, configs: Configs) -> None:
+    setup = _set_up(_on_device(call), configs)
+    bwd.backward(setup, Saved.of(outputs, cotangents, setup.axes), gradients, configs)
+
+
+def _set_up(call: Call, configs: Configs) -> Setup:
+    return set_up(call, configs.block, configs.bwd_dq.queries)
+
+
+def _on_device(call: Call) -> Call:
+    if call.is_varlen:
+        opaque(varlen_check.raise_reported, call.q.device)
+    return with_cu_seqlens_on_device(call)

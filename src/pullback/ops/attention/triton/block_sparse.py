@@ -1,7 +1,7 @@
-"""Attention under a layout: each kernel's walks, and merging the results of those that were cut into parts.
+"""Attention under a layout: each kernel's schedule, and combining the parts of mainloops that were split.
 
-Gradients are added. The forward's parts are weighed by their totals, as in `splits.py`. A program owns a few rows of a
-tile, and takes the parts in order.
+Gradients are added. The forward's parts are weighed by their row sums, as in `fwd_combine.py`. A program takes a few
+rows of a tile, and adds the parts in order.
 """
 
 import math
@@ -14,9 +14,9 @@ import triton.language as tl
 
 from pullback.device_lib.exponentials import LOWEST
 from pullback.device_lib.matrices import Matrices, row_pointers, store_tile
-from pullback.ops.attention.common.params import Problem, Setup
-from pullback.ops.attention.common.seqlen_info import open_matrices
-from pullback.ops.attention.triton.heuristics import Tiles
+from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.seqlen_info import load_seqlens
+from pullback.ops.attention.triton.heuristics import Config
 from pullback.ops.block_layout.schedule import Tiling, build_schedule, most_steps_for
 from pullback.ops.block_layout.schedule_device import (
     COMBINED_ROWS,
@@ -34,8 +34,8 @@ from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div, next_power_of_two
 
 
-class Walk(NamedTuple):
-    """What a launcher needs to know of one kernel's walks, with or without a layout."""
+class Work(NamedTuple):
+    """What a launcher needs to know of one kernel's work tiles, with or without a layout."""
 
     by_key: bool
     tile: int
@@ -44,22 +44,22 @@ class Walk(NamedTuple):
     most_parts: int = 1  # of one tile
 
 
-def walk_layout(
-    problem: Problem, setup: Setup, tiles: Tiles, length: int, by_key: bool = False
-) -> tuple[Problem, Walk]:
+def schedule_layout(
+    params: Params, setup: Setup, config: Config, length: int, by_key: bool = False
+) -> tuple[Params, Work]:
     call, group = setup.call, setup.axes.sizes[0] if by_key else 1
-    tile, step = (tiles.keys, tiles.queries) if by_key else (tiles.queries, tiles.keys)
+    tile, step = (config.keys, config.queries) if by_key else (config.queries, config.keys)
     if call.layout is None:
-        return problem, Walk(by_key, tile, ceil_div(length, tile))
-    # Packed sequences each have a diagonal of their own.
-    structure, window = call.layout, (None, None) if call.is_packed and not call.top_left else setup.window
+        return params, Work(by_key, tile, ceil_div(length, tile))
+    # Varlen sequences each have a diagonal of their own.
+    structure, window = call.layout, (None, None) if call.is_varlen and not call.top_left else setup.window
     most_steps = most_steps_for(structure, math.prod(setup.axes.sizes), tile, step, current_gpu())
     if structure.heads == 1:
         most_steps, group = ceil_div(most_steps, group), 1
-    cut = Tiling(by_key, tile, step, most_steps, (problem.queries, problem.keys), window, group)
-    tables = structure.tables(setup.call.q.device, build_schedule, cut)
+    tiling = Tiling(by_key, tile, step, most_steps, (params.queries, params.keys), window, group)
+    tables = structure.tables(setup.call.q.device, build_schedule, tiling)
     schedule = schedule_from(tables, setup.axes.matrices(tables.records), structure.block)
-    return problem._replace(schedule=schedule), Walk(by_key, tile, schedule.each, tables.parts, tables.most_parts)
+    return params._replace(schedule=schedule), Work(by_key, tile, schedule.each, tables.parts, tables.most_parts)
 
 
 class _Blocks(NamedTuple):
@@ -73,29 +73,29 @@ def _blocks_of(structure: Structure) -> _Blocks:
 
 
 def stored_blocks(setup: Setup) -> Matrices | None:
-    """The layout whole, for the kernel that owns tiles of a bias."""
+    """The layout whole, for bwd_dbias."""
     layout = setup.call.layout
     return None if layout is None else setup.axes.matrices(layout.tables(setup.call.q.device, _blocks_of).stored)
 
 
 @triton.jit
-def part_of(problem: Problem, index: tl.tuple, owner: tl.tensor) -> tl.tensor:
-    return 0 if problem.schedule is None else field_of(problem.schedule, index, owner, PART)
+def part_of(params: Params, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
+    return 0 if params.schedule is None else field_of(params.schedule, index, work_id, PART)
 
 
 @triton.jit
-def is_first_part(problem: Problem, index: tl.tuple, owner: tl.tensor) -> tl.tensor:
-    return part_of(problem, index, owner) == 0
+def is_first_part(params: Params, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
+    return part_of(params, index, work_id) == 0
 
 
 @triton.jit
-def is_part(problem: Problem, index: tl.tuple, owner: tl.tensor) -> tl.tensor:
-    return field_of(problem.schedule, index, owner, PARTS) > 1
+def is_part(params: Params, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
+    return field_of(params.schedule, index, work_id, PARTS) > 1
 
 
 @triton.jit(do_not_specialize=["count"])
-def add_parts_kernel(
-    problem: Problem,
+def pullback_attn_bwd_add_parts(
+    params: Params,
     parts: tl.tuple,
     targets: tl.tuple,
     sizes: tl.tuple,
@@ -104,18 +104,18 @@ def add_parts_kernel(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index, combine = own_combine(problem.schedule, sizes, count, TILE)
-    indices, extent = open_matrices(problem, (index,))
-    if (combine.parts > 0) & (extent.queries > 0):
+    index, combine = own_combine(params.schedule, sizes, count, TILE)
+    indices, seqlen = load_seqlens(params, (index,))
+    if (combine.parts > 0) & (seqlen.queries > 0):
         for n in tl.static_range(len(parts)):
-            shape = (extent.keys if BY_KEY else extent.queries, problem.v_size if n else problem.qk_size)
+            shape = (seqlen.keys if BY_KEY else seqlen.queries, params.v_size if n else params.qk_size)
             total = total_of_parts(parts[n], index, combine, 0, shape[1], COLUMNS)
             store_tile(targets[n], indices[0], combine.position, 0, shape, total)
 
 
 @triton.jit(do_not_specialize=["count"])
-def merge_parts_kernel(
-    problem: Problem,
+def pullback_attn_fwd_combine_parts(
+    params: Params,
     parts: tl.tuple,
     out: Matrices,
     statistics: Matrices,
@@ -123,49 +123,49 @@ def merge_parts_kernel(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index, combine = own_combine(problem.schedule, problem.sizes, count, TILE)
-    indices, extent = open_matrices(problem, (index,))
+    index, combine = own_combine(params.schedule, params.sizes, count, TILE)
+    indices, seqlen = load_seqlens(params, (index,))
     if combine.parts > 0:
         rows, queries = combine.row + tl.arange(0, COMBINED_ROWS), combine.position + tl.arange(0, COMBINED_ROWS)
-        largest, total = tl.full([COMBINED_ROWS], LOWEST, tl.float32), tl.zeros([COMBINED_ROWS], tl.float32)
+        row_max, total = tl.full([COMBINED_ROWS], LOWEST, tl.float32), tl.zeros([COMBINED_ROWS], tl.float32)
         values = tl.zeros([COMBINED_ROWS, COLUMNS], tl.float32)
         for part in tl.range(combine.parts, loop_unroll_factor=4):
-            own_largest = tl.load(row_pointers(parts[1], (combine.first + part,) + index, 0, rows))
+            own_max = tl.load(row_pointers(parts[1], (combine.first + part,) + index, 0, rows))
             own_log = tl.load(row_pointers(parts[1], (combine.first + part,) + index, 1, rows))
-            own_values = load_part(parts[0], index, combine, part, 0, problem.v_size, COLUMNS)
-            new_largest = tl.maximum(largest, own_largest)
-            decay, own_total = tl.exp(largest - new_largest), tl.exp(own_largest - new_largest + own_log)
-            largest, total = new_largest, total * decay + own_total
-            values = values * decay[:, None] + own_values * own_total[:, None]
+            own_values = load_part(parts[0], index, combine, part, 0, params.v_size, COLUMNS)
+            new_max = tl.maximum(row_max, own_max)
+            rescale, own_total = tl.exp(row_max - new_max), tl.exp(own_max - new_max + own_log)
+            row_max, total = new_max, total * rescale + own_total
+            values = values * rescale[:, None] + own_values * own_total[:, None]
         values /= tl.where(total == 0, 1.0, total)[:, None]
-        store_tile(out, indices[0], combine.position, 0, (extent.queries, problem.v_size), values)
-        tl.store(row_pointers(statistics, indices[0], 0, queries), largest, queries < extent.queries)
-        tl.store(row_pointers(statistics, indices[0], 1, queries), tl.log(total), queries < extent.queries)
+        store_tile(out, indices[0], combine.position, 0, (seqlen.queries, params.v_size), values)
+        tl.store(row_pointers(statistics, indices[0], 0, queries), row_max, queries < seqlen.queries)
+        tl.store(row_pointers(statistics, indices[0], 1, queries), tl.log(total), queries < seqlen.queries)
 
 
-def empty_parts(work: Walk, setup: Setup, *shapes: tuple[int, int]) -> tuple[Matrices, ...]:
-    """An fp32 matrix of each shape for every part; or nothing, if no walk is cut."""
+def empty_parts(work: Work, setup: Setup, *shapes: tuple[int, int]) -> tuple[Matrices, ...]:
+    """An fp32 matrix of each shape for every part; or nothing, if no mainloop is split."""
     heads = (setup.call.k if work.by_key else setup.call.q).shape[-3]
     stack = (work.parts, *setup.call.shape[:-3], heads)
     buffers = (setup.buffer((*stack, *shape), torch.float32) for shape in shapes if work.parts)
     return tuple(map(setup.axes.stacked, buffers))
 
 
-def _programs(work: Walk, sizes: tuple[int, ...]) -> int:
+def _programs(work: Work, sizes: tuple[int, ...]) -> int:
     return work.tile // int(COMBINED_ROWS.value) * work.parts * math.prod(sizes)
 
 
 def add_parts(
-    problem: Problem, parts: tuple[Matrices, ...], targets: tuple[Matrices, ...], work: Walk, setup: Setup
+    params: Params, parts: tuple[Matrices, ...], targets: tuple[Matrices, ...], work: Work, setup: Setup
 ) -> None:
-    sizes = (1, *problem.sizes[1:]) if work.by_key else problem.sizes
+    sizes = (1, *params.sizes[1:]) if work.by_key else params.sizes
     columns = next_power_of_two(max(own.pointer.shape[-1] for own in parts))
-    arguments = (problem, parts, targets, sizes, work.parts, work.by_key, work.tile, columns)
-    launch(add_parts_kernel, _programs(work, sizes), *arguments)
+    arguments = (params, parts, targets, sizes, work.parts, work.by_key, work.tile, columns)
+    launch(pullback_attn_bwd_add_parts, _programs(work, sizes), *arguments)
 
 
-def merge_parts(
-    problem: Problem, parts: tuple[Matrices, ...], out: Matrices, statistics: Matrices, work: Walk, setup: Setup
+def combine_parts(
+    params: Params, parts: tuple[Matrices, ...], out: Matrices, statistics: Matrices, work: Work, setup: Setup
 ) -> None:
-    arguments = (problem, parts, out, statistics, work.parts, work.tile, next_power_of_two(setup.call.v.shape[-1]))
-    launch(merge_parts_kernel, _programs(work, problem.sizes), *arguments)
+    arguments = (params, parts, out, statistics, work.parts, work.tile, next_power_of_two(setup.call.v.shape[-1]))
+    launch(pullback_attn_fwd_combine_parts, _programs(work, params.sizes), *arguments)

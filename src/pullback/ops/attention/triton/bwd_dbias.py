@@ -2,8 +2,8 @@
 
     dbias = sum of dscores over the matrices that share the bias
 
-A program owns one tile of the bias and walks those matrices in order. Where the bias has too few tiles to fill the
-GPU, the walk is cut into slices, whose partial sums are added afterwards.
+A program keeps one tile of the bias, and loops over those matrices in order. Where the bias has too few tiles to fill
+the GPU, that loop is cut into slices, whose partial sums are added afterwards.
 """
 
 import math
@@ -14,26 +14,28 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.device_lib.matrices import Matrices, load_tile, store_tile, unravel
-from pullback.ops.attention.common.block_info import Place, Step, band_of_queries, load_keys
-from pullback.ops.attention.common.head_tiles import all_products, load_rows
-from pullback.ops.attention.common.params import Problem, Setup
-from pullback.ops.attention.common.score_mod import dropout_stream, load_staged, pull_back
-from pullback.ops.attention.common.seqlen_info import open_matrices
-from pullback.ops.attention.common.softmax import load_row_terms
+from pullback.ops.attention.common.block_info import Step, TileCoord, keys_in_window, load_keys
+from pullback.ops.attention.common.dropout import dropout_stream
+from pullback.ops.attention.common.head_tiles import dot_transposed, load_rows
+from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.score_mod import load_staged
+from pullback.ops.attention.common.seqlen_info import load_seqlens
+from pullback.ops.attention.common.softmax import load_lse_delta, softmax_backward
 from pullback.ops.attention.triton.block_sparse import stored_blocks
+from pullback.ops.attention.triton.heuristics import Config
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
 from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import ceil_div
 
-PROGRAMS_PER_PROCESSOR = 4
+PROGRAMS_PER_SM = 4
 
 
 @triton.jit
-def bias_kernel(
-    problem: Problem,
+def pullback_attn_bwd_dbias(
+    params: Params,
     dout: Matrices,
-    row_terms: Matrices,
+    lse_delta: Matrices,
     partial_sums: Matrices,
     blocks: Matrices | None,
     own_sizes: tl.tuple,
@@ -41,60 +43,64 @@ def bias_kernel(
     shared_count: tl.tensor,
     slices: tl.tensor,
     BLOCK: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    tile_counts = (tl.cdiv(problem.keys, TILES.keys), tl.cdiv(problem.queries, TILES.queries))
+    tile_counts = (tl.cdiv(params.keys, CONFIG.keys), tl.cdiv(params.queries, CONFIG.queries))
     tile, matrix = unravel(tl.program_id(0), tile_counts)
     own, own_slice = unravel(matrix, own_sizes)
-    key, query = tile[0] * TILES.keys, tile[1] * TILES.queries
-    dbias, yes = tl.full([TILES.queries, TILES.keys], 0, tl.float32), tl.full([], True, tl.int1)
+    key, query = tile[0] * CONFIG.keys, tile[1] * CONFIG.queries
+    dbias, yes = tl.full([CONFIG.queries, CONFIG.keys], 0, tl.float32), tl.full([], True, tl.int1)
 
     for number in range(own_slice, shared_count, slices):
         shared = unravel(number, shared_sizes)[0]
         digits = ()
         for axis in tl.static_range(len(shared)):
             digits += (own[axis] + shared[axis],)
-        indices, extent = open_matrices(problem, (digits,))
+        indices, seqlen = load_seqlens(params, (digits,))
         index = indices[0]
-        window = band_of_queries(problem, index, extent, (query,), TILES)
-        is_needed = (query < extent.queries) & (window.start <= key) & (key < window.end)
-        present = query + tl.arange(0, TILES.queries) < extent.queries
+        window = keys_in_window(params, index, seqlen, (query,), CONFIG)
+        is_needed = (query < seqlen.queries) & (window.start <= key) & (key < window.end)
+        present = query + tl.arange(0, CONFIG.queries) < seqlen.queries
         if blocks is not None:
-            rows, columns = (query + tl.arange(0, TILES.queries)) // BLOCK, (key + tl.arange(0, TILES.keys)) // BLOCK
-            shape = (tl.cdiv(problem.queries, BLOCK), tl.cdiv(problem.keys, BLOCK))
-            stored = present[:, None] & (load_tile(blocks, index, rows, columns, shape, TILES.queries, TILES.keys) != 0)
+            rows, columns = (query + tl.arange(0, CONFIG.queries)) // BLOCK, (key + tl.arange(0, CONFIG.keys)) // BLOCK
+            shape = (tl.cdiv(params.queries, BLOCK), tl.cdiv(params.keys, BLOCK))
+            stored = present[:, None] & (
+                load_tile(blocks, index, rows, columns, shape, CONFIG.queries, CONFIG.keys) != 0
+            )
             is_needed &= tl.max(stored.to(tl.int32)) > 0
         if is_needed:
-            q = load_rows(problem.q, index, query, present, problem.qk_size)
-            k, v = load_keys(problem, index, extent, key, yes, TILES.keys)
-            do = load_rows(dout, index, query, present, problem.v_size)
-            terms = load_row_terms(row_terms, problem, index, extent, query, TILES.queries)
+            q = load_rows(params.q, index, query, present, params.qk_size)
+            k, v = load_keys(params, index, seqlen, key, yes, CONFIG.keys)
+            do = load_rows(dout, index, query, present, params.v_size)
+            stats = load_lse_delta(lse_delta, params, index, seqlen, query, CONFIG.queries)
 
-            # Finding out what this tile has to check would cost more than checking everything.
-            place = Place(index, extent, query, (key,), Step((key,), (), yes, yes), yes)
-            staged = load_staged(problem, place, TILES, BY_KEY=False)
-            products, dweights = all_products(q, k, problem.tf32), all_products(do, v, problem.tf32)
-            stream = dropout_stream(problem, index)
-            dscores = pull_back(products, dweights, staged, terms, problem, place, stream, TILES, BY_KEY=False)[1]
+            # Finding out what this tile has to mask would cost more than applying every mask.
+            coord = TileCoord(index, seqlen, query, (key,), Step((key,), (), yes, yes), yes)
+            staged = load_staged(params, coord, CONFIG, BY_KEY=False)
+            qk, dweights = dot_transposed(q, k, params.tf32), dot_transposed(do, v, params.tf32)
+            stream = dropout_stream(params, index)
+            dscores = softmax_backward(qk, dweights, staged, stats, params, coord, stream, CONFIG, BY_KEY=False)[1]
             dbias += dscores if blocks is None else tl.where(stored, dscores, 0.0)
 
-    store_tile(partial_sums, (own_slice,) + own, query, key, (problem.queries, problem.keys), dbias)
+    store_tile(partial_sums, (own_slice,) + own, query, key, (params.queries, params.keys), dbias)
 
 
-def sum_in_order(problem: Problem, dout: Matrices, row_terms: Matrices, dbias: Tensor, setup: Setup) -> None:
-    axes, tiles = setup.axes, setup.plan.bias
+def sum_in_order(
+    params: Params, dout: Matrices, lse_delta: Matrices, dbias: Tensor, setup: Setup, config: Config
+) -> None:
+    axes = setup.axes
     own_sizes = axes.sizes_of(axes.matrices(dbias))
     shared_sizes = tuple(size // own for size, own in zip(axes.sizes, own_sizes, strict=True))
     shared_count = math.prod(shared_sizes)
-    programs = math.prod(own_sizes) * ceil_div(problem.queries, tiles.queries) * ceil_div(problem.keys, tiles.keys)
+    programs = math.prod(own_sizes) * ceil_div(params.queries, config.queries) * ceil_div(params.keys, config.keys)
     # The partial sums take no more memory than one fp32 copy of the bias, or of the queries.
     affordable = max(1, setup.call.q.numel() // dbias.numel())
-    slices = min(shared_count, affordable, ceil_div(PROGRAMS_PER_PROCESSOR * current_gpu().sms, programs))
+    slices = min(shared_count, affordable, ceil_div(PROGRAMS_PER_SM * current_gpu().sms, programs))
 
     partial_sums = setup.buffer((slices, *dbias.shape), torch.float32)
-    operands = (problem, dout, row_terms, axes.stacked(partial_sums), stored_blocks(setup))
-    work = (own_sizes, shared_sizes, shared_count, slices, setup.traits.block, tiles)
-    launch(bias_kernel, programs * slices, *operands, *work, **tiles.options)
+    operands = (params, dout, lse_delta, axes.stacked(partial_sums), stored_blocks(setup))
+    work = (own_sizes, shared_sizes, shared_count, slices, setup.traits.block, config)
+    launch(pullback_attn_bwd_dbias, programs * slices, *operands, *work, **config.options)
     opaque(_add_slices, dbias, partial_sums)
 
 

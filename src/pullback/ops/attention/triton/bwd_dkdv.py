@@ -2,8 +2,8 @@
 
     dv = weights.T @ dout      dk = scale * dscores.T @ q      dkey_bias = sum of dscores over the queries
 
-A program owns one tile of keys in each of a few matrices, and walks the queries of every head in the group. It
-computes the scores transposed, so that they feed the next products from registers. Every result has one writer.
+A program keeps one tile of keys in each matrix of a batch group, and streams the queries of every head that reads them.
+It computes the scores transposed, so that they feed the next MMAs from registers. Every result has one writer.
 """
 
 import triton
@@ -11,34 +11,35 @@ import triton.language as tl
 
 from pullback.device_lib.matrices import Matrices, row_pointers, rows_from
 from pullback.ops.attention.common.block_info import (
-    Place,
+    TileCoord,
     kept_keys,
     load_keys,
-    own_starts,
-    own_tiles,
-    reach_of_keys,
-    steps_within,
+    mainloop_over,
+    own_work,
+    query_range,
+    starts_of_work,
     take_step,
 )
+from pullback.ops.attention.common.dropout import dropout_gain, dropout_stream
 from pullback.ops.attention.common.head_tiles import (
     add_weighted,
-    all_products,
+    dot_transposed,
     load_rows,
     scale_rows,
     store_rows,
     zero_rows,
 )
-from pullback.ops.attention.common.params import Problem
-from pullback.ops.attention.common.score_mod import dropout_gain, dropout_stream, load_staged, pull_back, through_cap
-from pullback.ops.attention.common.seqlen_info import open_matrices, position_of
-from pullback.ops.attention.common.softmax import load_row_terms
+from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.score_mod import load_staged, score_mod_backward
+from pullback.ops.attention.common.seqlen_info import load_seqlens, position_of
+from pullback.ops.attention.common.softmax import load_lse_delta, softmax_backward
 from pullback.ops.attention.triton.block_sparse import is_part, part_of
 from pullback.ops.block_layout.schedule_device import tile_of
 
 
 @triton.jit
 def _store(
-    problem: Problem,
+    params: Params,
     dk: Matrices,
     dv: Matrices,
     index: tl.tuple,
@@ -47,87 +48,85 @@ def _store(
     kept: tl.tensor,
     results: tl.tuple,
 ) -> None:
-    store_rows(dk, index, key, kept, results[0], problem.qk_size)
-    store_rows(dv, index, key, kept, results[1], problem.v_size)
-    if len(problem.key_masks) > 0:
-        # A select on the sums would be shorter, but makes ptxas serialise the loop's products.
-        store_rows(dk, index, key, inside & ~kept, zero_rows(kept.shape[0], problem.qk_size), problem.qk_size)
-        store_rows(dv, index, key, inside & ~kept, zero_rows(kept.shape[0], problem.v_size), problem.v_size)
+    store_rows(dk, index, key, kept, results[0], params.qk_size)
+    store_rows(dv, index, key, kept, results[1], params.v_size)
+    if len(params.key_masks) > 0:
+        # A select on the sums would be shorter, but makes ptxas serialise the mainloop's WGMMAs.
+        store_rows(dk, index, key, inside & ~kept, zero_rows(kept.shape[0], params.qk_size), params.qk_size)
+        store_rows(dv, index, key, inside & ~kept, zero_rows(kept.shape[0], params.v_size), params.v_size)
 
 
 @triton.jit(do_not_specialize=["interleaved"])
-def keys_kernel(
-    problem: Problem,
+def pullback_attn_bwd_dkdv(
+    params: Params,
     kv_sizes: tl.tuple,
     dout: Matrices,
-    row_terms: Matrices,
+    lse_delta: Matrices,
     dk: Matrices,
     dv: Matrices,
     dkey_bias: Matrices | None,
     parts: tl.tuple,
     interleaved: tl.tensor,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    kv_indices, owner, _split = own_tiles(
-        problem, kv_sizes, problem.keys, interleaved, TILES.keys, TILES.matrices, BY_KEY=True
+    kv_indices, work_id, _split = own_work(
+        params, kv_sizes, params.keys, interleaved, CONFIG.keys, CONFIG.matrices, BY_KEY=True
     )
-    kv_indices, extent = open_matrices(problem, kv_indices)
-    IS_RAGGED: tl.constexpr = (
-        problem.packing is not None or problem.kept_keys is not None or problem.schedule is not None
-    )
-    starts = own_starts(problem, kv_indices[0], owner, TILES.keys)
-    if IS_RAGGED and ((starts[0] >= extent.keys) | (extent.queries == 0)):  # any results start as zeros
+    kv_indices, seqlen = load_seqlens(params, kv_indices)
+    IS_RAGGED: tl.constexpr = params.varlen is not None or params.kept_keys is not None or params.schedule is not None
+    starts = starts_of_work(params, kv_indices[0], work_id, CONFIG.keys)
+    if IS_RAGGED and ((starts[0] >= seqlen.keys) | (seqlen.queries == 0)):  # any results start as zeros
         return
-    key = tile_of(starts, TILES.keys)
-    keys, on_edge = rows_from(key, TILES.keys), tl.full([], True, tl.int1)
-    inside = keys < extent.keys
-    kept = [kept_keys(problem, index, extent, key, TILES.keys) for index in kv_indices]
-    stationary = [load_keys(problem, index, extent, key, on_edge, TILES.keys) for index in kv_indices]
-    reach = reach_of_keys(problem, kv_indices, extent, starts, TILES)
-    sums = [(zero_rows(TILES.keys, problem.qk_size), zero_rows(TILES.keys, problem.v_size)) for _ in kv_indices]
+    key = tile_of(starts, CONFIG.keys)
+    keys, on_edge = rows_from(key, CONFIG.keys), tl.full([], True, tl.int1)
+    inside = keys < seqlen.keys
+    kept = [kept_keys(params, index, seqlen, key, CONFIG.keys) for index in kv_indices]
+    stationary = [load_keys(params, index, seqlen, key, on_edge, CONFIG.keys) for index in kv_indices]
+    block_info = query_range(params, kv_indices, seqlen, starts, CONFIG)
+    sums = [(zero_rows(CONFIG.keys, params.qk_size), zero_rows(CONFIG.keys, params.v_size)) for _ in kv_indices]
 
-    for head in range(problem.sizes[0]):
+    for head in range(params.sizes[0]):
         indices = [(head,) + index[1:] for index in kv_indices]
-        streams = [dropout_stream(problem, index) for index in indices]
-        key_sums = [tl.full([TILES.keys], 0, tl.float32) for _ in indices]
-        steps = steps_within(problem, indices[0], owner, reach, TILES.queries)
+        streams = [dropout_stream(params, index) for index in indices]
+        key_sums = [tl.full([CONFIG.keys], 0, tl.float32) for _ in indices]
+        mainloop = mainloop_over(params, indices[0], work_id, block_info, CONFIG.queries)
 
-        for passed in range(steps.start, steps.end, TILES.queries):
-            step = take_step(problem, indices[0], owner, reach, steps, passed, TILES.queries)
-            query = tile_of(step.starts, TILES.queries)
+        for passed in range(mainloop.start, mainloop.end, CONFIG.queries):
+            step = take_step(params, indices[0], work_id, block_info, mainloop, passed, CONFIG.queries)
+            query = tile_of(step.starts, CONFIG.queries)
             if len(step.starts) == 1:
-                present = tl.arange(0, TILES.queries) < extent.queries - query
+                present = tl.arange(0, CONFIG.queries) < seqlen.queries - query
             else:
-                present = query < extent.queries
+                present = query < seqlen.queries
             advanced, advanced_key_sums = (), ()
             for m in tl.static_range(len(indices)):
                 k, v = stationary[m]
-                place = Place(indices[m], extent, query, starts, step, on_edge)
-                q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
-                do = load_rows(dout, indices[m], query, present, problem.v_size)
-                terms = load_row_terms(row_terms, problem, indices[m], extent, query, TILES.queries)
+                coord = TileCoord(indices[m], seqlen, query, starts, step, on_edge)
+                q = load_rows(params.q, indices[m], query, present, params.qk_size)
+                do = load_rows(dout, indices[m], query, present, params.v_size)
+                stats = load_lse_delta(lse_delta, params, indices[m], seqlen, query, CONFIG.queries)
 
-                products, dweights = all_products(k, q, problem.tf32), all_products(v, do, problem.tf32)
-                staged = load_staged(problem, place, TILES, BY_KEY=True)
-                weights, dscores = pull_back(
-                    products, dweights, staged, terms, problem, place, streams[m], TILES, BY_KEY=True
+                qk, dweights = dot_transposed(k, q, params.tf32), dot_transposed(v, do, params.tf32)
+                staged = load_staged(params, coord, CONFIG, BY_KEY=True)
+                weights, dscores = softmax_backward(
+                    qk, dweights, staged, stats, params, coord, streams[m], CONFIG, BY_KEY=True
                 )
-                dv_sum = add_weighted(sums[m][1], weights, do, problem.tf32)
-                dk_sum = add_weighted(sums[m][0], through_cap(dscores, products, problem), q, problem.tf32)
+                dv_sum = add_weighted(sums[m][1], weights, do, params.tf32)
+                dk_sum = add_weighted(sums[m][0], score_mod_backward(dscores, qk, params), q, params.tf32)
                 advanced += ((dk_sum, dv_sum),)
                 advanced_key_sums += (key_sums[m] if dkey_bias is None else key_sums[m] + tl.sum(dscores, 1),)
             sums, key_sums = advanced, advanced_key_sums
 
         if dkey_bias is not None:
             for m in tl.static_range(len(indices)):
-                part, positions = part_of(problem, indices[m], owner), position_of(problem, indices[m], extent, keys)
+                part, positions = part_of(params, indices[m], work_id), position_of(params, indices[m], seqlen, keys)
                 pointers = row_pointers(dkey_bias, indices[m], part, positions)
                 tl.store(pointers, tl.where(kept[m], key_sums[m], 0.0), inside)
 
-    rows = key if problem.kept_keys is None else position_of(problem, kv_indices[0], extent, keys)
+    rows = key if params.kept_keys is None else position_of(params, kv_indices[0], seqlen, keys)
     for m in tl.static_range(len(kv_indices)):
-        results = scale_rows(sums[m][0], problem.scale), scale_rows(sums[m][1], dropout_gain(problem))
-        if len(parts) > 0 and is_part(problem, kv_indices[m], owner):
-            _store(problem, parts[0], parts[1], (owner,) + kv_indices[m], 0, inside, kept[m], results)
+        results = scale_rows(sums[m][0], params.scale), scale_rows(sums[m][1], dropout_gain(params))
+        if len(parts) > 0 and is_part(params, kv_indices[m], work_id):
+            _store(params, parts[0], parts[1], (work_id,) + kv_indices[m], 0, inside, kept[m], results)
         else:
-            _store(problem, dk, dv, kv_indices[m], rows, inside, kept[m], results)
+            _store(params, dk, dv, kv_indices[m], rows, inside, kept[m], results)

@@ -2,11 +2,11 @@
 
     out = softmax(scores) @ v
 
-A program owns one tile of queries in each of a few matrices, and walks the keys. For each row it keeps the largest
-score so far, the total of exp(score - largest) and the weighted sum of values, and rescales them as the largest moves.
+A program keeps one tile of queries in each matrix of a batch group, and streams the keys through an online softmax:
+each row has a running max, a sum of exp(score - max) and a weighted sum of values, rescaled as the max moves.
 
-Decoding has few queries. Then a tile takes its rows from all the heads of a group, so that their keys are read once;
-and where programs are still too few, each walk is cut into *splits* (see `splits.py`).
+Decoding has few queries. Then a tile takes its rows from all the heads that share a key head, so that their keys are
+read once. Where programs are still too few, split-KV cuts each mainloop, and `fwd_combine.py` joins the results.
 """
 
 import triton
@@ -14,41 +14,42 @@ import triton.language as tl
 
 from pullback.device_lib.exponentials import HIDDEN, LOWEST, exp_below
 from pullback.device_lib.matrices import BROADCAST, Matrices, row_pointers, rows_from
-from pullback.ops.attention.call import Call, Outputs
+from pullback.ops.attention.call import Outputs
 from pullback.ops.attention.common.bias_layout import stage
 from pullback.ops.attention.common.block_info import (
-    Place,
+    TileCoord,
+    key_range,
     load_keys,
-    own_starts,
-    own_tiles,
-    reach_of_queries,
-    share_of,
-    steps_within,
+    mainloop_over,
+    own_work,
+    split_of,
+    starts_of_work,
     take_step,
 )
 from pullback.ops.attention.common.block_mask import list_tiles
+from pullback.ops.attention.common.dropout import drop, dropout_gain, dropout_stream
 from pullback.ops.attention.common.head_tiles import (
     add_weighted,
-    all_products,
+    dot_transposed,
     load_rows,
     scale_rows,
     store_rows,
     zero_rows,
 )
-from pullback.ops.attention.common.params import Problem, set_up
-from pullback.ops.attention.common.score_mod import (
-    drop,
-    dropout_gain,
-    dropout_stream,
-    load_for_head,
-    load_staged,
-    scores_from,
+from pullback.ops.attention.common.mask import apply_mask
+from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.score_mod import apply_score_mod, load_for_head, load_staged
+from pullback.ops.attention.common.seqlen_info import load_seqlens
+from pullback.ops.attention.common.softmax import online_softmax
+from pullback.ops.attention.triton.block_sparse import (
+    combine_parts,
+    empty_parts,
+    is_first_part,
+    is_part,
+    schedule_layout,
 )
-from pullback.ops.attention.common.seqlen_info import open_matrices
-from pullback.ops.attention.sm90 import heuristics as hopper_tiles
-from pullback.ops.attention.triton.block_sparse import empty_parts, is_first_part, is_part, merge_parts, walk_layout
 from pullback.ops.attention.triton.fwd_combine import combine, empty_partials
-from pullback.ops.attention.triton.heuristics import Plan, splits_for
+from pullback.ops.attention.triton.heuristics import Config, splits_for
 from pullback.ops.attention.triton.key_compaction import compacted
 from pullback.ops.block_layout.schedule_device import last_of, tile_of
 from pullback.runtime.device import current_gpu
@@ -56,18 +57,18 @@ from pullback.runtime.launch import launch
 
 
 @triton.jit
-def _first_state(problem: Problem, index: tl.tuple, takes_sink: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    largest, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    if problem.sinks is not None:
-        sink = tl.where(takes_sink, load_for_head(problem.sinks, index), HIDDEN)
-        largest = tl.maximum(largest, sink)
-        total = exp_below(sink, largest)
-    return largest, total, zero_rows(ROWS, problem.v_size)
+def _first_state(params: Params, index: tl.tuple, takes_sink: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    row_max, row_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    if params.sinks is not None:
+        sink = tl.where(takes_sink, load_for_head(params.sinks, index), HIDDEN)
+        row_max = tl.maximum(row_max, sink)
+        row_sum = exp_below(sink, row_max)
+    return row_max, row_sum, zero_rows(ROWS, params.v_size)
 
 
 @triton.jit
 def _store(
-    problem: Problem,
+    params: Params,
     out: Matrices,
     statistics: Matrices,
     index: tl.tuple,
@@ -75,16 +76,16 @@ def _store(
     present: tl.tensor,
     state: tl.tuple,
 ) -> None:
-    largest, total, values = state
-    queries, factor = rows_from(query, present.shape[0]), dropout_gain(problem) / tl.where(total == 0, 1.0, total)
-    store_rows(out, index, query, present, scale_rows(values, factor[:, None]), problem.v_size)
-    tl.store(row_pointers(statistics, index, 0, queries), largest, present)
-    tl.store(row_pointers(statistics, index, 1, queries), tl.log(total), present)
+    row_max, row_sum, values = state
+    queries, factor = rows_from(query, present.shape[0]), dropout_gain(params) / tl.where(row_sum == 0, 1.0, row_sum)
+    store_rows(out, index, query, present, scale_rows(values, factor[:, None]), params.v_size)
+    tl.store(row_pointers(statistics, index, 0, queries), row_max, present)
+    tl.store(row_pointers(statistics, index, 1, queries), tl.log(row_sum), present)
 
 
 @triton.jit(do_not_specialize=["interleaved", "splits"])
-def forward_kernel(
-    problem: Problem,
+def pullback_attn_fwd(
+    params: Params,
     sizes: tl.tuple,
     out: Matrices,
     statistics: Matrices,
@@ -93,88 +94,81 @@ def forward_kernel(
     splits: tl.tensor | None,
     WHOLE_GROUP: tl.constexpr,
     HOISTS: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    rows = problem.sizes[0] * problem.queries if WHOLE_GROUP else problem.queries
-    indices, owner, split = own_tiles(problem, sizes, rows, interleaved, TILES.queries, TILES.matrices, BY_KEY=False)
-    indices, extent = open_matrices(problem, indices)
-    starts = own_starts(problem, indices[0], owner, TILES.queries)
-    query = tile_of(starts, TILES.queries)
+    rows = params.sizes[0] * params.queries if WHOLE_GROUP else params.queries
+    indices, work_id, split = own_work(params, sizes, rows, interleaved, CONFIG.queries, CONFIG.matrices, BY_KEY=False)
+    indices, seqlen = load_seqlens(params, indices)
+    starts = starts_of_work(params, indices[0], work_id, CONFIG.queries)
+    query = tile_of(starts, CONFIG.queries)
     if WHOLE_GROUP:
-        own_rows = tl.minimum(query + tl.arange(0, TILES.queries), rows - 1)  # the last repeats, harmlessly
-        indices = ((own_rows // problem.queries,) + indices[0][1:],)
-        owner, starts, query = 0, (0,), own_rows % problem.queries
-    if (problem.packing is not None or problem.schedule is not None) and starts[0] >= extent.queries:
+        own_rows = tl.minimum(query + tl.arange(0, CONFIG.queries), rows - 1)  # the last repeats, harmlessly
+        indices = ((own_rows // params.queries,) + indices[0][1:],)
+        work_id, starts, query = 0, (0,), own_rows % params.queries
+    if (params.varlen is not None or params.schedule is not None) and starts[0] >= seqlen.queries:
         return
-    queries = rows_from(query, TILES.queries)
-    present = queries < extent.queries
+    queries = rows_from(query, CONFIG.queries)
+    present = queries < seqlen.queries
 
-    qs = [load_rows(problem.q, index, query, present, problem.qk_size) for index in indices]
-    streams = [dropout_stream(problem, index) for index in indices]
-    takes_sink = (split == 0) & is_first_part(problem, indices[0], owner)
-    states = [_first_state(problem, index, takes_sink, TILES.queries) for index in indices]
-    reach = reach_of_queries(problem, indices, extent, owner, starts, TILES, SKIP_PADDING=True)
-    steps = steps_within(problem, indices[0], owner, reach, TILES.keys)
+    qs = [load_rows(params.q, index, query, present, params.qk_size) for index in indices]
+    streams = [dropout_stream(params, index) for index in indices]
+    takes_sink = (split == 0) & is_first_part(params, indices[0], work_id)
+    states = [_first_state(params, index, takes_sink, CONFIG.queries) for index in indices]
+    block_info = key_range(params, indices, seqlen, work_id, starts, CONFIG, SKIP_PADDING=True)
+    mainloop = mainloop_over(params, indices[0], work_id, block_info, CONFIG.keys)
     if splits is not None:
-        steps = share_of(steps, split, splits, TILES.keys)
+        mainloop = split_of(mainloop, split, splits, CONFIG.keys)
 
-    for passed in tl.range(steps.start, steps.end, TILES.keys, disable_licm=not HOISTS):
-        step = take_step(problem, indices[0], owner, reach, steps, passed, TILES.keys)
-        key, on_edge = tile_of(step.starts, TILES.keys), last_of(step.starts, TILES.keys) >= reach.edge_key
+    for passed in tl.range(mainloop.start, mainloop.end, CONFIG.keys, disable_licm=not HOISTS):
+        step = take_step(params, indices[0], work_id, block_info, mainloop, passed, CONFIG.keys)
+        key, on_edge = tile_of(step.starts, CONFIG.keys), last_of(step.starts, CONFIG.keys) >= block_info.edge_key
         advanced = ()
         for m in tl.static_range(len(indices)):
-            largest, total, values = states[m]
-            place = Place(indices[m], extent, query, step.starts, step, on_edge)
-            k, v = load_keys(problem, indices[m], extent, key, on_edge, TILES.keys)
+            row_max, row_sum, values = states[m]
+            coord = TileCoord(indices[m], seqlen, query, step.starts, step, on_edge)
+            k, v = load_keys(params, indices[m], seqlen, key, on_edge, CONFIG.keys)
 
-            products, staged = all_products(qs[m], k, problem.tf32), load_staged(problem, place, TILES, BY_KEY=False)
-            scores = scores_from(products, staged, problem, place, TILES, BY_KEY=False)
-            new_largest = tl.maximum(largest, tl.max(scores, 1))
-            weights = exp_below(scores, new_largest[:, None])
-            decay = exp_below(largest, new_largest)
-            total = total * decay + tl.sum(weights, 1)
-            weights = drop(weights, problem, place, streams[m], TILES, BY_KEY=False)
-            values = add_weighted(scale_rows(values, decay[:, None]), weights, v, problem.tf32)
-            advanced += ((new_largest, total, values),)
+            qk, staged = dot_transposed(qs[m], k, params.tf32), load_staged(params, coord, CONFIG, BY_KEY=False)
+            scores = apply_score_mod(qk, staged, params, coord, CONFIG, BY_KEY=False)
+            scores = apply_mask(scores, params, coord, CONFIG, BY_KEY=False)
+            new_max, weights, rescale = online_softmax(scores, row_max)
+            row_sum = row_sum * rescale + tl.sum(weights, 1)
+            weights = drop(weights, params, coord, streams[m], CONFIG, BY_KEY=False)
+            values = add_weighted(scale_rows(values, rescale[:, None]), weights, v, params.tf32)
+            advanced += ((new_max, row_sum, values),)
         states = advanced
 
     for m in tl.static_range(len(indices)):
-        if len(parts) > 0 and is_part(problem, indices[m], owner):
-            _store(problem, parts[0], parts[1], (owner,) + indices[m], 0, present, states[m])
+        if len(parts) > 0 and is_part(params, indices[m], work_id):
+            _store(params, parts[0], parts[1], (work_id,) + indices[m], 0, present, states[m])
         else:
             index = indices[m] if splits is None else (split,) + indices[m]
-            _store(problem, out, statistics, index, query, present, states[m])
+            _store(params, out, statistics, index, query, present, states[m])
 
 
-def forward(call: Call, outputs: Outputs, plan: Plan | None) -> None:
-    setup = set_up(call, plan)
-    if plan is None and (on_hopper := hopper_tiles.tiles_for(setup, "forward", outputs.out)):
-        from pullback.ops.attention.sm90 import backend as passes
-
-        passes.forward(setup, outputs, on_hopper)
-        return
-    axes, tiles = setup.axes, setup.plan.forward
-    problem = setup.problem([stage(bias, setup, tiles.queries)[0] for bias in call.biases if setup.stages(bias)])
-    problem, sizes, rows = compacted(problem, setup), axes.sizes, problem.queries
+def forward(setup: Setup, outputs: Outputs, config: Config) -> None:
+    call, axes = setup.call, setup.axes
+    params = setup.params([stage(bias, setup, config.queries)[0] for bias in call.biases if setup.stages(bias)])
+    params, sizes, rows = compacted(params, setup), axes.sizes, params.queries
     whole_group = setup.traits.decoded_rows > rows
     if whole_group:
         sizes, rows = (1, *sizes[1:]), sizes[0] * rows
-        problem = problem._replace(biases=problem.biases + problem.key_biases, key_biases=())
-    if not whole_group or all(bits.batch[0] is BROADCAST for bits in problem.bits):
-        problem = problem._replace(tile_lists=list_tiles(setup, tiles))
+        params = params._replace(biases=params.biases + params.key_biases, key_biases=())
+    if not whole_group or all(bits.batch[0] is BROADCAST for bits in params.mask_bits):
+        params = params._replace(tile_lists=list_tiles(setup, config.shape))
 
-    problem, work = walk_layout(problem, setup, tiles, rows)
+    params, work = schedule_layout(params, setup, config, rows)
     parts = empty_parts(work, setup, (work.tile, call.v.shape[-1]), (2, work.tile))
-    programs = tiles.programs(sizes, work.each)
-    splits = 1 if setup.traits.block else splits_for(programs, problem.queries, problem.keys, tiles, current_gpu())
+    programs = config.programs(sizes, work.each)
+    splits = 1 if setup.traits.block else splits_for(programs, params.queries, params.keys, config, current_gpu())
     targets = outputs if splits == 1 else empty_partials(outputs, splits, setup)
     out = axes.of_queries(axes.rows(targets.out) if splits == 1 else axes.stacked(targets.out))
     statistics = axes.by_query((axes.matrices if splits == 1 else axes.stacked)(targets.statistics))
-    schedule = setup.interleaved(programs, work.each), splits if splits > 1 else None
+    order = setup.interleaved(programs, work.each), splits if splits > 1 else None
     hoists = not current_gpu().is_hopper  # there, the mainloop's invariants cost more in registers than they save
-    arguments = (problem, sizes, out, statistics, parts, *schedule, whole_group, hoists, tiles)
-    launch(forward_kernel, programs * splits, *arguments, **tiles.options)
+    arguments = (params, sizes, out, statistics, parts, *order, whole_group, hoists, config)
+    launch(pullback_attn_fwd, programs * splits, *arguments, **config.options)
     if splits > 1:
         combine(targets, outputs, setup)
     if parts:
-        merge_parts(problem, parts, out, statistics, work, setup)
+        combine_parts(params, parts, out, statistics, work, setup)

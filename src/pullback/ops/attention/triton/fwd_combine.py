@@ -1,8 +1,8 @@
-"""Merge the results of a forward pass whose keys were split over programs.
+"""Combine the results of split-KV.
 
-    out = sum(share * its out)      share = its total / the sum of the totals, all on one largest score
+    out = sum(share * its out)      share = its row sum / the total of the row sums, all rescaled to one max
 
-A program owns one query, and adds its splits in order.
+A program takes one query, and adds its splits in order.
 """
 
 import math
@@ -23,7 +23,7 @@ SPLITS = tl.constexpr(MOST_SPLITS)
 
 
 @triton.jit(do_not_specialize=["queries", "splits"])
-def merge_kernel(
+def pullback_attn_fwd_combine(
     partial_out: Matrices,
     partial_statistics: Matrices,
     out: Matrices,
@@ -37,23 +37,23 @@ def merge_kernel(
     digits, matrix = unravel(tl.program_id(0), (queries,))
     index, query = unravel(matrix, sizes)[0], digits[0]
     split, columns = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
-    own_largest = tl.load(row_pointers(partial_statistics, (split,) + index, 0, query), split < splits, other=HIDDEN)
+    own_max = tl.load(row_pointers(partial_statistics, (split,) + index, 0, query), split < splits, other=HIDDEN)
     own_log = tl.load(row_pointers(partial_statistics, (split,) + index, 1, query), split < splits, other=HIDDEN)
-    largest = tl.maximum(tl.max(own_largest, 0), LOWEST)
-    totals = tl.exp(own_largest - largest + own_log)
-    total = tl.sum(totals, 0)
+    row_max = tl.maximum(tl.max(own_max, 0), LOWEST)
+    row_sums = tl.exp(own_max - row_max + own_log)
+    row_sum = tl.sum(row_sums, 0)
 
     pointers = start_of_row(partial_out, (split,) + index, query)[:, None] + columns[None, :]
     values = tl.load(pointers, (own_log != HIDDEN)[:, None] & (columns < V_SIZE)[None, :], other=0)
-    merged = tl.sum(values * totals[:, None], 0) / tl.where(total == 0, 1.0, total)
-    tl.store(row_pointers(out, index, query, columns), merged, columns < V_SIZE)
-    tl.store(row_pointers(statistics, index, 0, query), largest)
-    tl.store(row_pointers(statistics, index, 1, query), tl.log(total))
+    combined = tl.sum(values * row_sums[:, None], 0) / tl.where(row_sum == 0, 1.0, row_sum)
+    tl.store(row_pointers(out, index, query, columns), combined, columns < V_SIZE)
+    tl.store(row_pointers(statistics, index, 0, query), row_max)
+    tl.store(row_pointers(statistics, index, 1, query), tl.log(row_sum))
 
 
 def empty_partials(outputs: Outputs, splits: int, setup: Setup) -> Outputs:
     partials = Outputs(*(setup.buffer((splits, *x.shape), torch.float32) for x in outputs))
-    if setup.call.is_packed:  # some tokens may belong to no sequence
+    if setup.call.is_varlen:  # some tokens may belong to no sequence
         partials.statistics.fill_(-math.inf)
     return partials
 
@@ -63,4 +63,4 @@ def combine(partials: Outputs, outputs: Outputs, setup: Setup) -> None:
     operands = (*map(axes.stacked, partials), *map(axes.matrices, outputs))
     sizes = axes.sizes_of(operands[-1])
     arguments = (*operands, sizes, queries, partials.out.shape[0], v_size, next_power_of_two(v_size))
-    launch(merge_kernel, math.prod(sizes) * queries, *arguments)
+    launch(pullback_attn_fwd_combine, math.prod(sizes) * queries, *arguments)

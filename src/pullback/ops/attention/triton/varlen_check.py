@@ -1,8 +1,8 @@
-"""Check bounds that lie on a GPU, without a host wait.
+"""Check `cu_seqlens` that lie on a GPU, without a host wait.
 
 One program follows the forward pass. If a sequence is malformed it fills the results with NaN, and writes a report
-straight into host memory, where the next packed call or backward finds it and raises. The attention kernels clamp
-the bounds meanwhile; see `extents.py`.
+straight into host memory, where the next varlen call or backward finds it and raises. The attention kernels clamp
+them meanwhile; see `seqlen_info.py`.
 """
 
 from typing import Any
@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.attention.call import Call, Outputs
-from pullback.ops.attention.varlen import fault_of
+from pullback.ops.attention.varlen import error_of
 from pullback.runtime.launch import launch
 from pullback.runtime.plan import opaque
 from pullback.runtime.uploads import is_capturing, refuse_first_use_in_capture
 
 STEP = tl.constexpr(1024)
-# For the queries and for the keys: one more than the first bad sequence's number, then `fault_of`'s other numbers.
+# For the queries and for the keys: one more than the first bad sequence's number, then `error_of`'s other numbers.
 WORDS = tl.constexpr(5)
 
 _reports: dict[torch.device, tuple[Tensor, np.ndarray[Any, Any]]] = {}
@@ -28,7 +28,7 @@ _reports: dict[torch.device, tuple[Tensor, np.ndarray[Any, Any]]] = {}
 
 @triton.jit
 def _report(bounds: tl.tensor, count: tl.tensor, total: tl.tensor, longest: tl.tensor, report: tl.tensor) -> tl.tensor:
-    """Returns whether there was a fault."""
+    """Returns whether there was an error."""
     firsts = tl.zeros([STEP], tl.int32) + count
     for passed in range(0, count, STEP):
         numbers = passed + tl.arange(0, STEP)
@@ -54,9 +54,9 @@ def _spoil(result: tl.tensor, size: tl.tensor) -> None:
 
 
 @triton.jit(do_not_specialize=["count", "queries", "keys", "most_queries", "most_keys", "out_size", "statistics_size"])
-def check_bounds_kernel(
-    query_bounds: tl.tensor,
-    key_bounds: tl.tensor,
+def pullback_attn_check_cu_seqlens(
+    cu_seqlens_q: tl.tensor,
+    cu_seqlens_k: tl.tensor,
     report: tl.tensor,
     out: tl.tensor,
     statistics: tl.tensor,
@@ -68,17 +68,17 @@ def check_bounds_kernel(
     out_size: tl.tensor,
     statistics_size: tl.tensor,
 ) -> None:
-    has_bad_queries = _report(query_bounds, count, queries, most_queries, report)
-    if has_bad_queries | _report(key_bounds, count, keys, most_keys, report + WORDS):
+    has_bad_queries = _report(cu_seqlens_q, count, queries, most_queries, report)
+    if has_bad_queries | _report(cu_seqlens_k, count, keys, most_keys, report + WORDS):
         _spoil(out, out_size)  # both are dense, in some order
         _spoil(statistics, statistics_size)
 
 
-def check_bounds(call: Call, outputs: Outputs) -> None:
-    assert call.query_bounds is not None and call.key_bounds is not None
-    lengths = call.query_bounds.shape[0] - 1, call.q.shape[-2], call.k.shape[-2], *call.shape[-2:]
-    tensors = call.query_bounds, call.key_bounds, opaque(_report_of, call.q.device), *outputs
-    launch(check_bounds_kernel, 1, *tensors, *lengths, outputs.out.numel(), outputs.statistics.numel())
+def check_cu_seqlens(call: Call, outputs: Outputs) -> None:
+    assert call.cu_seqlens_q is not None and call.cu_seqlens_k is not None
+    lengths = call.cu_seqlens_q.shape[0] - 1, call.q.shape[-2], call.k.shape[-2], *call.shape[-2:]
+    tensors = call.cu_seqlens_q, call.cu_seqlens_k, opaque(_report_of, call.q.device), *outputs
+    launch(pullback_attn_check_cu_seqlens, 1, *tensors, *lengths, outputs.out.numel(), outputs.statistics.numel())
 
 
 def _report_of(device: torch.device) -> Tensor:
@@ -91,12 +91,12 @@ def _report_of(device: torch.device) -> Tensor:
 
 
 def raise_reported(device: torch.device) -> None:
-    """Each fault once."""
+    """Each error once."""
     if device not in _reports or not np.count_nonzero(words := _reports[device][1]) or is_capturing(device):
         return
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # for a whole report, and so that the same batch is not reported again
     reports = zip("qk", words.tolist(), strict=True)
     words[:] = 0
-    fault = next(fault_of(side, number - 1, *rest) for side, (number, *rest) in reports if number)
-    raise ValueError(f"{fault}. That was in an earlier call, whose results are NaN")
+    error = next(error_of(side, number - 1, *rest) for side, (number, *rest) in reports if number)
+    raise ValueError(f"{error}. That was in an earlier call, whose results are NaN")

@@ -1,6 +1,6 @@
 """Every launch configuration that the rules can choose compiles, and fits each GPU's shared memory.
 
-Many calls get one plan. Of those, the one that needs the most shared memory stands for the others.
+Many calls get one config. Of those, the one that needs the most shared memory stands for the others.
 """
 
 import itertools
@@ -8,9 +8,8 @@ import itertools
 import meta_launches
 import pytest
 import torch
-from compile_only import PROCESSORS, TARGETS, compile_for
+from compile_only import SMS, TARGETS, compile_for
 
-from pullback.ops.attention.triton.heuristics import KERNELS, plan_for, shared_memory
 from pullback.runtime.device import Gpu
 
 pytest.importorskip("triton")
@@ -30,18 +29,18 @@ FORMS += [{"block": block} for block in (16, 64, 128)]
 def attention_cases(target, precision):
     from pullback.ops.attention.common.batch_axes import axes_of
     from pullback.ops.attention.common.params import traits_of
-    from pullback.ops.attention.triton.backend import for_launchers
+    from pullback.ops.attention.triton.heuristics import KERNELS, configs_for, shared_memory
 
     backend, architecture, _, limit = TARGETS[target]
-    gpu, heaviest = Gpu(backend, architecture, limit, PROCESSORS), {}
+    gpu, heaviest = Gpu(backend, architecture, limit, SMS), {}
     for size, biases, form in itertools.product((32, 48, 64, 96, 128, 192, 256), BIASES, FORMS):
         case = {"size": size, **biases, **form}
-        call = for_launchers(meta_launches.attention_call(dtype=PRECISIONS[precision]["dtype"], **case))
+        call = meta_launches.attention_call(dtype=PRECISIONS[precision]["dtype"], **case).with_structure()
         traits = traits_of(call, axes_of(call))
-        for kernel, tiles in zip(KERNELS, plan_for(traits, gpu), strict=True):
-            need = shared_memory(tiles, kernel, traits)
-            if need > heaviest.get((kernel, tiles), (0,))[0]:
-                heaviest[kernel, tiles] = need, case
+        for kernel, config in zip(KERNELS, configs_for(traits, gpu), strict=True):
+            need = shared_memory(config, kernel, traits)
+            if need > heaviest.get((kernel, config), (0,))[0]:
+                heaviest[kernel, config] = need, case
     return list({str(case): case for _, case in heaviest.values()}.values())
 
 
@@ -58,7 +57,7 @@ def check_all(target, launch, cases, **common):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("target", TARGETS)
-class TestProducts:
+class TestGemms:
     def test_attention(self, target, precision):
         check_all(target, meta_launches.attention, attention_cases(target, precision), **PRECISIONS[precision])
 
