@@ -58,19 +58,23 @@ def _inspect(kernel):
     return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised, fences)
 
 
-def _compile(target, launch, tf32, arguments):
-    import triton
+def stand_in_driver(target, sms=SMS):
     from triton.backends.compiler import GPUTarget
 
     *gpu, shared_memory = TARGETS[target]
-    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": SMS}
-    driver = SimpleNamespace(
-        get_current_device=lambda: list(TARGETS).index(target),
+    properties = {"max_shared_mem": shared_memory, "multiprocessor_count": sms}
+    return SimpleNamespace(
+        get_current_device=lambda: 100 * sms + list(TARGETS).index(target),  # no real GPU's
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget(*gpu),
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
-    triton.runtime.driver.set_active(driver)
+
+
+def _compile(target, launch, tf32, arguments):
+    import triton
+
+    triton.runtime.driver.set_active(stand_in_driver(target))
     forget_plans()
     # By default torch allows TF32 in convolutions alone.
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"

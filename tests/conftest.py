@@ -11,11 +11,13 @@ import os
 import pkgutil
 import re
 import zlib
+from types import SimpleNamespace
 
 import hints
 import plan_modes
 import pytest
 import torch
+from compile_only import stand_in_driver
 from hypothesis import HealthCheck, Phase, settings
 
 import pullback
@@ -125,6 +127,13 @@ def device(request, monkeypatch):
 @pytest.fixture(params=[KERNEL_PATH])
 def kernel_device(request, monkeypatch):
     return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """`pretend_gpu("sm_90")` makes that the current GPU, with an H100's SMs, for `explain` on meta tensors."""
+    runtime = pytest.importorskip("triton.runtime")
+    return lambda target: monkeypatch.setattr(runtime, "driver", SimpleNamespace(active=stand_in_driver(target, 132)))
 
 
 @pytest.fixture

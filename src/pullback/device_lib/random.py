@@ -1,4 +1,4 @@
-"""The words of `random.py`, in Triton."""
+"""The words of `runtime/random.py`, in Triton."""
 
 import triton
 import triton.language as tl

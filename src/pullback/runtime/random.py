@@ -1,7 +1,7 @@
 """Counter-based random words: one 32-bit word for each (seed, stream, row, column), in PyTorch.
 
-`random_kernel.py` computes the same words in Triton. Each word stands alone, so a kernel may ask for them in any tile
-shape or orientation at a few instructions each. Philox yields four at a time, tied to one register layout.
+`device_lib/random.py` computes the same words in Triton. Each word stands alone, so a kernel may ask for them in any
+tile shape or orientation at a few instructions each. Philox yields four at a time, tied to one register layout.
 """
 
 import torch

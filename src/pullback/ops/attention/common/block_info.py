@@ -22,7 +22,7 @@ import triton.language as tl
 from pullback.device_lib.matrices import row_pointers, rows_from, unravel
 from pullback.ops.attention.common.block_mask import listed, rank_of
 from pullback.ops.attention.common.head_tiles import load_rows
-from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.params import Problem
 from pullback.ops.attention.common.seqlen_info import SeqlenInfo, keys_before, position_of
 from pullback.ops.block_layout.schedule_device import (
     FIRST_ENTRY,
@@ -77,7 +77,7 @@ class TileCoord(NamedTuple):
 
 @triton.jit
 def own_work(
-    params: Params,
+    problem: Problem,
     sizes: tl.tuple,
     length: tl.tensor,
     interleaved: tl.tensor,
@@ -90,11 +90,11 @@ def own_work(
     Where the inner axis runs out, the last matrix repeats. Its stores repeat harmlessly; sums must leave it out.
     """
     tiles, number = tl.cdiv(length, TILE), tl.program_id(0)
-    if params.schedule is not None:
-        work, matrix = own_work_tile(params.schedule)
-        tiles = params.schedule.each
+    if problem.schedule is not None:
+        work, matrix = own_work_tile(problem.schedule)
+        tiles = problem.schedule.each
         number = matrix * tiles + work
-    elif params.right is not None or (BY_KEY and params.kept_keys is not None):
+    elif problem.right is not None or (BY_KEY and problem.kept_keys is not None):
         # Mainloops differ in length. The longest of several matrices start first, so that none is left to run alone.
         turn, section = unravel(number, (interleaved, tiles))
         number = (section * interleaved + turn[0]) * tiles + (turn[1] if BY_KEY else tiles - 1 - turn[1])
@@ -108,11 +108,11 @@ def own_work(
 
 
 @triton.jit
-def starts_of_work(params: Params, index: tl.tuple, work_id: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    if params.schedule is None:
+def starts_of_work(problem: Problem, index: tl.tuple, work_id: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    if problem.schedule is None:
         return (work_id * TILE,)
     else:
-        return stationary_starts(params.schedule, index, work_id, TILE)
+        return stationary_starts(problem.schedule, index, work_id, TILE)
 
 
 @triton.jit
@@ -122,23 +122,23 @@ def is_repeat(indices: tl.tuple, PLACE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def keys_in_window(
-    params: Params, index: tl.tuple, seqlen: SeqlenInfo, starts: tl.tuple, CONFIG: tl.constexpr
+    problem: Problem, index: tl.tuple, seqlen: SeqlenInfo, starts: tl.tuple, CONFIG: tl.constexpr
 ) -> BlockInfo:
     first, last = starts[0] + seqlen.diagonal, last_of(starts, CONFIG.queries) + seqlen.diagonal
-    start, clear_start, end, clear_end = 0, 0, seqlen.keys, params.keys + CONFIG.keys
-    if params.left is not None:
-        start = tl.minimum(keys_before(params, index, seqlen, first - params.left), tl.maximum(seqlen.keys - 1, 0))
+    start, clear_start, end, clear_end = 0, 0, seqlen.keys, problem.keys + CONFIG.keys
+    if problem.left is not None:
+        start = tl.minimum(keys_before(problem, index, seqlen, first - problem.left), tl.maximum(seqlen.keys - 1, 0))
         start = start // CONFIG.keys * CONFIG.keys
-        clear_start = keys_before(params, index, seqlen, last - params.left)
-    if params.right is not None:
-        end = keys_before(params, index, seqlen, last + params.right + 1)
-        clear_end = keys_before(params, index, seqlen, first + params.right + 1)
+        clear_start = keys_before(problem, index, seqlen, last - problem.left)
+    if problem.right is not None:
+        end = keys_before(problem, index, seqlen, last + problem.right + 1)
+        clear_end = keys_before(problem, index, seqlen, first + problem.right + 1)
     return BlockInfo(start, end, clear_start, clear_end, seqlen.keys)
 
 
 @triton.jit
 def key_range(
-    params: Params,
+    problem: Problem,
     indices: tl.tuple,
     seqlen: SeqlenInfo,
     work_id: tl.tensor,
@@ -147,54 +147,54 @@ def key_range(
     SKIP_PADDING: tl.constexpr,
 ) -> BlockInfo:
     """The keys for a tile of queries."""
-    start, end, clear_start, clear_end, edge = keys_in_window(params, indices[0], seqlen, starts, CONFIG)
-    if params.schedule is not None:
-        start, end = 0, field_of(params.schedule, indices[0], work_id, STEPS) * CONFIG.keys
+    start, end, clear_start, clear_end, edge = keys_in_window(problem, indices[0], seqlen, starts, CONFIG)
+    if problem.schedule is not None:
+        start, end = 0, field_of(problem.schedule, indices[0], work_id, STEPS) * CONFIG.keys
     SCAN_STEP: tl.constexpr = 2048 if CONFIG.queries == 16 else 512  # decoding has little work to hide a scan behind
-    SCANNED_BIASES: tl.constexpr = 0 if params.key_biases_everywhere else len(params.key_biases)
-    if len(params.key_masks) + SCANNED_BIASES > 0:
+    SCANNED_BIASES: tl.constexpr = 0 if problem.key_biases_everywhere else len(problem.key_biases)
+    if len(problem.key_masks) + SCANNED_BIASES > 0:
         first_touched = tl.full([SCAN_STEP], seqlen.keys, tl.int32)
         last_kept = tl.full([SCAN_STEP], 0, tl.int32)
         for step in range(start, tl.maximum(end, start + 1), SCAN_STEP):
             passed = step + tl.arange(0, SCAN_STEP)
             keys = passed
-            if params.schedule is not None:
-                RUN: tl.constexpr = run_length(params.schedule.block, CONFIG.keys)
-                entries = params.schedule.entries + field_of(params.schedule, indices[0], work_id, FIRST_ENTRY)
+            if problem.schedule is not None:
+                RUN: tl.constexpr = run_length(problem.schedule.block, CONFIG.keys)
+                entries = problem.schedule.entries + field_of(problem.schedule, indices[0], work_id, FIRST_ENTRY)
                 keys = start_of(tl.load(entries + passed // RUN, passed < end, other=0)) + passed % RUN
                 keys = tl.where(passed < end, keys, seqlen.keys)
             for m in tl.static_range(len(indices)):
-                kept = kept_keys(params, indices[m], seqlen, keys, SCAN_STEP)
+                kept = kept_keys(problem, indices[m], seqlen, keys, SCAN_STEP)
                 touched = ~kept
                 for n in tl.static_range(SCANNED_BIASES):
-                    touched |= tl.load(row_pointers(params.key_biases[n], indices[m], 0, keys), kept, other=0) != 0
+                    touched |= tl.load(row_pointers(problem.key_biases[n], indices[m], 0, keys), kept, other=0) != 0
                 first_touched = tl.minimum(first_touched, tl.where(touched, keys, seqlen.keys))
                 last_kept = tl.where(kept, passed, last_kept)
         edge = tl.min(first_touched, 0)
-        if SKIP_PADDING and len(params.key_masks) > 0:
+        if SKIP_PADDING and len(problem.key_masks) > 0:
             end = tl.minimum(end, tl.max(last_kept, 0) + 1)
     return BlockInfo(start, tl.maximum(end, start + 1), clear_start, clear_end, edge)
 
 
 @triton.jit
 def query_range(
-    params: Params, indices: tl.tuple, seqlen: SeqlenInfo, starts: tl.tuple, CONFIG: tl.constexpr
+    problem: Problem, indices: tl.tuple, seqlen: SeqlenInfo, starts: tl.tuple, CONFIG: tl.constexpr
 ) -> BlockInfo:
     """The queries for a tile of keys."""
     key, last_key = tile_of(starts, CONFIG.keys), tl.minimum(last_of(starts, CONFIG.keys), seqlen.keys - 1)
-    first = position_of(params, indices[0], seqlen, starts[0]) - seqlen.diagonal
-    last = position_of(params, indices[0], seqlen, last_key) - seqlen.diagonal
-    start, clear_start, end, clear_end = 0, 0, seqlen.queries, params.queries + CONFIG.queries
-    if params.right is not None:
-        start, clear_start = tl.maximum(first - params.right, 0), last - params.right
-    if params.left is not None:
-        end, clear_end = tl.minimum(last + params.left + 1, end), first + params.left + 1
-    if params.schedule is not None:
+    first = position_of(problem, indices[0], seqlen, starts[0]) - seqlen.diagonal
+    last = position_of(problem, indices[0], seqlen, last_key) - seqlen.diagonal
+    start, clear_start, end, clear_end = 0, 0, seqlen.queries, problem.queries + CONFIG.queries
+    if problem.right is not None:
+        start, clear_start = tl.maximum(first - problem.right, 0), last - problem.right
+    if problem.left is not None:
+        end, clear_end = tl.minimum(last + problem.left + 1, end), first + problem.left + 1
+    if problem.schedule is not None:
         start, end = 0, 2**30  # each head's mainloop has its own end
-    elif len(params.key_masks) > 0:
+    elif len(problem.key_masks) > 0:
         kept = tl.full([CONFIG.keys], False, tl.int1)
         for m in tl.static_range(len(indices)):
-            kept |= kept_keys(params, indices[m], seqlen, key, CONFIG.keys)
+            kept |= kept_keys(problem, indices[m], seqlen, key, CONFIG.keys)
         start = tl.where(tl.max(kept.to(tl.int32), 0) > 0, start, seqlen.queries)
     start = tl.minimum(start, seqlen.queries - 1) // CONFIG.queries * CONFIG.queries
     return BlockInfo(start, tl.maximum(end, start + 1), clear_start, clear_end, starts[0])
@@ -202,16 +202,16 @@ def query_range(
 
 @triton.jit
 def mainloop_over(
-    params: Params, index: tl.tuple, work_id: tl.tensor, block_info: BlockInfo, STEP: tl.constexpr
+    problem: Problem, index: tl.tuple, work_id: tl.tensor, block_info: BlockInfo, STEP: tl.constexpr
 ) -> Mainloop:
     """`work_id` is the number of the program's work tile."""
     start, end, listed_end, first_entry = block_info.start, block_info.end, 0, 0
-    if params.schedule is not None:
-        start, end = 0, tl.minimum(end, field_of(params.schedule, index, work_id, STEPS) * STEP)
-        first_entry = field_of(params.schedule, index, work_id, FIRST_ENTRY)
-    if params.tile_lists is not None:
-        start = rank_of(params.tile_lists, index, work_id, block_info.start // STEP) * STEP
-        listed_end = rank_of(params.tile_lists, index, work_id, tl.cdiv(block_info.end, STEP))
+    if problem.schedule is not None:
+        start, end = 0, tl.minimum(end, field_of(problem.schedule, index, work_id, STEPS) * STEP)
+        first_entry = field_of(problem.schedule, index, work_id, FIRST_ENTRY)
+    if problem.tile_lists is not None:
+        start = rank_of(problem.tile_lists, index, work_id, block_info.start // STEP) * STEP
+        listed_end = rank_of(problem.tile_lists, index, work_id, tl.cdiv(block_info.end, STEP))
         end = tl.maximum(listed_end * STEP, start + 1)
     tl.assume(end > start)
     return Mainloop(start, end, listed_end, first_entry)
@@ -227,7 +227,7 @@ def split_of(mainloop: Mainloop, split: tl.tensor, splits: tl.tensor, STEP: tl.c
 
 @triton.jit
 def take_step(
-    params: Params,
+    problem: Problem,
     index: tl.tuple,
     work_id: tl.tensor,
     block_info: BlockInfo,
@@ -236,12 +236,12 @@ def take_step(
     STEP: tl.constexpr,
 ) -> Step:
     starts, entries, is_partial = (step,), (), tl.full([], True, tl.int1)
-    if params.schedule is not None:
-        entries = entries_of_step(params.schedule, mainloop.first_entry, step, STEP)
+    if problem.schedule is not None:
+        entries = entries_of_step(problem.schedule, mainloop.first_entry, step, STEP)
         starts = [start_of(entry) for entry in entries]
-    if params.tile_lists is not None:
+    if problem.tile_lists is not None:
         tile, is_partial = listed(
-            params.tile_lists, index, work_id, step // STEP, mainloop.listed_end, block_info.start // STEP
+            problem.tile_lists, index, work_id, step // STEP, mainloop.listed_end, block_info.start // STEP
         )
         starts = (tile * STEP,)
     crosses_window = (starts[0] < block_info.clear_start) | (last_of(starts, STEP) >= block_info.clear_end)
@@ -249,28 +249,28 @@ def take_step(
 
 
 @triton.jit
-def kept_keys(params: Params, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def kept_keys(problem: Problem, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """Which keys of a tile exist and pass the key-only masks."""
     keys = rows_from(key, KEYS)
     inside = keys < seqlen.keys
     kept = inside
-    for n in tl.static_range(len(params.key_masks)):
-        kept &= tl.load(row_pointers(params.key_masks[n], index, 0, keys), inside, other=0) != 0
+    for n in tl.static_range(len(problem.key_masks)):
+        kept &= tl.load(row_pointers(problem.key_masks[n], index, 0, keys), inside, other=0) != 0
     return kept
 
 
 @triton.jit
 def load_keys(
-    params: Params, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor, on_edge: tl.tensor, KEYS: tl.constexpr
+    problem: Problem, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor, on_edge: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tuple:
     """A tile of k and of v. Hidden keys are zeros in both, because a weight of 0 would not silence a NaN."""
     kept = rows_from(key, KEYS) < seqlen.keys
-    if len(params.key_masks) > 0:
+    if len(problem.key_masks) > 0:
         kept = tl.full([KEYS], True, tl.int1)
         if on_edge:
-            kept = kept_keys(params, index, seqlen, key, KEYS)
-    k = load_rows(params.k, index, key, kept, params.qk_size)
-    return k, load_rows(params.v, index, key, kept, params.v_size)
+            kept = kept_keys(problem, index, seqlen, key, KEYS)
+    k = load_rows(problem.k, index, key, kept, problem.qk_size)
+    return k, load_rows(problem.v, index, key, kept, problem.v_size)
 
 
 @triton.jit
@@ -293,6 +293,6 @@ def keys_of_tile(coord: TileCoord, CONFIG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def positions_of(params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
-    keys = position_of(params, coord.matrix, coord.seqlen, keys_of_tile(coord, CONFIG))
+def positions_of(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
+    keys = position_of(problem, coord.matrix, coord.seqlen, keys_of_tile(coord, CONFIG))
     return along_queries(rows_from(coord.query, CONFIG.queries), BY_KEY), along_keys(keys, BY_KEY)

@@ -9,30 +9,30 @@ import triton.language as tl
 from pullback.device_lib.matrices import offset_of
 from pullback.device_lib.random import open_stream, random_words
 from pullback.ops.attention.common.block_info import TileCoord, along_queries, positions_of
-from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.params import Problem
 
 
 @triton.jit
-def dropout_stream(params: Params, index: tl.tuple) -> tl.tuple:
-    if params.dropout is None:
+def dropout_stream(problem: Problem, index: tl.tuple) -> tl.tuple:
+    if problem.dropout is None:
         return ()
     else:
-        return open_stream(params.dropout.seed, offset_of(index, params.streams))
+        return open_stream(problem.dropout.seed, offset_of(index, problem.streams))
 
 
 @triton.jit
-def dropout_gain(params: Params) -> tl.tensor:
-    return 1.0 if params.dropout is None else params.dropout.gain
+def dropout_gain(problem: Problem) -> tl.tensor:
+    return 1.0 if problem.dropout is None else problem.dropout.gain
 
 
 @triton.jit
 def drop(
-    tile: tl.tensor, params: Params, coord: TileCoord, stream: tl.tuple, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
+    tile: tl.tensor, problem: Problem, coord: TileCoord, stream: tl.tuple, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
     """Zero the dropped entries. The gain on the others is left to the caller, who can apply it once at the end."""
-    if params.dropout is not None:
-        queries, keys = positions_of(params, coord, CONFIG, BY_KEY)
-        threshold = tl.cast(params.dropout.threshold, tl.uint32) * 2
+    if problem.dropout is not None:
+        queries, keys = positions_of(problem, coord, CONFIG, BY_KEY)
+        threshold = tl.cast(problem.dropout.threshold, tl.uint32) * 2
         words = random_words([along_queries(part, BY_KEY) for part in stream], queries, keys)
         tile = tl.where(words >= threshold, tile, 0.0)
     return tile

@@ -17,32 +17,32 @@ from pullback.ops.attention.common.block_info import (
     positions_of,
 )
 from pullback.ops.attention.common.block_mask import MASK_BLOCK
-from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.params import Problem
 from pullback.ops.block_layout.schedule_device import is_stored, lacks_any
 
 
 @triton.jit
 def apply_mask(
-    scores: tl.tensor, params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
+    scores: tl.tensor, problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
     # Under BY_KEY a hidden key reaches only its own row of the results, which the kernel zeroes.
     if not BY_KEY and coord.on_edge:
-        kept = kept_keys(params, coord.matrix, coord.seqlen, keys_of_tile(coord, CONFIG), CONFIG.keys)
+        kept = kept_keys(problem, coord.matrix, coord.seqlen, keys_of_tile(coord, CONFIG), CONFIG.keys)
         scores = tl.where(kept[None, :], scores, HIDDEN)
-    if (params.left is not None or params.right is not None) and coord.step.crosses_window:
-        queries, keys = positions_of(params, coord, CONFIG, BY_KEY)
-        if params.left is not None:
-            scores = mask_before(scores, keys, queries + (coord.seqlen.diagonal - params.left))
-        if params.right is not None:
-            scores = mask_after(scores, keys, queries + (coord.seqlen.diagonal + params.right))
-    if len(params.mask_bits) > 0 and coord.step.is_partial:
+    if (problem.left is not None or problem.right is not None) and coord.step.crosses_window:
+        queries, keys = positions_of(problem, coord, CONFIG, BY_KEY)
+        if problem.left is not None:
+            scores = mask_before(scores, keys, queries + (coord.seqlen.diagonal - problem.left))
+        if problem.right is not None:
+            scores = mask_after(scores, keys, queries + (coord.seqlen.diagonal + problem.right))
+    if len(problem.mask_bits) > 0 and coord.step.is_partial:
         # Fetching the bits ahead of the branch takes a stage from the keys' pipeline, and is slower.
-        scores = tl.where(_kept_by_bits(params, coord, CONFIG, BY_KEY), scores, HIDDEN)
-    if params.schedule is not None and lacks_any(params.schedule, coord.step.entries, scores.shape[0]):
-        stored = is_stored(params.schedule, coord.step.entries, scores.shape[0], scores.shape[1])
+        scores = tl.where(_kept_by_bits(problem, coord, CONFIG, BY_KEY), scores, HIDDEN)
+    if problem.schedule is not None and lacks_any(problem.schedule, coord.step.entries, scores.shape[0]):
+        stored = is_stored(problem.schedule, coord.step.entries, scores.shape[0], scores.shape[1])
         scores = tl.where(stored, scores, HIDDEN)
-    HAS_PAIR_BIAS: tl.constexpr = len(params.staged_biases) + len(params.biases) > 0
-    if params.varlen is not None and (HAS_PAIR_BIAS or (BY_KEY and params.schedule is not None)):
+    HAS_PAIR_BIAS: tl.constexpr = len(problem.staged_biases) + len(problem.biases) > 0
+    if problem.varlen is not None and (HAS_PAIR_BIAS or (BY_KEY and problem.schedule is not None)):
         # Past the end of a sequence a bias may hold anything, and under a layout there is no LSE.
         present = rows_from(coord.query, CONFIG.queries) < coord.seqlen.queries
         scores = tl.where(along_queries(present, BY_KEY), scores, HIDDEN)
@@ -62,25 +62,25 @@ def mask_after(scores: tl.tensor, positions: tl.tensor, last: tl.tensor) -> tl.t
 
 @triton.jit
 def _load_word(
-    params: Params, coord: TileCoord, key: tl.tensor, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
+    problem: Problem, coord: TileCoord, key: tl.tensor, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
     """For each query, the bits that all masks keep among the 32 keys around `key`."""
     queries, word = rows_from(coord.query, CONFIG.queries), tl.full([CONFIG.queries], -1, tl.int32)
-    inside = (queries < params.queries) & (key < params.keys)
-    for n in tl.static_range(len(params.mask_bits)):
-        word &= tl.load(row_pointers(params.mask_bits[n], coord.matrix, key // MASK_BLOCK, queries), inside, other=0)
+    inside = (queries < problem.queries) & (key < problem.keys)
+    for n in tl.static_range(len(problem.mask_bits)):
+        word &= tl.load(row_pointers(problem.mask_bits[n], coord.matrix, key // MASK_BLOCK, queries), inside, other=0)
     return along_queries(word, BY_KEY)
 
 
 @triton.jit
-def _kept_by_bits(params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
+def _kept_by_bits(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
     KEYS: tl.constexpr = CONFIG.keys
     RUN: tl.constexpr = KEYS // len(coord.key_starts)
     WIDTH: tl.constexpr = RUN if RUN < MASK_BLOCK else MASK_BLOCK
     columns, word = along_keys(tl.arange(0, KEYS), BY_KEY), 0
     for across in tl.static_range(0, KEYS, WIDTH):
         key = tl.cast(coord.key_starts[across // RUN], tl.int32) + across % RUN
-        own = _load_word(params, coord, key, CONFIG, BY_KEY)
+        own = _load_word(problem, coord, key, CONFIG, BY_KEY)
         if WIDTH < MASK_BLOCK:
             own >>= key % MASK_BLOCK
         word = own if across == 0 else tl.where(columns >= across, own, word)

@@ -38,7 +38,7 @@ class Varlen(NamedTuple):
     block: tl.constexpr  # to which each sequence's LSE and delta are padded
 
 
-class Params(NamedTuple):
+class Problem(NamedTuple):
     q: Matrices
     k: Matrices
     v: Matrices
@@ -78,7 +78,7 @@ class Traits(NamedTuple):
     itemsize: int
     pair_bytes: int  # bytes of bias read for each score
     shared: bool  # whether neighbouring matrices share their pair biases
-    alike: bool  # whether they also visit the same tiles, so that a program can take several
+    alike: bool  # whether they also need the same tiles, so that a program can take several
     short: bool  # whether a matrix of scores is at most SHORT by SHORT
     decoded_rows: int  # the queries of a whole group, if each head has few and the call is not short; else 0
     block: int  # of the layout, or 0
@@ -142,7 +142,7 @@ class Setup(NamedTuple):
         pays = sizes != self.axes.sizes or (bias.stride(-1) != 1 and not by_sample)
         return pays and self.can_pad(math.prod(sizes))
 
-    def params(self, staged: Sequence[Matrices]) -> Params:
+    def problem(self, staged: Sequence[Matrices]) -> Problem:
         """`staged` holds the copies of the biases that this `stages`."""
         call, axes = self.call, self.axes
         in_place = [axes.term(bias) for bias in call.biases if not self.stages(bias)]
@@ -154,7 +154,7 @@ class Setup(NamedTuple):
             varlen = Varlen(call.cu_seqlens_q, call.cu_seqlens_k, *totals, axes.counting(with_heads=False), block)
         if call.seed is not None:
             dropout = Dropout(call.seed, threshold_of(call.dropout), 1 / (1 - call.dropout))
-        return Params(
+        return Problem(
             q=axes.of_queries(axes.rows(call.q)),
             k=axes.of_keys(axes.rows(call.k)),
             v=axes.of_keys(axes.rows(call.v)),

@@ -17,7 +17,7 @@ from pullback.ops.attention.common.block_info import (
     keys_of_tile,
     positions_of,
 )
-from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.params import Problem
 from pullback.ops.block_layout.schedule_device import tile_of
 
 
@@ -28,22 +28,22 @@ def load_for_head(values: Matrices, index: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _load_term(
-    term: Matrices, params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
+    term: Matrices, problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
-    key, shape = tile_of(coord.key_starts, CONFIG.keys), (params.queries, params.keys)
+    key, shape = tile_of(coord.key_starts, CONFIG.keys), (problem.queries, problem.keys)
     tile = load_tile(term, coord.matrix, coord.query, key, shape, CONFIG.queries, CONFIG.keys)
     return tl.trans(tile) if BY_KEY else tile
 
 
 @triton.jit
-def load_staged(params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
+def load_staged(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
     """A tile of each staged bias."""
     index, query, key, tiles = coord.matrix, coord.query, coord.key_starts[0], ()
-    for n in tl.static_range(len(params.staged_biases)):
+    for n in tl.static_range(len(problem.staged_biases)):
         if BY_KEY:
-            tiles += (load_fragments(params.staged_biases[n], index, (key, query), CONFIG.keys, CONFIG.queries),)
+            tiles += (load_fragments(problem.staged_biases[n], index, (key, query), CONFIG.keys, CONFIG.queries),)
         else:
-            tiles += (load_fragments(params.staged_biases[n], index, (query, key), CONFIG.queries, CONFIG.keys),)
+            tiles += (load_fragments(problem.staged_biases[n], index, (query, key), CONFIG.queries, CONFIG.keys),)
     return tiles
 
 
@@ -75,27 +75,27 @@ def scaled_sum(tile: tl.tensor, factor: tl.tensor, terms: tl.tuple) -> tl.tensor
 
 @triton.jit
 def apply_score_mod(
-    qk: tl.tensor, staged: tl.tuple, params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
+    qk: tl.tensor, staged: tl.tuple, problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
     """From q @ k.T. A term that a program's matrices share is loaded once, by CSE."""
-    if params.softcap is None:
-        tile, factor = qk, params.scale
+    if problem.softcap is None:
+        tile, factor = qk, problem.scale
     else:
-        tile, factor = _share_of_cap(qk, params.scale, params.softcap), params.softcap
+        tile, factor = _share_of_cap(qk, problem.scale, problem.softcap), problem.softcap
     terms = ()
-    if params.slopes is not None:
-        queries, keys = positions_of(params, coord, CONFIG, BY_KEY)
+    if problem.slopes is not None:
+        queries, keys = positions_of(problem, coord, CONFIG, BY_KEY)
         distances = tl.abs((queries + coord.seqlen.diagonal - keys).to(tl.float32))
-        terms += (along_queries(-load_for_head(params.slopes, coord.matrix), BY_KEY) * distances,)
+        terms += (along_queries(-load_for_head(problem.slopes, coord.matrix), BY_KEY) * distances,)
     for n in tl.static_range(len(staged)):
         terms += (staged[n].to(tl.float32),)
-    for n in tl.static_range(len(params.biases)):
-        terms += (_load_term(params.biases[n], params, coord, CONFIG, BY_KEY).to(tl.float32),)
-    if BY_KEY or params.key_biases_everywhere:
-        terms += _key_biases(params, coord, CONFIG, BY_KEY)
+    for n in tl.static_range(len(problem.biases)):
+        terms += (_load_term(problem.biases[n], problem, coord, CONFIG, BY_KEY).to(tl.float32),)
+    if BY_KEY or problem.key_biases_everywhere:
+        terms += _key_biases(problem, coord, CONFIG, BY_KEY)
     scores = scaled_sum(tile, factor, terms)
-    if not (BY_KEY or params.key_biases_everywhere) and len(params.key_biases) > 0 and coord.on_edge:
-        biases = _key_biases(params, coord, CONFIG, BY_KEY)
+    if not (BY_KEY or problem.key_biases_everywhere) and len(problem.key_biases) > 0 and coord.on_edge:
+        biases = _key_biases(problem, coord, CONFIG, BY_KEY)
         if len(terms) == 0:  # the first term is fused with the product, as under BY_KEY
             scores = scaled_sum(tile, factor, biases)
         else:
@@ -117,12 +117,12 @@ def _load_once(pointers: tl.tensor, inside: tl.tensor, ITEMSIZE: tl.constexpr, W
 
 
 @triton.jit
-def _key_biases(params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
+def _key_biases(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
     keys, biases = keys_of_tile(coord, CONFIG), ()
-    for n in tl.static_range(len(params.key_biases)):
-        pointers, inside = row_pointers(params.key_biases[n], coord.matrix, 0, keys), keys < params.keys
-        if params.key_biases_everywhere and not BY_KEY:
-            bias = _load_once(pointers, inside, params.key_biases[n].itemsize, CONFIG.warps)
+    for n in tl.static_range(len(problem.key_biases)):
+        pointers, inside = row_pointers(problem.key_biases[n], coord.matrix, 0, keys), keys < problem.keys
+        if problem.key_biases_everywhere and not BY_KEY:
+            bias = _load_once(pointers, inside, problem.key_biases[n].itemsize, CONFIG.warps)
         else:
             bias = tl.load(pointers, inside, other=0)
         biases += (along_keys(bias.to(tl.float32), BY_KEY),)
@@ -130,9 +130,9 @@ def _key_biases(params: Params, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: 
 
 
 @triton.jit
-def score_mod_backward(dscores: tl.tensor, qk: tl.tensor, params: Params) -> tl.tensor:
+def score_mod_backward(dscores: tl.tensor, qk: tl.tensor, problem: Problem) -> tl.tensor:
     """The gradient of the scaled q @ k.T. A bias's is `dscores` itself. CSE takes the tanh from `apply_score_mod`."""
-    if params.softcap is not None:
-        share = _share_of_cap(qk, params.scale, params.softcap)
+    if problem.softcap is not None:
+        share = _share_of_cap(qk, problem.scale, problem.softcap)
         dscores *= 1 - share * share
     return dscores

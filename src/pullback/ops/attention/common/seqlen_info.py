@@ -12,7 +12,7 @@ import triton.language as tl
 
 from pullback.device_lib.matrices import offset_of
 from pullback.ops.attention.common.block_mask import listed, rank_of
-from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.params import Problem
 
 
 class SeqlenInfo(NamedTuple):
@@ -30,34 +30,34 @@ def _sequence(bounds: tl.tensor, number: tl.tensor, total: tl.tensor, longest: t
 
 
 @triton.jit
-def load_seqlens(params: Params, indices: tl.tuple) -> tl.tuple:
+def load_seqlens(problem: Problem, indices: tl.tuple) -> tl.tuple:
     """The whole indices, and their lengths. A program has several matrices only where all have the same."""
-    queries, keys = params.queries, params.keys
-    if params.varlen is not None:
-        varlen = params.varlen
+    queries, keys = problem.queries, problem.keys
+    if problem.varlen is not None:
+        varlen = problem.varlen
         number = offset_of(indices[0], varlen.numbering)
-        query_start, queries = _sequence(varlen.cu_seqlens_q, number, varlen.queries, params.queries)
-        key_start, keys = _sequence(varlen.cu_seqlens_k, number, varlen.keys, params.keys)
+        query_start, queries = _sequence(varlen.cu_seqlens_q, number, varlen.queries, problem.queries)
+        key_start, keys = _sequence(varlen.cu_seqlens_k, number, varlen.keys, problem.keys)
         indices = (indices[0] + (query_start, key_start, query_start // varlen.block + number),)
-    diagonal = 0 if params.top_left else keys - queries
-    if params.kept_keys is not None:
-        keys = rank_of(params.kept_keys, indices[0], 0, params.keys)
+    diagonal = 0 if problem.top_left else keys - queries
+    if problem.kept_keys is not None:
+        keys = rank_of(problem.kept_keys, indices[0], 0, problem.keys)
     return indices, SeqlenInfo(queries, keys, diagonal)
 
 
 @triton.jit
-def position_of(params: Params, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor) -> tl.tensor:
+def position_of(problem: Problem, index: tl.tuple, seqlen: SeqlenInfo, key: tl.tensor) -> tl.tensor:
     """Where a key, or each of a vector, lay before compaction."""
-    if params.kept_keys is None:
+    if problem.kept_keys is None:
         return key
     else:
-        return listed(params.kept_keys, index, 0, key, seqlen.keys, 0)[0]
+        return listed(problem.kept_keys, index, 0, key, seqlen.keys, 0)[0]
 
 
 @triton.jit
-def keys_before(params: Params, index: tl.tuple, seqlen: SeqlenInfo, position: tl.tensor) -> tl.tensor:
+def keys_before(problem: Problem, index: tl.tuple, seqlen: SeqlenInfo, position: tl.tensor) -> tl.tensor:
     """The inverse: how many keys lie before any position."""
-    if params.kept_keys is None:
+    if problem.kept_keys is None:
         return tl.minimum(tl.maximum(position, 0), seqlen.keys)
     else:
-        return rank_of(params.kept_keys, index, 0, tl.minimum(tl.maximum(position, 0), params.keys))
+        return rank_of(problem.kept_keys, index, 0, tl.minimum(tl.maximum(position, 0), problem.keys))

@@ -21,7 +21,7 @@ from pullback.ops.attention.common.block_info import TileCoord, along_queries
 from pullback.ops.attention.common.dropout import drop
 from pullback.ops.attention.common.head_tiles import load_rows, rowwise_dot
 from pullback.ops.attention.common.mask import apply_mask
-from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.score_mod import apply_score_mod
 from pullback.ops.attention.common.seqlen_info import SeqlenInfo
 from pullback.ops.block_layout.schedule_device import run_length
@@ -72,32 +72,32 @@ def softmax_backward(
     dweights: tl.tensor,
     staged: tl.tuple,
     stats: LseDelta,
-    params: Params,
+    problem: Problem,
     coord: TileCoord,
     stream: tl.tuple,
     CONFIG: tl.constexpr,
     BY_KEY: tl.constexpr,
 ) -> tl.tuple:
     """From q @ k.T and dout @ v.T: the weights after dropout, less its gain, and the gradient of the scores."""
-    scores = apply_mask(apply_score_mod(qk, staged, params, coord, CONFIG, BY_KEY), params, coord, CONFIG, BY_KEY)
+    scores = apply_mask(apply_score_mod(qk, staged, problem, coord, CONFIG, BY_KEY), problem, coord, CONFIG, BY_KEY)
     weights = weights_of(scores, along_queries(stats.row_max, BY_KEY), along_queries(stats.log2_sum, BY_KEY))
     delta = along_queries(stats.delta, BY_KEY)
-    if params.dropout is None:
+    if problem.dropout is None:
         return weights, weights * (dweights - delta)
     else:
-        dropped = drop(weights, params, coord, stream, CONFIG, BY_KEY)
-        return dropped, dropped * (dweights * params.dropout.gain) - weights * delta
+        dropped = drop(weights, problem, coord, stream, CONFIG, BY_KEY)
+        return dropped, dropped * (dweights * problem.dropout.gain) - weights * delta
 
 
 @triton.jit
 def compute_lse_delta(
-    params: Params, saved: Saved, index: tl.tuple, query: tl.tensor, present: tl.tensor, dout: tl.tuple
+    problem: Problem, saved: Saved, index: tl.tuple, query: tl.tensor, present: tl.tensor, dout: tl.tuple
 ) -> LseDelta:
     queries = rows_from(query, present.shape[0])
     # An absent row's max is +inf, which makes all its weights 0.
     row_max = tl.load(row_pointers(saved.statistics, index, 0, queries), present, other=float("inf"))
     log_sum = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=0)
-    delta = rowwise_dot(load_rows(saved.out, index, query, present, params.v_size), dout, params.tf32)
+    delta = rowwise_dot(load_rows(saved.out, index, query, present, problem.v_size), dout, problem.tf32)
     if saved.dlse is not None:
         delta -= tl.load(row_pointers(saved.dlse, index, 0, queries), present, other=0)
     empty = log_sum == HIDDEN
@@ -112,31 +112,31 @@ def empty_lse_delta(setup: Setup) -> Matrices:
 
 
 @triton.jit
-def _has_lse(params: Params, seqlen: SeqlenInfo, queries: tl.tensor) -> tl.tensor:
-    if params.schedule is None:
+def _has_lse(problem: Problem, seqlen: SeqlenInfo, queries: tl.tensor) -> tl.tensor:
+    if problem.schedule is None:
         return tl.full(queries.shape, True, tl.int1)
     else:
-        RUN: tl.constexpr = run_length(params.schedule.block, queries.shape[0])
+        RUN: tl.constexpr = run_length(problem.schedule.block, queries.shape[0])
         return queries < tl.cdiv(seqlen.queries, RUN) * RUN
 
 
 @triton.jit
 def store_lse_delta(
-    buffer: Matrices, params: Params, index: tl.tuple, seqlen: SeqlenInfo, queries: tl.tensor, stats: LseDelta
+    buffer: Matrices, problem: Problem, index: tl.tuple, seqlen: SeqlenInfo, queries: tl.tensor, stats: LseDelta
 ) -> None:
     for row in tl.static_range(3):
-        tl.store(row_pointers(buffer, index, row, queries), stats[row], _has_lse(params, seqlen, queries))
+        tl.store(row_pointers(buffer, index, row, queries), stats[row], _has_lse(problem, seqlen, queries))
 
 
 @triton.jit
 def load_lse_delta(
-    buffer: Matrices, params: Params, index: tl.tuple, seqlen: SeqlenInfo, query: tl.tensor, QUERIES: tl.constexpr
+    buffer: Matrices, problem: Problem, index: tl.tuple, seqlen: SeqlenInfo, query: tl.tensor, QUERIES: tl.constexpr
 ) -> LseDelta:
     # One tile, not three vectors: Triton has every thread fetch its own copy of a vector shorter than the program.
     queries = rows_from(query, QUERIES)
     rows = tl.minimum(tl.arange(0, 4), 2).to(tl.int64)[:, None] * (buffer.row // buffer.itemsize)
     pointers = row_pointers(buffer, index, 0, queries)[None, :] + rows
-    tile = tl.load(pointers, _has_lse(params, seqlen, queries)[None, :], other=0)
+    tile = tl.load(pointers, _has_lse(problem, seqlen, queries)[None, :], other=0)
     even, odd = tile.reshape(2, 2, QUERIES).permute(2, 0, 1).split()
     row_max, delta = even.split()
     return LseDelta(row_max, odd.split()[0], delta)

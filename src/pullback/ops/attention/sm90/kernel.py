@@ -174,7 +174,7 @@ def pullback_attn_sm90(
     first_result: tma.tensor_descriptor,
     second_result: tma.tensor_descriptor,
     scheduler: SchedulerParams,
-    params: ConsumerParams,
+    consumer_params: ConsumerParams,  # Triton's launcher keeps the name `params` for itself
     section: gl.tensor,
     consume: gl.constexpr,
     CONFIG: gl.constexpr,
@@ -202,9 +202,9 @@ def pullback_attn_sm90(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_produce, (smem, sources, scheduler, params, section, CONFIG)),
-                (_consume, (consume, smem, results, params, gl.constexpr(0), CONFIG)),
-                (_consume, (consume, smem, results, params, gl.constexpr(1), CONFIG)),
+                (_produce, (smem, sources, scheduler, consumer_params, section, CONFIG)),
+                (_consume, (consume, smem, results, consumer_params, gl.constexpr(0), CONFIG)),
+                (_consume, (consume, smem, results, consumer_params, gl.constexpr(1), CONFIG)),
             ],
             [4, 4],
             [232, 232],
@@ -212,10 +212,10 @@ def pullback_attn_sm90(
     else:
         gl.warp_specialize(
             [
-                (_produce, (smem, sources, scheduler, params, section, CONFIG)),
-                (_consume, (consume, smem, results, params, gl.constexpr(0), CONFIG)),
-                (_consume, (consume, smem, results, params, gl.constexpr(1), CONFIG)),
-                (_consume, (consume, smem, results, params, gl.constexpr(2), CONFIG)),
+                (_produce, (smem, sources, scheduler, consumer_params, section, CONFIG)),
+                (_consume, (consume, smem, results, consumer_params, gl.constexpr(0), CONFIG)),
+                (_consume, (consume, smem, results, consumer_params, gl.constexpr(1), CONFIG)),
+                (_consume, (consume, smem, results, consumer_params, gl.constexpr(2), CONFIG)),
             ],
             [4, 4, 4],
             [160, 160, 160],

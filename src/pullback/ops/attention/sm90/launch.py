@@ -11,7 +11,7 @@ from pullback.device_lib.matrices import BROADCAST, Matrices
 from pullback.ops.attention.call import Gradients, Outputs, is_pair_term, varies
 from pullback.ops.attention.common.bias_gradients import reduce_into, sort_bias_gradients
 from pullback.ops.attention.common.bias_layout import unstage, zero_sums
-from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.sm90 import consumers
 from pullback.ops.attention.sm90.hazards import refuse_hazards
@@ -37,8 +37,8 @@ class Operands(NamedTuple):
 
 
 def forward(setup: Setup, outputs: Outputs, config: Config) -> None:
-    call, (params, bias) = setup.call, _split_biases(setup)
-    keys = preprocess_keys(params, setup, config.matrices, config.step)
+    call, (problem, bias) = setup.call, _split_biases(setup)
+    keys = preprocess_keys(problem, setup, config.matrices, config.step)
     operands = Operands([call.q], [call.k, call.v], [outputs.out], keys.terms, outputs.statistics, bias)
     launch_pass("fwd", operands, keys, setup, config)
 
@@ -48,10 +48,10 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, dq_config: Config
     key_sums = (
         setup.buffer((*call.shape[:-2], 1, call.shape[-1]), torch.float32, zeroed=True) if dbiases.by_key else None
     )
-    params, bias = _split_biases(setup)
+    problem, bias = _split_biases(setup)
     # The edges of the larger batch group hold for the smaller too.
-    keys = preprocess_keys(params, setup, max(dq_config.matrices, dkdv_config.matrices), dq_config.step)
-    lse_delta = preprocess_rows(params, saved, setup)
+    keys = preprocess_keys(problem, setup, max(dq_config.matrices, dkdv_config.matrices), dq_config.step)
+    lse_delta = preprocess_rows(problem, saved, setup)
 
     sums = zero_sums(dbiases.atomic[0], setup) if dbiases.atomic else None
     operands = Operands(
@@ -159,18 +159,18 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
     return scheduler, params
 
 
-def _split_biases(setup: Setup) -> tuple[Params, Tensor | None]:
-    """The params without the pair bias; and that bias, copied if TMA cannot read it in place."""
+def _split_biases(setup: Setup) -> tuple[Problem, Tensor | None]:
+    """The problem without its pair bias; and that bias, copied if TMA cannot read it in place."""
     call = setup.call
     others = [own for own in call.biases if not is_pair_term(own)]
-    params = setup._replace(call=call._replace(biases=others)).params([])
+    problem = setup._replace(call=call._replace(biases=others)).problem([])
     bias = next(filter(is_pair_term, call.biases), None)
     if bias is None or can_copy(bias):
-        return params, bias
+        return problem, bias
     batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
     padded = setup.buffer((*batch, bias.shape[-2], round_up(bias.shape[-1], 8)), bias.dtype)
     opaque(_pad_into, padded, bias)
-    return params, padded
+    return problem, padded
 
 
 def _pad_into(padded: Tensor, bias: Tensor) -> None:

@@ -17,7 +17,7 @@ from pullback.device_lib.exponentials import HIDDEN
 from pullback.device_lib.matrices import Matrices, row_pointers, unravel
 from pullback.ops.attention.common.block_info import kept_keys
 from pullback.ops.attention.common.head_tiles import load_rows, store_rows
-from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.seqlen_info import SeqlenInfo
 from pullback.ops.attention.common.softmax import Saved, compute_lse_delta, store_lse_delta
 from pullback.ops.attention.sm90.heuristics import ROWS
@@ -36,7 +36,7 @@ class Keys(NamedTuple):
 
 @triton.jit
 def pullback_attn_preprocess_keys(
-    params: Params,
+    problem: Problem,
     sizes: tl.tuple,
     terms: Matrices,
     edges: Matrices,
@@ -47,22 +47,22 @@ def pullback_attn_preprocess_keys(
 ) -> None:
     """A program takes some keys of one matrix, and scans its whole batch group's masks."""
     tl.store(counters + tl.arange(0, 2), 0, tl.program_id(0) == 0)
-    chunk, matrix = unravel(tl.program_id(0), (tl.cdiv(params.keys, KEYS),))
+    chunk, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.keys, KEYS),))
     index, first = unravel(matrix, sizes)[0], chunk[0] * KEYS
-    seqlen = SeqlenInfo(params.queries, params.keys, 0)
-    keys, kept = first + tl.arange(0, KEYS), kept_keys(params, index, seqlen, first, KEYS)
+    seqlen = SeqlenInfo(problem.queries, problem.keys, 0)
+    keys, kept = first + tl.arange(0, KEYS), kept_keys(problem, index, seqlen, first, KEYS)
     bias = tl.zeros([KEYS], tl.float32)
-    for n in tl.static_range(len(params.key_biases)):
-        bias += tl.load(row_pointers(params.key_biases[n], index, 0, keys), kept, other=0).to(tl.float32)
-    tl.store(row_pointers(terms, index, 0, keys), tl.where(kept, bias, HIDDEN), keys < tl.cdiv(params.keys, 128) * 128)
+    for n in tl.static_range(len(problem.key_biases)):
+        bias += tl.load(row_pointers(problem.key_biases[n], index, 0, keys), kept, other=0).to(tl.float32)
+    tl.store(row_pointers(terms, index, 0, keys), tl.where(kept, bias, HIDDEN), keys < tl.cdiv(problem.keys, 128) * 128)
 
-    edge, past_kept = params.keys, params.keys
-    if len(params.key_masks) > 0:
-        hidden, last_kept = tl.full([SCAN], params.keys, tl.int32), tl.full([SCAN], -1, tl.int32)
-        for start in range(0, params.keys, SCAN):
+    edge, past_kept = problem.keys, problem.keys
+    if len(problem.key_masks) > 0:
+        hidden, last_kept = tl.full([SCAN], problem.keys, tl.int32), tl.full([SCAN], -1, tl.int32)
+        for start in range(0, problem.keys, SCAN):
             for m in tl.static_range(MATRICES):
                 own = (index[0], tl.minimum(index[1] // MATRICES * MATRICES + m, sizes[1] - 1)) + index[2:]
-                scanned, is_kept = start + tl.arange(0, SCAN), kept_keys(params, own, seqlen, start, SCAN)
+                scanned, is_kept = start + tl.arange(0, SCAN), kept_keys(problem, own, seqlen, start, SCAN)
                 hidden = tl.where(is_kept, hidden, tl.minimum(hidden, scanned))
                 last_kept = tl.where(is_kept, scanned, last_kept)
         edge, past_kept = tl.min(hidden, 0), tl.max(last_kept, 0) + 1
@@ -71,45 +71,45 @@ def pullback_attn_preprocess_keys(
     if len(cleaned) > 0:
         end = tl.minimum(first + KEYS, tl.cdiv(past_kept, STEP) * STEP)
         for key in range(tl.maximum(first, edge // STEP * STEP), end, STEP):
-            is_kept, inside = kept_keys(params, index, seqlen, key, STEP), key + tl.arange(0, STEP) < params.keys
+            is_kept, inside = kept_keys(problem, index, seqlen, key, STEP), key + tl.arange(0, STEP) < problem.keys
             k, v = (
-                load_rows(params.k, index, key, is_kept, params.qk_size),
-                load_rows(params.v, index, key, is_kept, params.v_size),
+                load_rows(problem.k, index, key, is_kept, problem.qk_size),
+                load_rows(problem.v, index, key, is_kept, problem.v_size),
             )
-            store_rows(cleaned[0], index, key, inside, k, params.qk_size)
-            store_rows(cleaned[1], index, key, inside, v, params.v_size)
+            store_rows(cleaned[0], index, key, inside, k, problem.qk_size)
+            store_rows(cleaned[1], index, key, inside, v, problem.v_size)
 
 
-def preprocess_keys(params: Params, setup: Setup, matrices: int, step: int) -> Keys:
+def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int) -> Keys:
     axes, k = setup.axes, setup.call.k
-    if not (params.key_masks or params.key_biases or params.keys % max(step, ROWS)):
+    if not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS)):
         return Keys(setup.buffer((2,), torch.int32, zeroed=True))
-    terms = setup.buffer((*k.shape[:-2], 1, round_up(params.keys, 128)), torch.float32)
+    terms = setup.buffer((*k.shape[:-2], 1, round_up(problem.keys, 128)), torch.float32)
     edges, sizes = setup.buffer((*k.shape[:-2], 1, 4), torch.int32), (1, *axes.sizes[1:])
-    cleaned = tuple(setup.buffer(own.shape, own.dtype) for own in (k, setup.call.v) if params.key_masks)
+    cleaned = tuple(setup.buffer(own.shape, own.dtype) for own in (k, setup.call.v) if problem.key_masks)
     results = axes.matrices(terms), axes.matrices(edges), tuple(map(axes.rows, cleaned))
-    programs = math.prod(sizes) * ceil_div(params.keys, KEYS.value)
+    programs = math.prod(sizes) * ceil_div(problem.keys, KEYS.value)
     counters = setup.buffer((2,), torch.int32)
-    launch(pullback_attn_preprocess_keys, programs, params, sizes, *results, counters, matrices, step)
+    launch(pullback_attn_preprocess_keys, programs, problem, sizes, *results, counters, matrices, step)
     return Keys(counters, terms, edges, cleaned)
 
 
 @triton.jit
-def pullback_attn_bwd_preprocess(params: Params, saved: Saved, lse_delta: Matrices, QUERIES: tl.constexpr) -> None:
-    tile, matrix = unravel(tl.program_id(0), (tl.cdiv(params.queries, QUERIES),))
-    index, query = unravel(matrix, params.sizes)[0], tile[0] * QUERIES
+def pullback_attn_bwd_preprocess(problem: Problem, saved: Saved, lse_delta: Matrices, QUERIES: tl.constexpr) -> None:
+    tile, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.queries, QUERIES),))
+    index, query = unravel(matrix, problem.sizes)[0], tile[0] * QUERIES
     queries = query + tl.arange(0, QUERIES)
-    present = queries < params.queries
+    present = queries < problem.queries
     terms = compute_lse_delta(
-        params, saved, index, query, present, load_rows(saved.dout, index, query, present, params.v_size)
+        problem, saved, index, query, present, load_rows(saved.dout, index, query, present, problem.v_size)
     )
-    store_lse_delta(lse_delta, params, index, SeqlenInfo(params.queries, params.keys, 0), queries, terms)
+    store_lse_delta(lse_delta, problem, index, SeqlenInfo(problem.queries, problem.keys, 0), queries, terms)
 
 
-def preprocess_rows(params: Params, saved: Saved, setup: Setup) -> Tensor:
+def preprocess_rows(problem: Problem, saved: Saved, setup: Setup) -> Tensor:
     """The LSE and delta, which the `triton` backend's bwd_dq finds on its way."""
     queries = 2 * ROWS if setup.call.q.shape[-1] <= 32 else ROWS
-    shape = (*setup.call.q.shape[:-2], 3, round_up(params.queries, queries))
-    lse_delta, programs = setup.buffer(shape, torch.float32), math.prod(params.sizes) * shape[-1] // queries
-    launch(pullback_attn_bwd_preprocess, programs, params, saved, setup.axes.matrices(lse_delta), queries)
+    shape = (*setup.call.q.shape[:-2], 3, round_up(problem.queries, queries))
+    lse_delta, programs = setup.buffer(shape, torch.float32), math.prod(problem.sizes) * shape[-1] // queries
+    launch(pullback_attn_bwd_preprocess, programs, problem, saved, setup.axes.matrices(lse_delta), queries)
     return lse_delta

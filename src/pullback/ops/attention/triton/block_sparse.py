@@ -14,7 +14,7 @@ import triton.language as tl
 
 from pullback.device_lib.exponentials import LOWEST
 from pullback.device_lib.matrices import Matrices, row_pointers, store_tile
-from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.triton.heuristics import Config
 from pullback.ops.block_layout.schedule import Tiling, build_schedule, most_steps_for
@@ -45,21 +45,21 @@ class Work(NamedTuple):
 
 
 def schedule_layout(
-    params: Params, setup: Setup, config: Config, length: int, by_key: bool = False
-) -> tuple[Params, Work]:
+    problem: Problem, setup: Setup, config: Config, length: int, by_key: bool = False
+) -> tuple[Problem, Work]:
     call, group = setup.call, setup.axes.sizes[0] if by_key else 1
     tile, step = (config.keys, config.queries) if by_key else (config.queries, config.keys)
     if call.layout is None:
-        return params, Work(by_key, tile, ceil_div(length, tile))
+        return problem, Work(by_key, tile, ceil_div(length, tile))
     # Varlen sequences each have a diagonal of their own.
     structure, window = call.layout, (None, None) if call.is_varlen and not call.top_left else setup.window
     most_steps = most_steps_for(structure, math.prod(setup.axes.sizes), tile, step, current_gpu())
     if structure.heads == 1:
         most_steps, group = ceil_div(most_steps, group), 1
-    tiling = Tiling(by_key, tile, step, most_steps, (params.queries, params.keys), window, group)
+    tiling = Tiling(by_key, tile, step, most_steps, (problem.queries, problem.keys), window, group)
     tables = structure.tables(setup.call.q.device, build_schedule, tiling)
     schedule = schedule_from(tables, setup.axes.matrices(tables.records), structure.block)
-    return params._replace(schedule=schedule), Work(by_key, tile, schedule.each, tables.parts, tables.most_parts)
+    return problem._replace(schedule=schedule), Work(by_key, tile, schedule.each, tables.parts, tables.most_parts)
 
 
 class _Blocks(NamedTuple):
@@ -79,23 +79,23 @@ def stored_blocks(setup: Setup) -> Matrices | None:
 
 
 @triton.jit
-def part_of(params: Params, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
-    return 0 if params.schedule is None else field_of(params.schedule, index, work_id, PART)
+def part_of(problem: Problem, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
+    return 0 if problem.schedule is None else field_of(problem.schedule, index, work_id, PART)
 
 
 @triton.jit
-def is_first_part(params: Params, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
-    return part_of(params, index, work_id) == 0
+def is_first_part(problem: Problem, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
+    return part_of(problem, index, work_id) == 0
 
 
 @triton.jit
-def is_part(params: Params, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
-    return field_of(params.schedule, index, work_id, PARTS) > 1
+def is_part(problem: Problem, index: tl.tuple, work_id: tl.tensor) -> tl.tensor:
+    return field_of(problem.schedule, index, work_id, PARTS) > 1
 
 
 @triton.jit(do_not_specialize=["count"])
 def pullback_attn_bwd_add_parts(
-    params: Params,
+    problem: Problem,
     parts: tl.tuple,
     targets: tl.tuple,
     sizes: tl.tuple,
@@ -104,18 +104,18 @@ def pullback_attn_bwd_add_parts(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index, combine = own_combine(params.schedule, sizes, count, TILE)
-    indices, seqlen = load_seqlens(params, (index,))
+    index, combine = own_combine(problem.schedule, sizes, count, TILE)
+    indices, seqlen = load_seqlens(problem, (index,))
     if (combine.parts > 0) & (seqlen.queries > 0):
         for n in tl.static_range(len(parts)):
-            shape = (seqlen.keys if BY_KEY else seqlen.queries, params.v_size if n else params.qk_size)
+            shape = (seqlen.keys if BY_KEY else seqlen.queries, problem.v_size if n else problem.qk_size)
             total = total_of_parts(parts[n], index, combine, 0, shape[1], COLUMNS)
             store_tile(targets[n], indices[0], combine.position, 0, shape, total)
 
 
 @triton.jit(do_not_specialize=["count"])
 def pullback_attn_fwd_combine_parts(
-    params: Params,
+    problem: Problem,
     parts: tl.tuple,
     out: Matrices,
     statistics: Matrices,
@@ -123,8 +123,8 @@ def pullback_attn_fwd_combine_parts(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index, combine = own_combine(params.schedule, params.sizes, count, TILE)
-    indices, seqlen = load_seqlens(params, (index,))
+    index, combine = own_combine(problem.schedule, problem.sizes, count, TILE)
+    indices, seqlen = load_seqlens(problem, (index,))
     if combine.parts > 0:
         rows, queries = combine.row + tl.arange(0, COMBINED_ROWS), combine.position + tl.arange(0, COMBINED_ROWS)
         row_max, total = tl.full([COMBINED_ROWS], LOWEST, tl.float32), tl.zeros([COMBINED_ROWS], tl.float32)
@@ -132,13 +132,13 @@ def pullback_attn_fwd_combine_parts(
         for part in tl.range(combine.parts, loop_unroll_factor=4):
             own_max = tl.load(row_pointers(parts[1], (combine.first + part,) + index, 0, rows))
             own_log = tl.load(row_pointers(parts[1], (combine.first + part,) + index, 1, rows))
-            own_values = load_part(parts[0], index, combine, part, 0, params.v_size, COLUMNS)
+            own_values = load_part(parts[0], index, combine, part, 0, problem.v_size, COLUMNS)
             new_max = tl.maximum(row_max, own_max)
             rescale, own_total = tl.exp(row_max - new_max), tl.exp(own_max - new_max + own_log)
             row_max, total = new_max, total * rescale + own_total
             values = values * rescale[:, None] + own_values * own_total[:, None]
         values /= tl.where(total == 0, 1.0, total)[:, None]
-        store_tile(out, indices[0], combine.position, 0, (seqlen.queries, params.v_size), values)
+        store_tile(out, indices[0], combine.position, 0, (seqlen.queries, problem.v_size), values)
         tl.store(row_pointers(statistics, indices[0], 0, queries), row_max, queries < seqlen.queries)
         tl.store(row_pointers(statistics, indices[0], 1, queries), tl.log(total), queries < seqlen.queries)
 
@@ -156,16 +156,16 @@ def _programs(work: Work, sizes: tuple[int, ...]) -> int:
 
 
 def add_parts(
-    params: Params, parts: tuple[Matrices, ...], targets: tuple[Matrices, ...], work: Work, setup: Setup
+    problem: Problem, parts: tuple[Matrices, ...], targets: tuple[Matrices, ...], work: Work, setup: Setup
 ) -> None:
-    sizes = (1, *params.sizes[1:]) if work.by_key else params.sizes
+    sizes = (1, *problem.sizes[1:]) if work.by_key else problem.sizes
     columns = next_power_of_two(max(own.pointer.shape[-1] for own in parts))
-    arguments = (params, parts, targets, sizes, work.parts, work.by_key, work.tile, columns)
+    arguments = (problem, parts, targets, sizes, work.parts, work.by_key, work.tile, columns)
     launch(pullback_attn_bwd_add_parts, _programs(work, sizes), *arguments)
 
 
 def combine_parts(
-    params: Params, parts: tuple[Matrices, ...], out: Matrices, statistics: Matrices, work: Work, setup: Setup
+    problem: Problem, parts: tuple[Matrices, ...], out: Matrices, statistics: Matrices, work: Work, setup: Setup
 ) -> None:
-    arguments = (params, parts, out, statistics, work.parts, work.tile, next_power_of_two(setup.call.v.shape[-1]))
-    launch(pullback_attn_fwd_combine_parts, _programs(work, params.sizes), *arguments)
+    arguments = (problem, parts, out, statistics, work.parts, work.tile, next_power_of_two(setup.call.v.shape[-1]))
+    launch(pullback_attn_fwd_combine_parts, _programs(work, problem.sizes), *arguments)

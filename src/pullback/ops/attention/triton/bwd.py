@@ -13,7 +13,7 @@ from pullback.ops.attention.call import Gradients
 from pullback.ops.attention.common.bias_gradients import BiasGradients, reduce_into, sort_bias_gradients
 from pullback.ops.attention.common.bias_layout import stage, unstage, zero_sums
 from pullback.ops.attention.common.block_mask import list_tiles
-from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.softmax import Saved, empty_lse_delta
 from pullback.ops.attention.triton.block_sparse import add_parts, empty_parts, schedule_layout
 from pullback.ops.attention.triton.bwd_dbias import sum_in_order
@@ -30,17 +30,17 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, configs: Configs)
     dbiases = sort_bias_gradients(gradients.biases, setup)
     heights = configs.bwd_dq.queries, configs.bwd_dkdv.keys
     staged = [stage(bias, setup, *heights) for bias in setup.call.biases if setup.stages(bias)]
-    params = compacted(setup.params([upright for upright, _ in staged]), setup)
+    problem = compacted(setup.problem([upright for upright, _ in staged]), setup)
     lse_delta = empty_lse_delta(setup)
-    _launch_dq(params, saved, lse_delta, gradients, dbiases, setup, configs.bwd_dq)
+    _launch_dq(problem, saved, lse_delta, gradients, dbiases, setup, configs.bwd_dq)
     for dbias in dbiases.ordered:
-        sum_in_order(params, saved.dout, lse_delta, dbias, setup, configs.bwd_dbias)
-    params = params._replace(staged_biases=tuple(transposed for _, transposed in staged))
-    _launch_dkdv(params, saved.dout, lse_delta, gradients, dbiases.by_key, setup, configs.bwd_dkdv)
+        sum_in_order(problem, saved.dout, lse_delta, dbias, setup, configs.bwd_dbias)
+    problem = problem._replace(staged_biases=tuple(transposed for _, transposed in staged))
+    _launch_dkdv(problem, saved.dout, lse_delta, gradients, dbiases.by_key, setup, configs.bwd_dkdv)
 
 
 def _launch_dq(
-    params: Params,
+    problem: Problem,
     saved: Saved,
     lse_delta: Matrices,
     gradients: Gradients,
@@ -57,21 +57,21 @@ def _launch_dq(
     stored, sums = tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sums(dbias, setup) for dbias in summed)
     dpairs = PairGradients(stored, sums, tuple(map(axes.matrices, totals)))
 
-    params, work = schedule_layout(
-        params._replace(tile_lists=list_tiles(setup, config.shape)), setup, config, params.queries
+    problem, work = schedule_layout(
+        problem._replace(tile_lists=list_tiles(setup, config.shape)), setup, config, problem.queries
     )
     dsinks = [] if gradients.sinks is None else [gradients.sinks]
-    row_sums = _terms_of_sum(setup, 1, params.queries) if dbiases.by_row else None
+    row_sums = _terms_of_sum(setup, 1, problem.queries) if dbiases.by_row else None
     sink_sums = _terms_of_sum(setup, 1, work.each) if dsinks else None
     terms = (None if own is None else axes.matrices(own) for own in (row_sums, sink_sums))
     dq, parts = axes.of_queries(axes.rows(gradients.q)), empty_parts(work, setup, (work.tile, call.q.shape[-1]))
     programs = config.programs(axes.sizes, work.each)
     # The widest heads leave no registers for the mainloop's invariants.
     hoists = not (current_gpu().is_hopper and call.q.shape[-1] > 192)
-    arguments = (params, saved, dq, parts, dpairs, *terms, lse_delta, setup.interleaved(programs, work.each))
+    arguments = (problem, saved, dq, parts, dpairs, *terms, lse_delta, setup.interleaved(programs, work.each))
     launch(pullback_attn_bwd_dq, programs, *arguments, hoists, config, **config.options)
     if parts:
-        add_parts(params, parts, (dq,), work, setup)
+        add_parts(problem, parts, (dq,), work, setup)
     for own, dbias in zip(sums, summed, strict=True):
         unstage(own, dbias, setup)
     for total, dbias in zip(totals, added, strict=True):
@@ -83,7 +83,7 @@ def _launch_dq(
 
 
 def _launch_dkdv(
-    params: Params,
+    problem: Problem,
     dout: Matrices,
     lse_delta: Matrices,
     gradients: Gradients,
@@ -95,18 +95,18 @@ def _launch_dkdv(
     if setup.compacts:
         gradients.k.zero_()
         gradients.v.zero_()
-    params, kv_sizes = params._replace(tile_lists=list_tiles(setup, config.shape, by_key=True)), (1, *axes.sizes[1:])
-    params, work = schedule_layout(params, setup, config, params.keys, by_key=True)
-    key_sums = _terms_of_sum(setup, work.most_parts, params.keys) if dbiases else None
+    problem, kv_sizes = problem._replace(tile_lists=list_tiles(setup, config.shape, by_key=True)), (1, *axes.sizes[1:])
+    problem, work = schedule_layout(problem, setup, config, problem.keys, by_key=True)
+    key_sums = _terms_of_sum(setup, work.most_parts, problem.keys) if dbiases else None
     dk, dv = (axes.of_keys(axes.rows(gradient)) for gradient in (gradients.k, gradients.v))
     parts = empty_parts(work, setup, *((work.tile, gradient.shape[-1]) for gradient in (gradients.k, gradients.v)))
     results = (dk, dv, None if key_sums is None else axes.matrices(key_sums), parts)
 
     programs = config.programs(kv_sizes, work.each)
-    arguments = (params, kv_sizes, dout, lse_delta, *results, setup.interleaved(programs, work.each), config)
+    arguments = (problem, kv_sizes, dout, lse_delta, *results, setup.interleaved(programs, work.each), config)
     launch(pullback_attn_bwd_dkdv, programs, *arguments, **config.options)
     if parts:
-        add_parts(params, parts, (dk, dv), work, setup)
+        add_parts(problem, parts, (dk, dv), work, setup)
     for dbias in dbiases:
         opaque(reduce_into, dbias, key_sums, setup.call)
 

@@ -17,7 +17,7 @@ from pullback.device_lib.matrices import Matrices, load_tile, store_tile, unrave
 from pullback.ops.attention.common.block_info import Step, TileCoord, keys_in_window, load_keys
 from pullback.ops.attention.common.dropout import dropout_stream
 from pullback.ops.attention.common.head_tiles import dot_transposed, load_rows
-from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.score_mod import load_staged
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.common.softmax import load_lse_delta, softmax_backward
@@ -33,7 +33,7 @@ PROGRAMS_PER_SM = 4
 
 @triton.jit
 def pullback_attn_bwd_dbias(
-    params: Params,
+    problem: Problem,
     dout: Matrices,
     lse_delta: Matrices,
     partial_sums: Matrices,
@@ -45,7 +45,7 @@ def pullback_attn_bwd_dbias(
     BLOCK: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    tile_counts = (tl.cdiv(params.keys, CONFIG.keys), tl.cdiv(params.queries, CONFIG.queries))
+    tile_counts = (tl.cdiv(problem.keys, CONFIG.keys), tl.cdiv(problem.queries, CONFIG.queries))
     tile, matrix = unravel(tl.program_id(0), tile_counts)
     own, own_slice = unravel(matrix, own_sizes)
     key, query = tile[0] * CONFIG.keys, tile[1] * CONFIG.queries
@@ -56,49 +56,49 @@ def pullback_attn_bwd_dbias(
         digits = ()
         for axis in tl.static_range(len(shared)):
             digits += (own[axis] + shared[axis],)
-        indices, seqlen = load_seqlens(params, (digits,))
+        indices, seqlen = load_seqlens(problem, (digits,))
         index = indices[0]
-        window = keys_in_window(params, index, seqlen, (query,), CONFIG)
+        window = keys_in_window(problem, index, seqlen, (query,), CONFIG)
         is_needed = (query < seqlen.queries) & (window.start <= key) & (key < window.end)
         present = query + tl.arange(0, CONFIG.queries) < seqlen.queries
         if blocks is not None:
             rows, columns = (query + tl.arange(0, CONFIG.queries)) // BLOCK, (key + tl.arange(0, CONFIG.keys)) // BLOCK
-            shape = (tl.cdiv(params.queries, BLOCK), tl.cdiv(params.keys, BLOCK))
+            shape = (tl.cdiv(problem.queries, BLOCK), tl.cdiv(problem.keys, BLOCK))
             stored = present[:, None] & (
                 load_tile(blocks, index, rows, columns, shape, CONFIG.queries, CONFIG.keys) != 0
             )
             is_needed &= tl.max(stored.to(tl.int32)) > 0
         if is_needed:
-            q = load_rows(params.q, index, query, present, params.qk_size)
-            k, v = load_keys(params, index, seqlen, key, yes, CONFIG.keys)
-            do = load_rows(dout, index, query, present, params.v_size)
-            stats = load_lse_delta(lse_delta, params, index, seqlen, query, CONFIG.queries)
+            q = load_rows(problem.q, index, query, present, problem.qk_size)
+            k, v = load_keys(problem, index, seqlen, key, yes, CONFIG.keys)
+            do = load_rows(dout, index, query, present, problem.v_size)
+            stats = load_lse_delta(lse_delta, problem, index, seqlen, query, CONFIG.queries)
 
             # Finding out what this tile has to mask would cost more than applying every mask.
             coord = TileCoord(index, seqlen, query, (key,), Step((key,), (), yes, yes), yes)
-            staged = load_staged(params, coord, CONFIG, BY_KEY=False)
-            qk, dweights = dot_transposed(q, k, params.tf32), dot_transposed(do, v, params.tf32)
-            stream = dropout_stream(params, index)
-            dscores = softmax_backward(qk, dweights, staged, stats, params, coord, stream, CONFIG, BY_KEY=False)[1]
+            staged = load_staged(problem, coord, CONFIG, BY_KEY=False)
+            qk, dweights = dot_transposed(q, k, problem.tf32), dot_transposed(do, v, problem.tf32)
+            stream = dropout_stream(problem, index)
+            dscores = softmax_backward(qk, dweights, staged, stats, problem, coord, stream, CONFIG, BY_KEY=False)[1]
             dbias += dscores if blocks is None else tl.where(stored, dscores, 0.0)
 
-    store_tile(partial_sums, (own_slice,) + own, query, key, (params.queries, params.keys), dbias)
+    store_tile(partial_sums, (own_slice,) + own, query, key, (problem.queries, problem.keys), dbias)
 
 
 def sum_in_order(
-    params: Params, dout: Matrices, lse_delta: Matrices, dbias: Tensor, setup: Setup, config: Config
+    problem: Problem, dout: Matrices, lse_delta: Matrices, dbias: Tensor, setup: Setup, config: Config
 ) -> None:
     axes = setup.axes
     own_sizes = axes.sizes_of(axes.matrices(dbias))
     shared_sizes = tuple(size // own for size, own in zip(axes.sizes, own_sizes, strict=True))
     shared_count = math.prod(shared_sizes)
-    programs = math.prod(own_sizes) * ceil_div(params.queries, config.queries) * ceil_div(params.keys, config.keys)
+    programs = math.prod(own_sizes) * ceil_div(problem.queries, config.queries) * ceil_div(problem.keys, config.keys)
     # The partial sums take no more memory than one fp32 copy of the bias, or of the queries.
     affordable = max(1, setup.call.q.numel() // dbias.numel())
     slices = min(shared_count, affordable, ceil_div(PROGRAMS_PER_SM * current_gpu().sms, programs))
 
     partial_sums = setup.buffer((slices, *dbias.shape), torch.float32)
-    operands = (params, dout, lse_delta, axes.stacked(partial_sums), stored_blocks(setup))
+    operands = (problem, dout, lse_delta, axes.stacked(partial_sums), stored_blocks(setup))
     work = (own_sizes, shared_sizes, shared_count, slices, setup.traits.block, config)
     launch(pullback_attn_bwd_dbias, programs * slices, *operands, *work, **config.options)
     opaque(_add_slices, dbias, partial_sums)

@@ -29,7 +29,7 @@ from pullback.ops.attention.common.head_tiles import (
     store_rows,
     zero_rows,
 )
-from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.params import Problem
 from pullback.ops.attention.common.score_mod import load_staged, score_mod_backward
 from pullback.ops.attention.common.seqlen_info import load_seqlens, position_of
 from pullback.ops.attention.common.softmax import load_lse_delta, softmax_backward
@@ -39,7 +39,7 @@ from pullback.ops.block_layout.schedule_device import tile_of
 
 @triton.jit
 def _store(
-    params: Params,
+    problem: Problem,
     dk: Matrices,
     dv: Matrices,
     index: tl.tuple,
@@ -48,17 +48,17 @@ def _store(
     kept: tl.tensor,
     results: tl.tuple,
 ) -> None:
-    store_rows(dk, index, key, kept, results[0], params.qk_size)
-    store_rows(dv, index, key, kept, results[1], params.v_size)
-    if len(params.key_masks) > 0:
+    store_rows(dk, index, key, kept, results[0], problem.qk_size)
+    store_rows(dv, index, key, kept, results[1], problem.v_size)
+    if len(problem.key_masks) > 0:
         # A select on the sums would be shorter, but makes ptxas serialise the mainloop's WGMMAs.
-        store_rows(dk, index, key, inside & ~kept, zero_rows(kept.shape[0], params.qk_size), params.qk_size)
-        store_rows(dv, index, key, inside & ~kept, zero_rows(kept.shape[0], params.v_size), params.v_size)
+        store_rows(dk, index, key, inside & ~kept, zero_rows(kept.shape[0], problem.qk_size), problem.qk_size)
+        store_rows(dv, index, key, inside & ~kept, zero_rows(kept.shape[0], problem.v_size), problem.v_size)
 
 
 @triton.jit(do_not_specialize=["interleaved"])
 def pullback_attn_bwd_dkdv(
-    params: Params,
+    problem: Problem,
     kv_sizes: tl.tuple,
     dout: Matrices,
     lse_delta: Matrices,
@@ -70,29 +70,31 @@ def pullback_attn_bwd_dkdv(
     CONFIG: tl.constexpr,
 ) -> None:
     kv_indices, work_id, _split = own_work(
-        params, kv_sizes, params.keys, interleaved, CONFIG.keys, CONFIG.matrices, BY_KEY=True
+        problem, kv_sizes, problem.keys, interleaved, CONFIG.keys, CONFIG.matrices, BY_KEY=True
     )
-    kv_indices, seqlen = load_seqlens(params, kv_indices)
-    IS_RAGGED: tl.constexpr = params.varlen is not None or params.kept_keys is not None or params.schedule is not None
-    starts = starts_of_work(params, kv_indices[0], work_id, CONFIG.keys)
+    kv_indices, seqlen = load_seqlens(problem, kv_indices)
+    IS_RAGGED: tl.constexpr = (
+        problem.varlen is not None or problem.kept_keys is not None or problem.schedule is not None
+    )
+    starts = starts_of_work(problem, kv_indices[0], work_id, CONFIG.keys)
     if IS_RAGGED and ((starts[0] >= seqlen.keys) | (seqlen.queries == 0)):  # any results start as zeros
         return
     key = tile_of(starts, CONFIG.keys)
     keys, on_edge = rows_from(key, CONFIG.keys), tl.full([], True, tl.int1)
     inside = keys < seqlen.keys
-    kept = [kept_keys(params, index, seqlen, key, CONFIG.keys) for index in kv_indices]
-    stationary = [load_keys(params, index, seqlen, key, on_edge, CONFIG.keys) for index in kv_indices]
-    block_info = query_range(params, kv_indices, seqlen, starts, CONFIG)
-    sums = [(zero_rows(CONFIG.keys, params.qk_size), zero_rows(CONFIG.keys, params.v_size)) for _ in kv_indices]
+    kept = [kept_keys(problem, index, seqlen, key, CONFIG.keys) for index in kv_indices]
+    stationary = [load_keys(problem, index, seqlen, key, on_edge, CONFIG.keys) for index in kv_indices]
+    block_info = query_range(problem, kv_indices, seqlen, starts, CONFIG)
+    sums = [(zero_rows(CONFIG.keys, problem.qk_size), zero_rows(CONFIG.keys, problem.v_size)) for _ in kv_indices]
 
-    for head in range(params.sizes[0]):
+    for head in range(problem.sizes[0]):
         indices = [(head,) + index[1:] for index in kv_indices]
-        streams = [dropout_stream(params, index) for index in indices]
+        streams = [dropout_stream(problem, index) for index in indices]
         key_sums = [tl.full([CONFIG.keys], 0, tl.float32) for _ in indices]
-        mainloop = mainloop_over(params, indices[0], work_id, block_info, CONFIG.queries)
+        mainloop = mainloop_over(problem, indices[0], work_id, block_info, CONFIG.queries)
 
         for passed in range(mainloop.start, mainloop.end, CONFIG.queries):
-            step = take_step(params, indices[0], work_id, block_info, mainloop, passed, CONFIG.queries)
+            step = take_step(problem, indices[0], work_id, block_info, mainloop, passed, CONFIG.queries)
             query = tile_of(step.starts, CONFIG.queries)
             if len(step.starts) == 1:
                 present = tl.arange(0, CONFIG.queries) < seqlen.queries - query
@@ -102,31 +104,31 @@ def pullback_attn_bwd_dkdv(
             for m in tl.static_range(len(indices)):
                 k, v = stationary[m]
                 coord = TileCoord(indices[m], seqlen, query, starts, step, on_edge)
-                q = load_rows(params.q, indices[m], query, present, params.qk_size)
-                do = load_rows(dout, indices[m], query, present, params.v_size)
-                stats = load_lse_delta(lse_delta, params, indices[m], seqlen, query, CONFIG.queries)
+                q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
+                do = load_rows(dout, indices[m], query, present, problem.v_size)
+                stats = load_lse_delta(lse_delta, problem, indices[m], seqlen, query, CONFIG.queries)
 
-                qk, dweights = dot_transposed(k, q, params.tf32), dot_transposed(v, do, params.tf32)
-                staged = load_staged(params, coord, CONFIG, BY_KEY=True)
+                qk, dweights = dot_transposed(k, q, problem.tf32), dot_transposed(v, do, problem.tf32)
+                staged = load_staged(problem, coord, CONFIG, BY_KEY=True)
                 weights, dscores = softmax_backward(
-                    qk, dweights, staged, stats, params, coord, streams[m], CONFIG, BY_KEY=True
+                    qk, dweights, staged, stats, problem, coord, streams[m], CONFIG, BY_KEY=True
                 )
-                dv_sum = add_weighted(sums[m][1], weights, do, params.tf32)
-                dk_sum = add_weighted(sums[m][0], score_mod_backward(dscores, qk, params), q, params.tf32)
+                dv_sum = add_weighted(sums[m][1], weights, do, problem.tf32)
+                dk_sum = add_weighted(sums[m][0], score_mod_backward(dscores, qk, problem), q, problem.tf32)
                 advanced += ((dk_sum, dv_sum),)
                 advanced_key_sums += (key_sums[m] if dkey_bias is None else key_sums[m] + tl.sum(dscores, 1),)
             sums, key_sums = advanced, advanced_key_sums
 
         if dkey_bias is not None:
             for m in tl.static_range(len(indices)):
-                part, positions = part_of(params, indices[m], work_id), position_of(params, indices[m], seqlen, keys)
+                part, positions = part_of(problem, indices[m], work_id), position_of(problem, indices[m], seqlen, keys)
                 pointers = row_pointers(dkey_bias, indices[m], part, positions)
                 tl.store(pointers, tl.where(kept[m], key_sums[m], 0.0), inside)
 
-    rows = key if params.kept_keys is None else position_of(params, kv_indices[0], seqlen, keys)
+    rows = key if problem.kept_keys is None else position_of(problem, kv_indices[0], seqlen, keys)
     for m in tl.static_range(len(kv_indices)):
-        results = scale_rows(sums[m][0], params.scale), scale_rows(sums[m][1], dropout_gain(params))
-        if len(parts) > 0 and is_part(params, kv_indices[m], work_id):
-            _store(params, parts[0], parts[1], (work_id,) + kv_indices[m], 0, inside, kept[m], results)
+        results = scale_rows(sums[m][0], problem.scale), scale_rows(sums[m][1], dropout_gain(problem))
+        if len(parts) > 0 and is_part(problem, kv_indices[m], work_id):
+            _store(problem, parts[0], parts[1], (work_id,) + kv_indices[m], 0, inside, kept[m], results)
         else:
-            _store(params, dk, dv, kv_indices[m], rows, inside, kept[m], results)
+            _store(problem, dk, dv, kv_indices[m], rows, inside, kept[m], results)

@@ -34,7 +34,7 @@ from pullback.ops.attention.common.head_tiles import (
     store_rows,
     zero_rows,
 )
-from pullback.ops.attention.common.params import Params
+from pullback.ops.attention.common.params import Problem
 from pullback.ops.attention.common.score_mod import load_for_head, load_staged, score_mod_backward
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.common.softmax import (
@@ -56,20 +56,20 @@ class PairGradients(NamedTuple):
 
 
 @triton.jit
-def _sink_gradients(params: Params, index: tl.tuple, stats: LseDelta) -> tl.tensor:
+def _sink_gradients(problem: Problem, index: tl.tuple, stats: LseDelta) -> tl.tensor:
     """Each row's. A sink is a score whose value is 0."""
-    if params.sinks is None:
+    if problem.sinks is None:
         return tl.zeros_like(stats.delta)
     else:
-        return -weights_of(load_for_head(params.sinks, index), stats.row_max, stats.log2_sum) * stats.delta
+        return -weights_of(load_for_head(problem.sinks, index), stats.row_max, stats.log2_sum) * stats.delta
 
 
 @triton.jit
 def _row_gradients(
-    params: Params, saved: Saved, index: tl.tuple, queries: tl.tensor, present: tl.tensor, stats: LseDelta
+    problem: Problem, saved: Saved, index: tl.tuple, queries: tl.tensor, present: tl.tensor, stats: LseDelta
 ) -> tl.tensor:
     """Of a bias on a whole row. Moving the row and its sink together would change only the LSE."""
-    drows = -_sink_gradients(params, index, stats)
+    drows = -_sink_gradients(problem, index, stats)
     if saved.dlse is not None:
         log_sum = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=HIDDEN)
         drows += tl.load(row_pointers(saved.dlse, index, 0, queries), log_sum != HIDDEN, other=0)
@@ -78,7 +78,7 @@ def _row_gradients(
 
 @triton.jit(do_not_specialize=["interleaved"])
 def pullback_attn_bwd_dq(
-    params: Params,
+    problem: Problem,
     saved: Saved,
     dq: Matrices,
     parts: tl.tuple,
@@ -91,43 +91,43 @@ def pullback_attn_bwd_dq(
     CONFIG: tl.constexpr,
 ) -> None:
     indices, work_id, _split = own_work(
-        params, params.sizes, params.queries, interleaved, CONFIG.queries, CONFIG.matrices, BY_KEY=False
+        problem, problem.sizes, problem.queries, interleaved, CONFIG.queries, CONFIG.matrices, BY_KEY=False
     )
-    indices, seqlen = load_seqlens(params, indices)
-    starts = starts_of_work(params, indices[0], work_id, CONFIG.queries)
-    if (params.varlen is not None or params.schedule is not None) and starts[0] >= seqlen.queries:
+    indices, seqlen = load_seqlens(problem, indices)
+    starts = starts_of_work(problem, indices[0], work_id, CONFIG.queries)
+    if (problem.varlen is not None or problem.schedule is not None) and starts[0] >= seqlen.queries:
         return
     query = tile_of(starts, CONFIG.queries)
-    queries, shape = rows_from(query, CONFIG.queries), (params.queries, params.keys)
+    queries, shape = rows_from(query, CONFIG.queries), (problem.queries, problem.keys)
 
     stationary = ()
     for m in tl.static_range(len(indices)):
         present = queries < tl.where(is_repeat(indices, m), 0, seqlen.queries)
-        q = load_rows(params.q, indices[m], query, present, params.qk_size)
-        dout = load_rows(saved.dout, indices[m], query, present, params.v_size)
-        stationary += ((q, dout, compute_lse_delta(params, saved, indices[m], query, present, dout)),)
-    streams = [dropout_stream(params, index) for index in indices]
+        q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
+        dout = load_rows(saved.dout, indices[m], query, present, problem.v_size)
+        stationary += ((q, dout, compute_lse_delta(problem, saved, indices[m], query, present, dout)),)
+    streams = [dropout_stream(problem, index) for index in indices]
     # To skip the padding, a stored gradient would have to be zeroed first, which costs more.
-    block_info = key_range(params, indices, seqlen, work_id, starts, CONFIG, SKIP_PADDING=len(dbiases.stored) == 0)
-    mainloop = mainloop_over(params, indices[0], work_id, block_info, CONFIG.keys)
-    dqs = [zero_rows(CONFIG.queries, params.qk_size) for _ in indices]
+    block_info = key_range(problem, indices, seqlen, work_id, starts, CONFIG, SKIP_PADDING=len(dbiases.stored) == 0)
+    mainloop = mainloop_over(problem, indices[0], work_id, block_info, CONFIG.keys)
+    dqs = [zero_rows(CONFIG.queries, problem.qk_size) for _ in indices]
 
     for passed in tl.range(mainloop.start, mainloop.end, CONFIG.keys, disable_licm=not HOISTS):
-        step = take_step(params, indices[0], work_id, block_info, mainloop, passed, CONFIG.keys)
+        step = take_step(problem, indices[0], work_id, block_info, mainloop, passed, CONFIG.keys)
         key, on_edge = tile_of(step.starts, CONFIG.keys), last_of(step.starts, CONFIG.keys) >= block_info.edge_key
         advanced, all_dscores = (), ()
         for m in tl.static_range(len(indices)):
             q, dout = stationary[m][:2]
             stats = LseDelta(*stationary[m][2])  # a tuple that grows forgets its members' field names
             coord = TileCoord(indices[m], seqlen, query, step.starts, step, on_edge)
-            k, v = load_keys(params, indices[m], seqlen, key, on_edge, CONFIG.keys)
+            k, v = load_keys(problem, indices[m], seqlen, key, on_edge, CONFIG.keys)
 
             # If the shared bias were loaded after the first matrix's MMAs, Triton would lay that one's scores out
             # otherwise than the rest, and compute them twice to add them up.
-            staged = load_staged(params, coord, CONFIG, BY_KEY=False)
-            qk, dweights = dot_transposed(q, k, params.tf32), dot_transposed(dout, v, params.tf32)
-            dscores = softmax_backward(qk, dweights, staged, stats, params, coord, streams[m], CONFIG, BY_KEY=False)[1]
-            advanced += (add_weighted(dqs[m], score_mod_backward(dscores, qk, params), k, params.tf32),)
+            staged = load_staged(problem, coord, CONFIG, BY_KEY=False)
+            qk, dweights = dot_transposed(q, k, problem.tf32), dot_transposed(dout, v, problem.tf32)
+            dscores = softmax_backward(qk, dweights, staged, stats, problem, coord, streams[m], CONFIG, BY_KEY=False)[1]
+            advanced += (add_weighted(dqs[m], score_mod_backward(dscores, qk, problem), k, problem.tf32),)
             all_dscores += (dscores,)
         dqs = advanced
 
@@ -147,17 +147,17 @@ def pullback_attn_bwd_dq(
     for m in tl.static_range(len(indices)):
         if not is_repeat(indices, m):
             present, stats = queries < seqlen.queries, LseDelta(*stationary[m][2])
-            scaled = scale_rows(dqs[m], params.scale)
-            if len(parts) > 0 and is_part(params, indices[m], work_id):
-                store_rows(parts[0], (work_id,) + indices[m], 0, present, scaled, params.qk_size)
+            scaled = scale_rows(dqs[m], problem.scale)
+            if len(parts) > 0 and is_part(problem, indices[m], work_id):
+                store_rows(parts[0], (work_id,) + indices[m], 0, present, scaled, problem.qk_size)
             else:
-                store_rows(dq, indices[m], query, present, scaled, params.qk_size)
-            store_lse_delta(lse_delta, params, indices[m], seqlen, queries, stats)
+                store_rows(dq, indices[m], query, present, scaled, problem.qk_size)
+            store_lse_delta(lse_delta, problem, indices[m], seqlen, queries, stats)
             if drows is not None:
-                gradients = _row_gradients(params, saved, indices[m], queries, present, stats)
+                gradients = _row_gradients(problem, saved, indices[m], queries, present, stats)
                 tl.store(row_pointers(drows, indices[m], 0, queries), gradients, present)
             if dsinks is not None:
-                dsink = tl.sum(_sink_gradients(params, indices[m], stats))
+                dsink = tl.sum(_sink_gradients(problem, indices[m], stats))
                 tl.store(
-                    row_pointers(dsinks, indices[m], 0, work_id), dsink, is_first_part(params, indices[m], work_id)
+                    row_pointers(dsinks, indices[m], 0, work_id), dsink, is_first_part(problem, indices[m], work_id)
                 )

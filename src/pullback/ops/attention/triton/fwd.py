@@ -37,7 +37,7 @@ from pullback.ops.attention.common.head_tiles import (
     zero_rows,
 )
 from pullback.ops.attention.common.mask import apply_mask
-from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.score_mod import apply_score_mod, load_for_head, load_staged
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.common.softmax import online_softmax
@@ -57,18 +57,18 @@ from pullback.runtime.launch import launch
 
 
 @triton.jit
-def _first_state(params: Params, index: tl.tuple, takes_sink: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+def _first_state(problem: Problem, index: tl.tuple, takes_sink: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     row_max, row_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    if params.sinks is not None:
-        sink = tl.where(takes_sink, load_for_head(params.sinks, index), HIDDEN)
+    if problem.sinks is not None:
+        sink = tl.where(takes_sink, load_for_head(problem.sinks, index), HIDDEN)
         row_max = tl.maximum(row_max, sink)
         row_sum = exp_below(sink, row_max)
-    return row_max, row_sum, zero_rows(ROWS, params.v_size)
+    return row_max, row_sum, zero_rows(ROWS, problem.v_size)
 
 
 @triton.jit
 def _store(
-    params: Params,
+    problem: Problem,
     out: Matrices,
     statistics: Matrices,
     index: tl.tuple,
@@ -77,15 +77,15 @@ def _store(
     state: tl.tuple,
 ) -> None:
     row_max, row_sum, values = state
-    queries, factor = rows_from(query, present.shape[0]), dropout_gain(params) / tl.where(row_sum == 0, 1.0, row_sum)
-    store_rows(out, index, query, present, scale_rows(values, factor[:, None]), params.v_size)
+    queries, factor = rows_from(query, present.shape[0]), dropout_gain(problem) / tl.where(row_sum == 0, 1.0, row_sum)
+    store_rows(out, index, query, present, scale_rows(values, factor[:, None]), problem.v_size)
     tl.store(row_pointers(statistics, index, 0, queries), row_max, present)
     tl.store(row_pointers(statistics, index, 1, queries), tl.log(row_sum), present)
 
 
 @triton.jit(do_not_specialize=["interleaved", "splits"])
 def pullback_attn_fwd(
-    params: Params,
+    problem: Problem,
     sizes: tl.tuple,
     out: Matrices,
     statistics: Matrices,
@@ -96,79 +96,79 @@ def pullback_attn_fwd(
     HOISTS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    rows = params.sizes[0] * params.queries if WHOLE_GROUP else params.queries
-    indices, work_id, split = own_work(params, sizes, rows, interleaved, CONFIG.queries, CONFIG.matrices, BY_KEY=False)
-    indices, seqlen = load_seqlens(params, indices)
-    starts = starts_of_work(params, indices[0], work_id, CONFIG.queries)
+    rows = problem.sizes[0] * problem.queries if WHOLE_GROUP else problem.queries
+    indices, work_id, split = own_work(problem, sizes, rows, interleaved, CONFIG.queries, CONFIG.matrices, BY_KEY=False)
+    indices, seqlen = load_seqlens(problem, indices)
+    starts = starts_of_work(problem, indices[0], work_id, CONFIG.queries)
     query = tile_of(starts, CONFIG.queries)
     if WHOLE_GROUP:
         own_rows = tl.minimum(query + tl.arange(0, CONFIG.queries), rows - 1)  # the last repeats, harmlessly
-        indices = ((own_rows // params.queries,) + indices[0][1:],)
-        work_id, starts, query = 0, (0,), own_rows % params.queries
-    if (params.varlen is not None or params.schedule is not None) and starts[0] >= seqlen.queries:
+        indices = ((own_rows // problem.queries,) + indices[0][1:],)
+        work_id, starts, query = 0, (0,), own_rows % problem.queries
+    if (problem.varlen is not None or problem.schedule is not None) and starts[0] >= seqlen.queries:
         return
     queries = rows_from(query, CONFIG.queries)
     present = queries < seqlen.queries
 
-    qs = [load_rows(params.q, index, query, present, params.qk_size) for index in indices]
-    streams = [dropout_stream(params, index) for index in indices]
-    takes_sink = (split == 0) & is_first_part(params, indices[0], work_id)
-    states = [_first_state(params, index, takes_sink, CONFIG.queries) for index in indices]
-    block_info = key_range(params, indices, seqlen, work_id, starts, CONFIG, SKIP_PADDING=True)
-    mainloop = mainloop_over(params, indices[0], work_id, block_info, CONFIG.keys)
+    qs = [load_rows(problem.q, index, query, present, problem.qk_size) for index in indices]
+    streams = [dropout_stream(problem, index) for index in indices]
+    takes_sink = (split == 0) & is_first_part(problem, indices[0], work_id)
+    states = [_first_state(problem, index, takes_sink, CONFIG.queries) for index in indices]
+    block_info = key_range(problem, indices, seqlen, work_id, starts, CONFIG, SKIP_PADDING=True)
+    mainloop = mainloop_over(problem, indices[0], work_id, block_info, CONFIG.keys)
     if splits is not None:
         mainloop = split_of(mainloop, split, splits, CONFIG.keys)
 
     for passed in tl.range(mainloop.start, mainloop.end, CONFIG.keys, disable_licm=not HOISTS):
-        step = take_step(params, indices[0], work_id, block_info, mainloop, passed, CONFIG.keys)
+        step = take_step(problem, indices[0], work_id, block_info, mainloop, passed, CONFIG.keys)
         key, on_edge = tile_of(step.starts, CONFIG.keys), last_of(step.starts, CONFIG.keys) >= block_info.edge_key
         advanced = ()
         for m in tl.static_range(len(indices)):
             row_max, row_sum, values = states[m]
             coord = TileCoord(indices[m], seqlen, query, step.starts, step, on_edge)
-            k, v = load_keys(params, indices[m], seqlen, key, on_edge, CONFIG.keys)
+            k, v = load_keys(problem, indices[m], seqlen, key, on_edge, CONFIG.keys)
 
-            qk, staged = dot_transposed(qs[m], k, params.tf32), load_staged(params, coord, CONFIG, BY_KEY=False)
-            scores = apply_score_mod(qk, staged, params, coord, CONFIG, BY_KEY=False)
-            scores = apply_mask(scores, params, coord, CONFIG, BY_KEY=False)
+            qk, staged = dot_transposed(qs[m], k, problem.tf32), load_staged(problem, coord, CONFIG, BY_KEY=False)
+            scores = apply_score_mod(qk, staged, problem, coord, CONFIG, BY_KEY=False)
+            scores = apply_mask(scores, problem, coord, CONFIG, BY_KEY=False)
             new_max, weights, rescale = online_softmax(scores, row_max)
             row_sum = row_sum * rescale + tl.sum(weights, 1)
-            weights = drop(weights, params, coord, streams[m], CONFIG, BY_KEY=False)
-            values = add_weighted(scale_rows(values, rescale[:, None]), weights, v, params.tf32)
+            weights = drop(weights, problem, coord, streams[m], CONFIG, BY_KEY=False)
+            values = add_weighted(scale_rows(values, rescale[:, None]), weights, v, problem.tf32)
             advanced += ((new_max, row_sum, values),)
         states = advanced
 
     for m in tl.static_range(len(indices)):
-        if len(parts) > 0 and is_part(params, indices[m], work_id):
-            _store(params, parts[0], parts[1], (work_id,) + indices[m], 0, present, states[m])
+        if len(parts) > 0 and is_part(problem, indices[m], work_id):
+            _store(problem, parts[0], parts[1], (work_id,) + indices[m], 0, present, states[m])
         else:
             index = indices[m] if splits is None else (split,) + indices[m]
-            _store(params, out, statistics, index, query, present, states[m])
+            _store(problem, out, statistics, index, query, present, states[m])
 
 
 def forward(setup: Setup, outputs: Outputs, config: Config) -> None:
     call, axes = setup.call, setup.axes
-    params = setup.params([stage(bias, setup, config.queries)[0] for bias in call.biases if setup.stages(bias)])
-    params, sizes, rows = compacted(params, setup), axes.sizes, params.queries
+    problem = setup.problem([stage(bias, setup, config.queries)[0] for bias in call.biases if setup.stages(bias)])
+    problem, sizes, rows = compacted(problem, setup), axes.sizes, problem.queries
     whole_group = setup.traits.decoded_rows > rows
     if whole_group:
         sizes, rows = (1, *sizes[1:]), sizes[0] * rows
-        params = params._replace(biases=params.biases + params.key_biases, key_biases=())
-    if not whole_group or all(bits.batch[0] is BROADCAST for bits in params.mask_bits):
-        params = params._replace(tile_lists=list_tiles(setup, config.shape))
+        problem = problem._replace(biases=problem.biases + problem.key_biases, key_biases=())
+    if not whole_group or all(bits.batch[0] is BROADCAST for bits in problem.mask_bits):
+        problem = problem._replace(tile_lists=list_tiles(setup, config.shape))
 
-    params, work = schedule_layout(params, setup, config, rows)
+    problem, work = schedule_layout(problem, setup, config, rows)
     parts = empty_parts(work, setup, (work.tile, call.v.shape[-1]), (2, work.tile))
     programs = config.programs(sizes, work.each)
-    splits = 1 if setup.traits.block else splits_for(programs, params.queries, params.keys, config, current_gpu())
+    splits = 1 if setup.traits.block else splits_for(programs, problem.queries, problem.keys, config, current_gpu())
     targets = outputs if splits == 1 else empty_partials(outputs, splits, setup)
     out = axes.of_queries(axes.rows(targets.out) if splits == 1 else axes.stacked(targets.out))
     statistics = axes.by_query((axes.matrices if splits == 1 else axes.stacked)(targets.statistics))
     order = setup.interleaved(programs, work.each), splits if splits > 1 else None
     hoists = not current_gpu().is_hopper  # there, the mainloop's invariants cost more in registers than they save
-    arguments = (params, sizes, out, statistics, parts, *order, whole_group, hoists, config)
+    arguments = (problem, sizes, out, statistics, parts, *order, whole_group, hoists, config)
     launch(pullback_attn_fwd, programs * splits, *arguments, **config.options)
     if splits > 1:
         combine(targets, outputs, setup)
     if parts:
-        combine_parts(params, parts, out, statistics, work, setup)
+        combine_parts(problem, parts, out, statistics, work, setup)

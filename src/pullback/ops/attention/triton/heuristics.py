@@ -87,7 +87,7 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
     size = max(traits.qk_size, traits.v_size)
     if gpu.is_hopper and traits.itemsize == 2:
         kinds = ["shared" if traits.shared else "own" if traits.pair_bytes else "nothing"] + ["short"] * traits.short
-        configs = next((plan for (widest, kind), plan in _TUNED.items() if size <= widest and kind in kinds), _WIDEST)
+        configs = next((own for (widest, kind), own in _TUNED.items() if size <= widest and kind in kinds), _WIDEST)
     else:
         configs = _safe_configs(next_power_of_two(size) * traits.itemsize, traits.itemsize)
     if traits.decoded_rows:

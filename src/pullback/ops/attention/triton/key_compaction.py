@@ -15,7 +15,7 @@ from pullback.device_lib.matrices import Matrices, unravel
 from pullback.ops.attention.call import joint_batch, varies
 from pullback.ops.attention.common.block_mask import list_keys, listed, rank_of
 from pullback.ops.attention.common.head_tiles import load_rows, store_rows
-from pullback.ops.attention.common.params import Params, Setup
+from pullback.ops.attention.common.params import Problem, Setup
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div, round_up
 
@@ -36,29 +36,29 @@ def pullback_attn_compact_keys(
             store_rows(copies[n], index, first, ranks < count, rows, WIDTHS[n])
 
 
-def compacted(params: Params, setup: Setup) -> Params:
+def compacted(problem: Problem, setup: Setup) -> Problem:
     if not setup.compacts:
-        return params
+        return problem
     call, axes = setup.call, setup.axes
     kept = list_keys(setup)
 
     def copy(sources: list[Matrices], copies: list[Matrices], widths: tuple[int, ...]) -> None:
         sizes = axes.sizes_of(copies[0])
-        programs = math.prod(sizes) * ceil_div(params.keys, ROWS.value)
-        launch(pullback_attn_compact_keys, programs, tuple(sources), tuple(copies), kept, sizes, params.keys, widths)
+        programs = math.prod(sizes) * ceil_div(problem.keys, ROWS.value)
+        launch(pullback_attn_compact_keys, programs, tuple(sources), tuple(copies), kept, sizes, problem.keys, widths)
 
     def key_bias(bias: Tensor) -> Matrices:
         if not varies(bias, -1):
             return axes.term(bias)
-        shape = (*joint_batch([bias, *call.key_masks]), 1, round_up(params.keys, 16))
+        shape = (*joint_batch([bias, *call.key_masks]), 1, round_up(problem.keys, 16))
         source, target = axes.term(bias), axes.term(setup.buffer(shape, torch.float32))
         copy([_as_column(source)], [_as_column(target)], (1,))
         return target
 
     k, v = (axes.rows(setup.buffer(x.shape, x.dtype)) for x in (call.k, call.v))
-    copy([params.k, params.v], [k, v], (call.k.shape[-1], call.v.shape[-1]))
+    copy([problem.k, problem.v], [k, v], (call.k.shape[-1], call.v.shape[-1]))
     key_biases = tuple(key_bias(bias) for bias in call.biases if not varies(bias, -2))
-    return params._replace(k=k, v=v, key_biases=key_biases, key_masks=(), kept_keys=kept)
+    return problem._replace(k=k, v=v, key_biases=key_biases, key_masks=(), kept_keys=kept)
 
 
 def _as_column(row: Matrices) -> Matrices:

@@ -1,4 +1,4 @@
-"""Pack a mask as `bitmask.py` describes. A program owns a tile of the mask, and reads it once."""
+"""Pack a mask as `bitmask.py` describes. A program takes a tile of the mask, and reads it once."""
 
 import math
 

@@ -1,0 +1,145 @@
+"""Which backend a call gets, and why not a faster one. None of this needs a GPU."""
+
+import logging
+
+import pytest
+import torch
+
+import pullback
+from pullback.ops.attention.call import Call
+from pullback.ops.attention.dispatch import DISPATCHER
+from pullback.runtime import selftest
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def h100(pretend_gpu):
+    pretend_gpu("sm_90")
+
+
+def meta(*shape, dtype=torch.bfloat16, grad=True):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad and dtype.is_floating_point)
+
+
+def explain(batch=(16, 8), length=1024, size=128, dtype=torch.bfloat16, **options):
+    q, k, v = (options.pop(name, meta(*batch, length, size, dtype=dtype)) for name in "qkv")
+    return [own for own in pullback.explain(pullback.attention, q, k, v, **options) if "pack_mask" not in own.operation]
+
+
+def backends(**arguments):
+    return [route.backend for route in explain(**arguments)]
+
+
+PADDING = meta(16, 1, 1, 1024, dtype=torch.bool)
+SHARED = meta(8, 1024, 1024)
+ON_SM90 = {
+    "causal": {"causal": True},
+    "window and padding": {"window": (200, 0), "mask": PADDING, "scale": 0.3},
+    "key bias": {"bias": meta(16, 8, 1, 1024, dtype=torch.float32), "causal": True},
+    "t5": {"size": 64, "bias": SHARED, "mask": PADDING},
+    "triangle": {"batch": (1, 384, 4), "length": 384, "size": 32, "bias": meta(1, 1, 4, 384, 384)},
+}
+REFUSED = {
+    "support softcap": {"softcap": 30.0},
+    "support dropout": {"dropout": 0.1},
+    "support sinks": {"sinks": meta(8)},
+    "support masks that differ": {"mask": meta(1024, 1024, dtype=torch.bool)},
+    "support block layouts": {"layout": pullback.BlockLayout.bigbird(1024, 64)},
+    "float16 or bfloat16": {"dtype": torch.float32},
+    "a multiple of 8": {"size": 100},
+    "one head size": {"v": meta(16, 8, 1024, 64)},
+    "no configuration for heads of 64 with no bias": {"size": 64},
+    "at most one bias": {"size": 64, "bias": (SHARED, SHARED)},
+    "shared along a batch": {"size": 64, "bias": meta(16, 8, 1024, 1024)},
+    "must be 16-bit": {"size": 64, "bias": meta(8, 1024, 1024, dtype=torch.float32)},
+    r"must be [..., Hkv or 1, 1, Lk]": {"bias": meta(1024, 1)},
+    "compact masked keys": {"length": 4096, "mask": meta(16, 1, 1, 4096, dtype=torch.bool)},
+    "three batch and head axes": {"batch": (2, 4, 2, 8)},
+    "rows of k contiguous": {"k": meta(1, 8, 1024, 128).expand(16, -1, -1, -1)},
+    "rows of q contiguous": {"q": meta(16, 8, 1024, 136)[..., 1:129]},
+    "more than 192 queries": {"batch": (512, 8), "length": 192},
+    "pad heads of 72 to 128": {"size": 72},
+    "GPU idle": {"batch": (1, 8), "causal": True},
+}
+
+
+@pytest.mark.parametrize("case", ON_SM90)
+def test_large_calls_get_sm90(case):
+    forward, backward = explain(**ON_SM90[case])
+    assert (forward.backend, forward.kernels, forward.refusals) == ("sm90", ("pullback_attn_fwd_sm90",), {})
+    assert backward.kernels == ("pullback_attn_bwd_dq_sm90", "pullback_attn_bwd_dkdv_sm90")
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_sm90_says_why_it_refuses(reason):
+    routes = explain(**REFUSED[reason])
+    assert [route.backend for route in routes] == ["triton"] * 2
+    assert all(reason in route.refusals["sm90"] for route in routes), routes
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+def test_other_gpus_get_triton(pretend_gpu, target):
+    pretend_gpu(target)
+    assert [(own.backend, own.refusals) for own in explain()] == [("triton", {"sm90": "it needs a Hopper GPU"})] * 2
+
+
+def test_varlen_gets_triton():
+    q, cu_seqlens = meta(8192, 8, 128), torch.tensor([0, 4096, 8192])
+    routes = pullback.explain(pullback.attention_varlen, q, q, q, cu_seqlens, cu_seqlens, 4096, 4096)
+    assert [own.refusals for own in routes] == [{"sm90": "it does not support varlen batches"}] * 2
+
+
+def test_each_pass_chooses_alone(deterministic):
+    forward, backward = explain(**ON_SM90["t5"])
+    assert forward.backend == "sm90" and "not deterministic" in backward.refusals["sm90"]
+    assert backward.kernels == ("pullback_attn_bwd_dq", "pullback_attn_bwd_dbias", "pullback_attn_bwd_dkdv")
+
+
+def test_what_gets_pytorch(pretend_gpu):
+    assert explain(dtype=torch.float64)[0].refusals["triton"] == "the tensors are float64"
+    assert backends(length=0) == backends(dtype=torch.float64) == ["pytorch"] * 2
+    pretend_gpu("sm_75")
+    assert backends(size=256, dtype=torch.float32) == ["triton", "pytorch"]
+
+
+@pytest.mark.parametrize("backend", ["sm90", "triton"])
+def test_a_feature_that_a_backend_does_not_list_is_refused(backend, monkeypatch):
+    module = pytest.importorskip(f"pullback.ops.attention.{backend}.backend")
+    assert set(Call._field_defaults) >= module.SUPPORTED
+    monkeypatch.setattr(module, "SUPPORTED", module.SUPPORTED - {"left"})
+    with DISPATCHER.override(backend, strict=False):
+        assert backends() == [backend] * 2
+        assert explain(window=(9, None))[0].refusals[backend] == "it does not support left"
+
+
+def test_an_override_ignores_speed_but_not_support():
+    with DISPATCHER.override("sm90"):
+        assert backends(batch=(1, 1), length=16) == ["sm90"] * 2
+        with pytest.raises(NotImplementedError, match="sent to the sm90 backend, but it does not support softcap"):
+            explain(softcap=5.0)
+    for backend in ("triton", "pytorch"):
+        with DISPATCHER.override(backend):
+            assert backends() == [backend] * 2
+    with DISPATCHER.override("triton", config=lambda operation, *_: f"for the {operation}"):
+        assert [route.config for route in explain()] == ["for the forward", "for the backward"]
+    assert backends() == ["sm90"] * 2
+
+
+def test_a_failed_self_test_turns_sm90_off(monkeypatch):
+    monkeypatch.setattr(selftest, "is_trusted", lambda: False)
+    monkeypatch.setattr(selftest, "_run", None)
+    assert backends() == ["sm90"] * 2
+    monkeypatch.setattr(selftest, "_stored", lambda file: selftest.Verdict("failed"))
+    assert "self-test" in explain()[0].refusals["sm90"]
+
+
+@pytest.mark.real_plans
+def test_an_override_reaches_calls_that_have_a_plan(kernel_device, monkeypatch, caplog):
+    monkeypatch.undo()  # the pretended GPU
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(kernel_device.type == "cpu")))
+    q = torch.randn(1, 3, 19, 16, device=kernel_device)
+    pullback.attention(q, q, q)
+    with caplog.at_level(logging.DEBUG, "pullback.dispatch"), DISPATCHER.override("pytorch"):
+        pullback.attention(q, q, q), pullback.attention(q, q, q)
+    assert [own.splitlines()[0] for own in caplog.messages] == ["attention forward: pytorch"]
