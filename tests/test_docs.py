@@ -21,7 +21,7 @@ def test_snippet_runs(code, tmp_path):
 
 
 def test_the_example_kernel_runs(kernel_device, tmp_path):
-    (code,) = snippets_of(ROOT / "docs" / "architecture.md")
+    (code,) = snippets_of(ROOT / "CONTRIBUTING.md")
     test_snippet_runs(code.replace('"transposed"', '"transposed_again"'), tmp_path)  # a name is defined once
 
 

@@ -1,4 +1,9 @@
-"""A tensor as kernels see it: a batch of strided matrices, addressed by an index tuple and a tile's corner."""
+"""A tensor as kernels see it: a batch of strided matrices, addressed by an index tuple and a tile's corner.
+
+Triton 3.6 is strict about tuples of arguments. One that holds both values and tuples must end in a constant, and must
+not hold None if its `len` is taken. One that holds a constant tuple cannot be compared with None. A named tuple inside
+a constant tuple loses its names.
+"""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,8 +27,7 @@ class Matrices(NamedTuple):
     batch: tuple[Stride, ...]
     row: Stride
     column: Stride
-    # Triton 3.6 loses the constants in a nested tuple, such as `batch`, unless the tuple around it ends in one.
-    itemsize: tl.constexpr
+    itemsize: tl.constexpr  # last, or Triton 3.6 would lose the constants in `batch`
 
 
 def matrices_of(tensor: Tensor) -> Matrices:
@@ -141,7 +145,10 @@ def row_pointers(matrices: Matrices, index: tl.tuple, row: tl.tensor, columns: t
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """Triton's own default is TF32 on the GPUs that have it. Asking for it by name fails on the others."""
+    """Triton's own default is TF32 on the GPUs that have it. Asking for it by name fails on the others.
+
+    Triton 3.6's pipeliner can fail if the result's first use is inside a branch.
+    """
     if b.dtype == tl.float32 and not TF32:
         return tl.dot(a, b, total, input_precision="ieee")
     else:

@@ -1,15 +1,15 @@
 """Drop the proxy fences that repeat an earlier one, from Triton's GPU IR.
 
 Tensor cores on Hopper read shared memory through the async proxy, so a fence must follow each write to it. Triton 3.9
-puts one before every product whose operand came by `cp.async`, also where nothing was written since the last. Each
-drains the warp's memory operations, and attention's mainloops have up to four products for one wait.
+puts one before every WGMMA whose operand came by `cp.async`, also where nothing was written since the last. Each
+drains the warp's memory operations, and attention's mainloops have up to four WGMMAs for one wait.
 """
 
 import re
 
 FENCE = "ttng.fence_async_shared"
 _OPERATION = re.compile(r'\s*(?:%[^=]*= )?"?([\w.^}]+)')
-# Operations that leave the products' operands as they were. Any other, a loop among them, needs a new fence.
+# Operations that leave the WGMMAs' operands as they were. Any other, a loop among them, needs a new fence.
 _HARMLESS = re.compile(
     r"arith\.\w+|math\.\w+|scf\.(if|yield)|\}|\^bb\d+|ttng\.warp_group_dot(_wait)?"
     r"|ttg\.(convert_layout|local_load|memdesc_index|memdesc_trans)"
