@@ -1,5 +1,7 @@
 """The shape that docs/architecture.md describes, and the names that must stay."""
 
+import ast
+import graphlib
 import importlib
 import re
 from pathlib import Path
@@ -40,3 +42,53 @@ def test_imports_point_one_way(layer):
     for file in files:
         imported = re.findall(r"^ *(?:from|import) pullback\.(\w+)", file.read_text(encoding="utf-8"), re.MULTILINE)
         assert set(imported) <= set(LAYERS[: LAYERS.index(layer) + 1]), file
+
+
+def modules():
+    for file in sorted(SOURCE.rglob("*.py")):
+        name = ".".join(("pullback", *file.relative_to(SOURCE).with_suffix("").parts)).removesuffix(".__init__")
+        yield name, ast.parse(file.read_text(encoding="utf-8"))
+
+
+def imported_by(tree):
+    """Also within functions."""
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            yield from (f"{node.module}.{own.name}" if hasattr(node, "module") else own.name for own in node.names)
+
+
+def test_imports_make_no_circle():
+    trees = dict(modules())
+    graph = {
+        name: {
+            own if own in trees else own.rpartition(".")[0] for own in imported_by(tree) if own.startswith("pullback.")
+        }
+        for name, tree in trees.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(trees)
+
+
+def test_backends_share_only_what_is_common():
+    for name, tree in modules():
+        foreign = {"triton", "sm90"} - set(name.split(".")) if name.startswith("pullback.ops.") else set()
+        ours = [own for own in imported_by(tree) if own.startswith("pullback.")]
+        assert not [own for own in ours if foreign & set(own.split("."))], name
+
+
+def test_private_names_of_torch_and_triton_stay_in_their_files():
+    for name, tree in modules():
+        used = [*imported_by(tree), *(ast.unparse(own) for own in ast.walk(tree) if isinstance(own, ast.Attribute))]
+        private = [own for own in used if re.match(r"(torch|triton|dist|tl|gl)(\.\w+)*\._[^_]", own)]
+        assert name.endswith(("._torch_compat", "._triton_compat")) or not private, name
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_has_its_files(family):
+    files = "api checks ops dispatch reference triton/backend triton/heuristics".split()
+    assert [own for own in files if not (SOURCE / "ops" / family / f"{own}.py").exists()] == []
+
+
+def test_profiles_show_whose_kernels_they_are():
+    calls = (own for _, tree in modules() for own in ast.walk(tree) if isinstance(own, ast.Call))
+    launched = [ast.unparse(own.args[0]) for own in calls if ast.unparse(own.func) == "launch" and own.args]
+    assert len(launched) > 25 and [own for own in launched if not own.startswith("pullback_")] == []
