@@ -7,9 +7,9 @@ import logged_launches
 import torch
 
 import pullback
+from pullback.distributed._routes import Routes
 from pullback.nn import EmbeddingTables, Table
 from pullback.ops.embedding.call import BadIds, Batch, Schema
-from pullback.ops.embedding.routes import Routes
 from pullback.runtime import plan
 
 # Of ids, and of samples.

@@ -8,9 +8,9 @@ from embedding_oracle import as_batch
 
 from pullback.bench.workloads import DCN_BAGS, DCN_ROWS
 from pullback.distributed import Plan
+from pullback.distributed._routes import Routes
 from pullback.nn import EmbeddingTables, Table
 from pullback.ops.embedding.call import Batch
-from pullback.ops.embedding.routes import Routes
 
 MLPERF = {f"t{n}": Table(4 * rows if rows == 10**7 else rows, 128) for n, rows in enumerate(DCN_ROWS)}
 LOOKUPS = dict(zip(MLPERF, DCN_BAGS, strict=True))
@@ -69,9 +69,9 @@ def test_ids_are_sorted_by_shard(device, dtype):
     routed = Routes(schema, [2, 9]).route(batch, torch.float32)
     assert routed.lengths.tolist() == [[1, 1], [1, 0], [1, 0], [0, 400]]
     assert (routed.ids[:7].tolist(), routed.order[:7].tolist()) == ([0, 1, 0, 0, 8, 3, 8], [1, 4, 3, 0, 5, 7, 8])
-    assert routed.shares[routed.order[:5]].tolist() == [0.25, 1, 0.25, 0.25, 1]
+    assert routed.mean_scales[routed.order[:5]].tolist() == [0.25, 1, 0.25, 0.25, 1]
 
     unsorted = Routes(schema, [5, 9])
-    assert routed.faults.tolist() == unsorted.route(batch, torch.float32).faults.tolist() == [1, 200, 0]
-    assert unsorted.route(batch._replace(offsets=offsets + 9), torch.float32).faults[-1] == 1
-    assert not unsorted.route(Batch(ids[:0], offsets[:1], None, []), torch.float32).faults.any()
+    assert routed.bounds_errors.tolist() == unsorted.route(batch, torch.float32).bounds_errors.tolist() == [1, 200, 0]
+    assert unsorted.route(batch._replace(offsets=offsets + 9), torch.float32).bounds_errors[-1] == 1
+    assert not unsorted.route(Batch(ids[:0], offsets[:1], None, []), torch.float32).bounds_errors.any()

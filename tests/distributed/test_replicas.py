@@ -46,7 +46,7 @@ def test_they_are_copies_if_the_rest_is_or_if_told(mesh):
     assert after_a_step(zeros(3 + rank))[:2] == own
     with pytest.raises(RuntimeError, match=r"different values.*replicated=False"):
         after_a_step(holding("cpu", torch.full((2, 4), rank)))
-    with mock.patch("pullback.ops.embedding.replicas.PATIENCE", 0.2):
+    with mock.patch("pullback.optim._replicas.PATIENCE", 0.2):
         assert rank or after_a_step(zeros(9))[:2] == own
     del beside
 

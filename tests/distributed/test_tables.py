@@ -33,7 +33,7 @@ def test_training(mesh):
 
 @on_ranks(GPU_RANKS[0])
 def test_one_rank_through_nccl(mesh):
-    with mock.patch.object(Splits, "stays_home", False):
+    with mock.patch.object(Splits, "is_local", False):
         for tables in (TABLES, UNPOOLED):
             twins = Twins(mesh, "mixed", tables)
             for samples in (300, 0, 7):
@@ -78,11 +78,11 @@ def test_each_rank_builds_its_own_rows(mesh):
 
 
 @on_ranks(TWO, GPU_RANKS[1])
-def test_faults_raise_on_every_rank_and_change_nothing(mesh):
+def test_bounds_errors_raise_on_every_rank_and_change_nothing(mesh):
     for plan in ("tables", "rows"):
         twins = Twins(mesh, plan)
         ids, offsets = as_batch(mesh.device_type, [[1]] * 5)
-        faults = [
+        bad_batches = [
             (
                 (ids.where(offsets[1:] != 2, 11), offsets),
                 IndexError,
@@ -93,7 +93,7 @@ def test_faults_raise_on_every_rank_and_change_nothing(mesh):
             ((ids.float(), offsets), TypeError, "ids must be int32 or int64"),
             ((ids, offsets, ids.float()), ValueError, "has weights that need no gradient"),
         ]
-        for batch, kind, message in faults:
+        for batch, kind, message in bad_batches:
             with pytest.raises(kind, match=f"rank 1.*{message}"):
                 twins.sharded(*(batch if twins.rank == 1 else (ids, offsets)))
         twins.step(draw_batches(twins.whole, [2, 2]))

@@ -182,7 +182,7 @@ def in_another_grad(gradient):
 
 
 @pytest.mark.parametrize("hold", [lambda own: lambda: own, lambda own: own.detach().detach, in_another_grad])
-def test_a_gradient_that_is_held_goes_on_showing_its_own_step(hold):
+def test_a_gradient_that_is_held_keeps_the_values_of_its_own_step(hold):
     (weight, optimizer, backward), held = stepper(), []
     for factor in range(1, 6):
         backward(factor)

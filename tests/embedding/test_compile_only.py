@@ -36,4 +36,4 @@ def test_one_table_on_hopper_spills_little(pooling):
 
 
 def test_narrow_rows_as_fbgemms_drop_in_reads_them():
-    assert compile_for("sm_90", meta_launches.embedding, widths=[16], bad_ids="WARNING")[0].name == "pool_kernel"
+    assert compile_for("sm_90", meta_launches.embedding, widths=[16], bad_ids="WARNING")[0].name == "pullback_emb_fwd"

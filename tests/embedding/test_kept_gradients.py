@@ -43,7 +43,7 @@ def twins(device):
 def test_it_reads_as_the_dense_gradient(device):
     tables, twin = twins(device)
     optimizer = attach(tables, "sgd")
-    for samples in (9, 2):  # table a's runs cross the interpreter's chunks
+    for samples in (9, 2):  # table a's segments cross the interpreter's chunks
         batch, gradient = draw_batch(tables, samples), torch.randn(samples, 30, device=device)
         tables(*batch).backward(gradient), twin(*batch).backward(gradient)
     assert tables["frozen"].weight.grad is None
@@ -149,21 +149,21 @@ def test_a_temporary_gradient_is_kept_without_a_copy(device):
     out, addresses = tables(*batch), []
     out.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
     out.cos().sum().backward()
-    (terms,) = optimizer._updater.kept()._parts
-    assert [terms.gradient.data_ptr()] == addresses
-    kept = weakref.ref(terms.gradient)
-    del terms
+    (linearised,) = optimizer._updater.kept()._parts
+    assert [linearised.gradient.data_ptr()] == addresses
+    kept = weakref.ref(linearised.gradient)
+    del linearised
     tables.zero_grad()
     assert kept() is None
 
 
 def test_the_default_launches_what_in_backward_does(kernel_device):
-    from pullback.ops.embedding import backward, entries
+    from pullback.ops.embedding.triton import bwd, bwd_sort
 
     runs = []
     for in_backward in (True, None):
         (tables, optimizer, batch), work = zeros_with_sgd(kernel_device, in_backward=in_backward), []
-        for module in (backward, entries):
+        for module in (bwd, bwd_sort):
             mock.patch.object(module, "launch", lambda kernel, *_, work=work, **__: work.append(kernel)).start()
         try:
             for _ in range(2):
@@ -274,7 +274,7 @@ def test_a_bad_id_is_raised_before_anything_is_trained_or_saved(kernel_device):
 def test_a_graph_sees_a_limit_lifted_and_refuses_one_that_it_lacks():
     tables, optimizer, batch = zeros_with_sgd(max_norm=1.0)
     tables(*batch).sum().backward()
-    with mock.patch("pullback.ops.embedding.state.is_capturing", return_value=True):
+    with mock.patch("pullback.optim._state.is_capturing", return_value=True):
         optimizer.step()
     group = optimizer.param_groups[0]
     group["max_norm"] = None

@@ -54,7 +54,7 @@ def test_a_batch_size_per_feature(device, batch_sizes):
     shadow.train(*draw_batch(shadow.tables, list(map(sum, batch_sizes))), weighted=True, batch_sizes=batch_sizes)
 
 
-def test_runs_of_every_length_across_seams(device):
+def test_segments_of_every_length_across_chunks(device):
     longest = 1500 if device.type == "cuda" else 100
     lengths = [1, 2, 3, 4, 5, 1, longest, 16, 16, 15, 17, 1, 32, 33, 31]
     ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))

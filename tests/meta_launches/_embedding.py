@@ -1,12 +1,10 @@
-from unittest import mock
-
 import torch
 
 import pullback
 from pullback.compat.fbgemm._module import _Tables as FbgemmsTables
 from pullback.nn import EmbeddingTables, Table
-from pullback.ops.embedding.api import output_shape
-from pullback.ops.embedding.call import Batch, Pullback
+from pullback.ops.embedding.call import Batch, LookupGradient
+from pullback.ops.embedding.checks import output_shape
 
 
 def embedding(
@@ -29,16 +27,15 @@ def embedding(
     module = FbgemmsTables if bad_ids in FbgemmsTables._BAD_IDS else EmbeddingTables
     tables = module(specs, bad_ids=bad_ids, output_dtype=torch.float32, device="cpu")
     updater = getattr(pullback.optim, optimizer)(tables, in_backward=False, **options)._updater
-    bank, weights = tables._bank, tables.to("meta")._bank.tables()
+    table_set, weights = tables._table_set, tables.to("meta")._table_set.tables()
     ids, offsets = (torch.empty(size, dtype=ids_dtype, device="meta") for size in (5000, 100 * len(widths) + 1))
     batch = Batch(ids, offsets, torch.empty(5000, device="meta") if weighted else None, [100] * len(widths) * uneven)
-    out = torch.empty(output_shape(bank.schema, batch), device="meta")
-    with mock.patch("pullback.runtime.dispatch.runs_kernels", return_value=True):
-        snapshot = bank.checked(weights)
-        kernels.forward(snapshot, weights, batch, out)
-        if weights_gradient:
-            kernels.weights_gradient(snapshot, weights, Pullback(batch, out), batch.weights)
-        updater.receive(snapshot, weights, Pullback(batch, out), is_borrowed=False)
-        if clips:
-            updater.kept().squared_norms()
-        updater.apply_kept(None, None)
+    out = torch.empty(output_shape(table_set.schema, batch), device="meta")
+    checked, lookup = table_set.checked(weights), LookupGradient(batch, out)
+    kernels.forward(checked, weights, batch, out)
+    if weights_gradient:
+        kernels.weights_gradient(checked, weights, lookup, batch.weights)
+    updater.receive(checked, weights, lookup, is_borrowed=False)
+    if clips:
+        updater.kept().squared_norms()
+    updater.apply_kept(None, None)

@@ -1,4 +1,4 @@
-"""All-to-all over runs of rows, with its gradient; and the reordering of those runs on either side of it."""
+"""All-to-all with its gradient, and the permutation of its splits before and after it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Splits(NamedTuple):
         return Splits(self.received, self.sent, self.group)
 
     @property
-    def stays_home(self) -> bool:
+    def is_local(self) -> bool:
         return len(self.sent) == 1
 
 
@@ -29,7 +29,7 @@ class Transfer:
 
     def __init__(self, tensor: Tensor, splits: Splits) -> None:
         self._result, self._work = tensor, None
-        if not splits.stays_home:
+        if not splits.is_local:
             self._result = tensor.new_empty((sum(splits.received), *tensor.shape[1:]))
             sizes = splits.received, splits.sent
             self._work = dist.all_to_all_single(self._result, tensor.contiguous(), *sizes, splits.group, async_op=True)
@@ -53,7 +53,7 @@ class _AllToAll(torch.autograd.Function):
 
 
 def all_to_all(tensor: Tensor, splits: Splits, gradient_factor: float) -> Tensor:
-    return tensor if splits.stays_home else _AllToAll.apply(tensor, splits, gradient_factor)
+    return tensor if splits.is_local else _AllToAll.apply(tensor, splits, gradient_factor)
 
 
 def gathered(value: object, group: dist.ProcessGroup | None = None) -> list[Any]:
@@ -66,11 +66,11 @@ def gathered(value: object, group: dist.ProcessGroup | None = None) -> list[Any]
 
 
 def reordered(tensor: Tensor, sizes: Sequence[int], order: Sequence[int]) -> Tensor:
-    """Cut the rows into runs of `sizes`, and join them in `order`."""
+    """Cut the rows into splits of `sizes`, and join them in `order`."""
     if list(order) == sorted(order):
         return tensor
-    runs = tensor.split(list(sizes))
-    return torch.cat([runs[place] for place in order])
+    parts = tensor.split(list(sizes))
+    return torch.cat([parts[place] for place in order])
 
 
 def unordered(tensor: Tensor, sizes: Sequence[int], order: Sequence[int]) -> Tensor:

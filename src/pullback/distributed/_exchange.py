@@ -1,6 +1,6 @@
-"""A batch's way to the ranks that hold its rows, and the way back of their results.
+"""The all-to-alls of a sharded lookup: TorchRec's input distribution and output distribution.
 
-    1. every rank tells all others its batch size, how many ids it has for each slot, and whether its batch is sound
+    1. every rank tells all others its batch size, how many ids it has for each slot, and whether its batch is valid
     2. lengths, ids and weights go to the slots' ranks, which look up all ranks' samples as one batch
     3. the results come back, and those of a feature's slots are added
 
@@ -18,17 +18,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pullback.distributed._collectives import Splits, Transfer, all_to_all, reordered, unordered
+from pullback.distributed._routes import Routed, Routes
 from pullback.ops.embedding.call import Batch
-from pullback.ops.embedding.routes import Routed, Routes
 from pullback.runtime._torch_compat import all_gather_single
 from pullback.runtime.uploads import upload
 
-SAMPLES, IS_REFUSED, WEIGHTS, FIRST_ID, FAULTS = range(5)  # of a header; counts by slot follow the faults
+SAMPLES, IS_REFUSED, WEIGHTS, FIRST_ID, BOUNDS_ERRORS = range(5)  # of a header; counts by slot follow the bounds errors
 _WEIGHTS = ("no weights", "weights that need no gradient", "weights that need a gradient")
 
 
 class Slots:
-    """Where each slot lies; see ops/embedding/routes.py."""
+    """Where each slot lies; see `_routes.py`."""
 
     def __init__(self, routes: Routes, holders: Sequence[Sequence[int]], rank: int, world_size: int) -> None:
         """`holders` has the ranks of each table's shards."""
@@ -38,24 +38,24 @@ class Slots:
         self.by_rank = [[slot for slot, pair in enumerate(pairs) if pair[1] == own] for own in range(world_size)]
         self.own = self.by_rank[rank]
         self.sending_order = [slot for slots in self.by_rank for slot in slots]
-        # Runs arrive rank by rank, and a lookup takes them feature by feature.
+        # Splits arrive rank by rank, and a lookup takes them feature by feature.
         self.lookup_order = [own * len(self.own) + slot for slot in range(len(self.own)) for own in range(world_size)]
 
 
-class _Way(NamedTuple):
-    """How one number for each id, or for each bag, travels."""
+class _Exchange(NamedTuple):
+    """The all-to-all of one number for each id, or for each bag."""
 
     slots: Slots
     sizes: list[int]  # of each of this rank's slots
-    arriving: list[int]  # the sizes of the runs that arrive
+    arriving: list[int]  # the sizes of the splits that arrive
     splits: Splits
 
     @staticmethod
-    def of(sizes: NDArray[np.int64], slots: Slots, group: dist.ProcessGroup) -> "_Way":
+    def of(sizes: NDArray[np.int64], slots: Slots, group: dist.ProcessGroup) -> "_Exchange":
         """`sizes` is `[rank, slot]`."""
         own, arriving = sizes[slots.rank].tolist(), sizes[:, slots.own]
         sent = [sum(own[slot] for slot in held) for held in slots.by_rank]
-        return _Way(slots, own, arriving.ravel().tolist(), Splits(sent, arriving.sum(1).tolist(), group))
+        return _Exchange(slots, own, arriving.ravel().tolist(), Splits(sent, arriving.sum(1).tolist(), group))
 
     def to_send(self, tensor: Tensor) -> Tensor:
         return reordered(tensor, self.sizes, self.slots.sending_order)
@@ -81,7 +81,7 @@ class RoutedBatch:
             self._routed: Routed = slots.routes.route(batch, dtype)
             weights = 0 if batch.weights is None else 1 + batch.weights.requires_grad
             known = upload([self._routed.lengths.shape[1], False, weights], device)
-            header = torch.cat([known, batch.offsets[:1], self._routed.faults, self._routed.lengths.sum(1)])
+            header = torch.cat([known, batch.offsets[:1], self._routed.bounds_errors, self._routed.lengths.sum(1)])
         headers = header.new_empty((slots.world_size, len(header)))
         all_gather_single(headers.view(-1), header, group)
         self._headers, self._arrival = headers.to("cpu", non_blocking=True), None
@@ -99,8 +99,8 @@ class RoutedBatch:
             self._error = error
             raise error
         self._counts, self._samples = headers[:, -slots.routes.slots :], headers[:, SAMPLES].tolist()
-        self._ids = _Way.of(self._counts, slots, self._group)
-        self._bags = _Way.of(np.broadcast_to(headers[:, SAMPLES, None], self._counts.shape), slots, self._group)
+        self._ids = _Exchange.of(self._counts, slots, self._group)
+        self._bags = _Exchange.of(np.broadcast_to(headers[:, SAMPLES, None], self._counts.shape), slots, self._group)
         first = int(headers[slots.rank, FIRST_ID]) if self._routed.order is None and any(self._ids.sizes) else 0
         self._used = slice(first, first + sum(self._ids.sizes))
         self._transfers = (
@@ -110,14 +110,14 @@ class RoutedBatch:
 
     def _bad_ids(self) -> NDArray[np.int64]:
         """`[rank, feature]`"""
-        return self._headers.numpy()[:, FAULTS:][:, : len(self._slots.routes.schema.features)]
+        return self._headers.numpy()[:, BOUNDS_ERRORS:][:, : len(self._slots.routes.schema.features)]
 
     def _agreed_error(self, headers: NDArray[np.int64]) -> Exception | None:
         schema, rank = self._slots.routes.schema, self._slots.rank
-        has_fault = (headers[:, IS_REFUSED] != 0) | (headers[:, FAULTS + len(schema.features)] != 0)
-        has_fault |= self._bad_ids().any(1) & schema.bad_ids.reported
-        if has_fault.any():
-            culprit, errors = int(has_fault.argmax()), [self._own_error() if has_fault[rank] else None]
+        has_error = (headers[:, IS_REFUSED] != 0) | (headers[:, BOUNDS_ERRORS + len(schema.features)] != 0)
+        has_error |= self._bad_ids().any(1) & schema.bad_ids.reported
+        if has_error.any():
+            culprit, errors = int(has_error.argmax()), [self._own_error() if has_error[rank] else None]
             dist.broadcast_object_list(errors, group=self._group, group_src=culprit)
             assert errors[0] is not None
             return type(errors[0])(f"on rank {culprit}: {errors[0]}")
@@ -137,7 +137,8 @@ class RoutedBatch:
         self.send()
         assert self._transfers is not None
         lengths, ids = (
-            way.to_look_up(own.result()) for way, own in zip((self._bags, self._ids), self._transfers, strict=True)
+            exchange.to_look_up(own.result())
+            for exchange, own in zip((self._bags, self._ids), self._transfers, strict=True)
         )
         results = look_up(Batch(ids, F.pad(lengths.cumsum(0), (1, 0)), self._weights(), []))
         return self._pooled(results) if self._slots.routes.schema.is_pooled else self._unpooled(results)
@@ -148,7 +149,9 @@ class RoutedBatch:
     def _weights(self) -> Tensor | None:
         assert isinstance(self._batch, Batch)
         factors = [
-            self._in_slots(own).to(self._dtype) for own in (self._batch.weights, self._routed.shares) if own is not None
+            self._in_slots(own).to(self._dtype)
+            for own in (self._batch.weights, self._routed.mean_scales)
+            if own is not None
         ]
         if not factors:
             return None
@@ -163,7 +166,7 @@ class RoutedBatch:
         splits = Splits(
             [own * own_width for own in self._samples], [samples * sum(own) for own in columns], self._group
         )
-        if splits.stays_home:
+        if splits.is_local:
             return results
         blocks = all_to_all(results.view(-1), splits, 1 / slots.world_size).split(splits.received)
         sums: dict[int, Tensor] = {}
@@ -174,11 +177,11 @@ class RoutedBatch:
         return torch.cat([sums[feature] for feature in range(len(widths))], 1)
 
     def _unpooled(self, results: Tensor) -> Tensor:
-        slots, way, order = self._slots, self._ids, self._routed.order
+        slots, exchange, order = self._slots, self._ids, self._routed.order
         results = all_to_all(
-            unordered(results, way.arriving, slots.lookup_order), way.splits.reverse, 1 / slots.world_size
+            unordered(results, exchange.arriving, slots.lookup_order), exchange.splits.reverse, 1 / slots.world_size
         )
-        results, count = unordered(results, way.sizes, slots.sending_order), len(self._routed.ids)
+        results, count = unordered(results, exchange.sizes, slots.sending_order), len(self._routed.ids)
         if order is not None:
             return results.new_zeros((count, results.shape[1])).index_copy_(0, order[self._used], results)
         return results if len(results) == count else F.pad(results, (0, 0, self._used.start, count - self._used.stop))

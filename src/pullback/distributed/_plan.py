@@ -29,7 +29,7 @@ class _Cost(NamedTuple):
 
 
 class Plan(Mapping[str, Place]):
-    """A place for each table: a rank, or `"rows"` for equal runs of rows on all ranks. Print it to see the loads.
+    """A place for each table: a rank, or `"rows"` for equal ranges of rows on all ranks. Print it to see the loads.
 
     Making one needs no process group, and gives the same result on every rank.
 

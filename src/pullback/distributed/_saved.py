@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from pullback.distributed._plan import Place
+from pullback.runtime._torch_compat import local_part
 from pullback.runtime.state_dict_checks import misfit
 
 
@@ -39,14 +40,14 @@ class _OnOneRank(DTensor):
     owner: int
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
-        whole = self._local_tensor
+        whole = local_part(self)
         if self.everyone.get_local_rank() != self.owner:
             whole = whole.new_empty(self.shape)
         dist.broadcast(whole, group=self.everyone.get_group(), group_src=self.owner)
         return DTensor.from_local(whole, self.everyone, [Replicate()]).redistribute(placements=placements, **options)
 
     def __deepcopy__(self, memo: object) -> DTensor:
-        return _marked(_placed(self._local_tensor.clone(), self.shape, self.owner, self.everyone), self.everyone)
+        return _marked(_placed(local_part(self).clone(), self.shape, self.owner, self.everyone), self.everyone)
 
 
 def as_dtensor(own: Tensor, rows: int, place: Place, mesh: DeviceMesh) -> DTensor:

@@ -14,15 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from pullback.distributed._collectives import gathered
 from pullback.distributed._exchange import RoutedBatch, Slots
 from pullback.distributed._plan import Place, Plan
+from pullback.distributed._routes import Routes
 from pullback.distributed._saved import OneRanksRows, as_dtensor, is_placed
 from pullback.distributed._updater import ShardUpdater
 from pullback.nn._embedding import EmbeddingTables, Table, TableWeight
-from pullback.ops.embedding.api import BatchSizes, checked_batch
 from pullback.ops.embedding.call import BadIds, Batch
-from pullback.ops.embedding.kept import Reach
-from pullback.ops.embedding.replicas import refuse_uneven_inputs
-from pullback.ops.embedding.routes import Routes
-from pullback.ops.embedding.updater import Updater
+from pullback.ops.embedding.checks import BatchSizes, checked_batch
+from pullback.optim._kept import Reach
+from pullback.optim._replicas import refuse_uneven_inputs
 from pullback.runtime.state_dict_checks import check_saved_tensor, misfit
 from pullback.runtime.uploads import is_capturing
 
@@ -80,13 +79,13 @@ class ShardedEmbeddingTables(EmbeddingTables):
         self._shards = {name: _Shard(plan.rows_on(name, rank), table, dtype, device) for name, table in tables.items()}
         self._schema = whole._replace(
             rows=tuple(len(shard.rows) for shard in self._shards.values()),
-            poolings=("sum",) * len(tables) if routes.has_shares else whole.poolings,
+            poolings=("sum",) * len(tables) if routes.scales_means else whole.poolings,
             features=tuple(self._slot_tables[self._slots.own].tolist()) or (0,),
             bad_ids=BadIds(reported=True),
         )
         self._holds = OneRanksRows() if mesh.size() > 1 else None
         self._stand_in = nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
-        self._open_bank()
+        self._make_table_set()
 
     @property
     def plan(self) -> Plan:
@@ -102,7 +101,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
         batch_sizes: BatchSizes = None,
     ) -> RoutedBatch:
         """Prepare a later lookup, without waiting for the GPU. Call the module with the result, and nothing else."""
-        first, schema = self._bank.tables()[0], self._slots.routes.schema
+        first, schema = self._table_set.tables()[0], self._slots.routes.schema
         self._check_setting(first.device)
         batch: Batch | Exception
         try:
@@ -131,8 +130,8 @@ class ShardedEmbeddingTables(EmbeddingTables):
             raise ValueError("a RoutedBatch must come alone, and from this module's route")
         else:
             routed = ids
-            self._check_setting(self._bank.tables()[0].device)
-        dtype, routes = self._result_dtype(self._bank.tables()), self._slots.routes
+            self._check_setting(self._table_set.tables()[0].device)
+        dtype, routes = self._result_dtype(self._table_set.tables()), self._slots.routes
         adds = routes.schema.is_pooled and routes.slots > len(routes.schema.features)
         sent = torch.promote_types(dtype, torch.float32) if adds else dtype
         out = routed._look_up(functools.partial(self._look_up_own, routed, sent)).to(dtype)
@@ -140,9 +139,9 @@ class ShardedEmbeddingTables(EmbeddingTables):
         return out
 
     def _look_up_own(self, routed: RoutedBatch, dtype: torch.dtype, batch: Batch) -> Tensor:
-        results, updater = self._look_up(self._bank.tables(), batch, dtype), self._bank.optimizer
+        results, updater = self._look_up(self._table_set.tables(), batch, dtype), self._table_set.optimizer
         if results.requires_grad and isinstance(updater, ShardUpdater):
-            is_trained = np.array([table.requires_grad for table in self._bank.tables()])
+            is_trained = np.array([table.requires_grad for table in self._table_set.tables()])
             reached = routed._counts.any(0) & is_trained[self._slot_tables]
             reach = Reach(bool(reached.any()), bool(reached[self._slots.own].any()))
             results.register_hook(lambda _: updater.expect(reach))
@@ -167,7 +166,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
         """How many bad ids each table has left out under `bad_ids="skip"`, on all ranks together."""
         return dict(zip(self._schema.names, self._skipped.tolist(), strict=True))
 
-    # The shards are no children of this module. These give it the ways of one that has them.
+    # The shards are no children of this module. These make it behave as if they were.
 
     @property
     def _holders(self) -> Mapping[str, Any]:
@@ -204,11 +203,22 @@ class ShardedEmbeddingTables(EmbeddingTables):
     def extra_repr(self) -> str:
         return repr(self._plan)
 
-    def _witnesses(self, tables: list[Tensor]) -> list[Tensor]:
+    def _proxies(self, tables: list[Tensor]) -> list[Tensor]:
         return [self._stand_in]
 
-    def _new_updater(self, *arguments: Any) -> Updater:
-        return ShardUpdater(self._mesh, self._stand_in, *arguments)
+    @property
+    def _new_updater(self) -> Callable[..., ShardUpdater]:
+        return functools.partial(ShardUpdater, self._mesh, self._stand_in)
+
+    @property
+    def _why_not_explained(self) -> str:
+        return "a lookup of sharded tables is collective. An EmbeddingTables of the same tables gets the same kernels"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_stand_in" not in state["_parameters"]:  # older pickles have none
+            like = next(iter(state["_shards"].values())).weight
+            state["_parameters"]["_stand_in"] = nn.Parameter(like.new_zeros((), dtype=torch.float32))
+        super().__setstate__(state)
 
     def _as_saved(self, name: str, own: Tensor) -> Tensor:
         whole = self._slots.routes.schema

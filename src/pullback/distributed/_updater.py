@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from pullback.distributed._collectives import gathered
-from pullback.ops.embedding.kept import NOWHERE, Kept, Reach
-from pullback.ops.embedding.kept_gradient import KeptGradient
-from pullback.ops.embedding.updater import Gradients, Updater
+from pullback.optim._kept import NOWHERE, Kept, Reach
+from pullback.optim._kept_gradient import KeptGradient
+from pullback.optim._updater import Gradients, Updater
 
 
 class ShardUpdater(Updater):
@@ -30,7 +30,7 @@ class ShardUpdater(Updater):
         dist.broadcast(self.seed, group=mesh.get_group(), group_src=0)  # a checkpoint holds one
 
     def expect(self, reach: Reach) -> None:
-        """Of the gradient that comes next."""
+        """Note the reach of the gradient that comes next."""
         self._reach = reach
 
     def _take_reach(self) -> Reach:
@@ -47,20 +47,20 @@ class ShardUpdater(Updater):
 
     def _gradients(self, parameters: Sequence[Tensor]) -> Gradients:
         gradients = super()._gradients(parameters)
-        kept, shown = self._kept_in(gradients), self._stand_in.grad
-        if kept is not None and shown is not None and not isinstance(shown, KeptGradient):
+        kept, placeholder = self._kept_in(gradients), self._stand_in.grad
+        if kept is not None and placeholder is not None and not isinstance(placeholder, KeptGradient):
             raise RuntimeError(
                 "the grad that stands for sharded tables in an enclosing model was replaced. Scale it in place, as "
                 "with grad.mul_(), or go through the tables' own parameters()"
             )
-        if kept is None or (isinstance(shown, KeptGradient) and shown.kept is kept):
+        if kept is None or (isinstance(placeholder, KeptGradient) and placeholder.kept is kept):
             return gradients
         for shard in parameters:  # the enclosing model's zero_grad has dropped it
             if isinstance(shard.grad, KeptGradient):
                 shard.grad = None
         return super()._gradients(parameters)
 
-    def _show_stand_ins(self, kept: Kept) -> None:
+    def _install_stand_ins(self, kept: Kept) -> None:
         # With a dtype of its own, clipping and GradScaler take it apart from FSDP's DTensors.
         self._stand_in.grad = None
         self._stand_in.grad_dtype = None

@@ -2,18 +2,17 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
-from pullback.ops.embedding.api import BatchSizes, checked_batch, output_shape
-from pullback.ops.embedding.bank import Bank
+from pullback.ops.embedding.api import Destination, first_trained, look_up, look_up_plainly
 from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
-from pullback.ops.embedding.ops import Destination, first_trained, is_plain, look_up, look_up_plainly
-from pullback.ops.embedding.snapshot import promoted
-from pullback.ops.embedding.updater import Updater, has_users_hook
+from pullback.ops.embedding.checks import BatchSizes, checked_batch, output_shape
+from pullback.ops.embedding.ops import is_plain
+from pullback.ops.embedding.tables import TableSet, promoted
 from pullback.runtime._torch_compat import constant_when_compiled, is_fully_sharded
 from pullback.runtime.checks import as_flag, as_integer, check_float_dtype
 from pullback.runtime.state_dict_checks import check_format_version, check_keys, check_saved_tensor
@@ -108,7 +107,7 @@ class EmbeddingTables(nn.Module):
             check_float_dtype("output_dtype", output_dtype)
         self.output_dtype = output_dtype
         self._schema = checked_schema(tables, features, self._BAD_IDS[bad_ids])
-        self._open_bank()
+        self._make_table_set()
         for name in tables:
             if hasattr(self, name):
                 raise ValueError(f"a table cannot be named {name!r}, for the module has an attribute of that name")
@@ -137,16 +136,16 @@ class EmbeddingTables(nn.Module):
             `[B, the sum of the features' dims]`, or `[len(ids), dim]` without pooling. With pooling and `batch_sizes`
             it is flat, in the order rank, feature, sample.
         """
-        tables = self._bank.tables()
+        tables = self._table_set.tables()
         if batch_sizes is None and is_plain(tables, ids, offsets, weights, lengths):
             trained = first_trained(tables) if torch.is_grad_enabled() else None
             destination = self._destination([] if trained is None else tables)  # it may raise
             if trained is None or destination == "optimizer":
-                optimizer = self._bank.optimizer
+                optimizer = self._table_set.optimizer
                 anchor = None if trained is None else self._anchor
-                witness = None if optimizer is None or optimizer.in_backward else trained
+                proxy = None if optimizer is None or optimizer.in_backward else trained
                 given = ids, offsets, weights, lengths
-                return look_up_plainly(tables, self._handle, anchor, witness, self.output_dtype, *given)
+                return look_up_plainly(tables, self._handle, anchor, proxy, self.output_dtype, *given)
         batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
         return self._look_up(tables, batch, self._result_dtype(tables))
 
@@ -155,22 +154,22 @@ class EmbeddingTables(nn.Module):
 
     def _look_up(self, tables: list[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
         shape, destination = output_shape(self._schema, batch), self._destination(tables)
-        witnesses = self._witnesses(tables) if destination == "optimizer" and self._takes_witness() else []
-        return look_up(tables, destination, self._handle, self._anchor, first_trained(witnesses), batch, shape, dtype)
+        proxies = self._proxies(tables) if destination == "optimizer" and self._takes_proxy() else []
+        return look_up(tables, destination, self._handle, self._anchor, first_trained(proxies), batch, shape, dtype)
 
     @constant_when_compiled
     def _is_hooked(self) -> bool:
-        return self._bank.optimizer is not None and self._bank.optimizer.is_hooked(self._bank.tables())
+        return self._table_set.optimizer is not None and self._table_set.optimizer.is_hooked(self._table_set.tables())
 
     @constant_when_compiled
-    def _takes_witness(self) -> bool:
-        """Its hooks would be called with None."""
-        optimizer = self._bank.optimizer
-        return optimizer is not None and not optimizer.in_backward and not has_users_hook(self._witnesses([]))
+    def _takes_proxy(self) -> bool:
+        """Not a parameter with a user's hook, which would be called with None."""
+        optimizer = self._table_set.optimizer
+        return optimizer is not None and not optimizer.in_backward and not optimizer.has_users_hook(self._proxies([]))
 
     def _destination(self, tables: list[Tensor]) -> Destination:
-        """Of the tables' gradient. DDP, FSDP and a user's hooks on `tables` take only a dense one."""
-        optimizer, ranks = self._bank.optimizer, self._bank.ddp_size
+        """Where the tables' gradient goes. DDP, FSDP and a user's hooks on `tables` take only a dense one."""
+        optimizer, ranks = self._table_set.optimizer, self._table_set.ddp_size
         in_fsdp = is_fully_sharded(self._holders[self._schema.names[0]])
         if optimizer is None:
             return "dense" if ranks or in_fsdp else "sparse"
@@ -194,52 +193,65 @@ class EmbeddingTables(nn.Module):
 
     def check_lookups(self) -> None:
         """Wait for the lookups so far, and raise if one had a bad id or bad offsets that no call has raised yet."""
-        self._bank.faults.announce(wait=True)
+        self._table_set.bounds_errors.raise_reported(wait=True)
 
     def skipped_ids(self) -> dict[str, int]:
         """How many bad ids each table has left out under `bad_ids="skip"`. It waits for the GPU."""
-        return dict(zip(self._schema.names, self._bank.faults.counts(), strict=True))
+        return dict(zip(self._schema.names, self._table_set.bounds_errors.counts(), strict=True))
 
-    # Sharded tables differ in these five.
+    # Sharded tables differ in these.
 
-    def _witnesses(self, tables: list[Tensor]) -> list[Tensor]:
+    @property
+    def _new_updater(self) -> Callable[..., Any] | None:
+        """What makes an optimizer's updater, if not the usual class."""
+        return None
+
+    @property
+    def _why_not_explained(self) -> str | None:
+        """For `pullback.explain`."""
+        is_sharded = is_fully_sharded(self._holders[self._schema.names[0]])
+        return (
+            "tables under fully_shard must be all-gathered first. Explain them before sharding" if is_sharded else None
+        )
+
+    def _proxies(self, tables: list[Tensor]) -> list[Tensor]:
+        """The parameters that may serve as `FusedLookup`'s proxy."""
         return tables
 
     @property
     def _holders(self) -> Mapping[str, Any]:
         return self._modules
 
-    def _new_updater(self, *arguments: Any) -> Updater:
-        return Updater(*arguments)
-
     def _as_saved(self, name: str, own: Tensor) -> Tensor:
         """A table's weight or state, as a state dict holds it."""
         return own
 
     def _own_part(self, key: str, name: str, saved: Any, shape: Sequence[int]) -> Tensor:
-        """The inverse, checked."""
+        """The inverse of `_as_saved`, checked."""
         check_saved_tensor(key, saved, shape)
         return cast(Tensor, saved)
 
-    def _open_bank(self) -> None:
-        self._bank = Bank(self._schema, _Weights(self._holders, self._schema.names))
+    def _make_table_set(self) -> None:
+        self._table_set = TableSet(self._schema, _Weights(self._holders, self._schema.names))
         with torch.inference_mode(False):
-            self._handle = self._bank.new_handle()
-        self._anchor = self._bank.anchor
+            self._handle = self._table_set.new_handle()
+        self._anchor = self._table_set.anchor
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has tables of its own, and no optimizer."""
         return {
-            name: value for name, value in super().__getstate__().items() if name not in ("_bank", "_handle", "_anchor")
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in ("_table_set", "_handle", "_anchor")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._open_bank()
+        self._make_table_set()
         self.__dict__.pop("_once_restored", lambda: None)()  # an optimizer that was copied with it may be waiting
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self._bank.before_saving()
+        self._table_set.before_saving()
         destination[f"{prefix}format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -251,7 +263,7 @@ class EmbeddingTables(nn.Module):
     def _check_saved(self, state_dict: Mapping[str, Any], prefix: str) -> None:
         # Without a version, these are plain weights, such as those of a ModuleDict of EmbeddingBag.
         check_format_version(state_dict.get(f"{prefix}format_version", FORMAT_VERSION), FORMAT_VERSION)
-        for name, table in zip(self._schema.names, self._bank.tables(), strict=True):
+        for name, table in zip(self._schema.names, self._table_set.tables(), strict=True):
             if (key := f"{prefix}{name}.weight") in state_dict:
                 self._own_part(key, name, state_dict[key], table.shape)
 

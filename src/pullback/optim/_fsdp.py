@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.rules import Rule
-from pullback.ops.embedding.settings import Settings
-from pullback.ops.embedding.updater import Updater
+from pullback.ops.embedding.tables import TableSet
+from pullback.optim._settings import Settings
+from pullback.optim._updater import Updater
 from pullback.runtime._torch_compat import after_backward, local_part
 from pullback.runtime.state_dict_checks import check_saved_tensor, misfit
 
@@ -19,10 +19,10 @@ class FullyShardedUpdater(Updater):
 
     is_fully_sharded = True
 
-    def __init__(self, rule: Rule, bank: Bank, settings: Settings, in_backward: bool, *rest: Any) -> None:
+    def __init__(self, rule: Rule, table_set: TableSet, settings: Settings, in_backward: bool, *rest: Any) -> None:
         from torch.distributed.tensor import Replicate, distribute_tensor
 
-        self._names, tables = bank.schema.names, bank.tables()
+        self._names, tables = table_set.schema.names, table_set.tables()
         self._tables: list[Any] = list(tables)
         if in_backward:
             raise ValueError("in_backward must not be True under fully_shard, which reduces gradients afterwards")
@@ -31,13 +31,15 @@ class FullyShardedUpdater(Updater):
             if placements is None or not all(own.is_shard(0) or own.is_replicate() for own in placements):
                 raise ValueError(f"all tables or none must be DTensors cut by rows, but {name!r} has {placements}")
         rows = tuple(len(local_part(table)) for table in tables)
-        self._own_rows = Bank(bank.schema._replace(rows=rows), lambda: [local_part(own).detach() for own in tables])
+        self._own_rows = TableSet(
+            table_set.schema._replace(rows=rows), lambda: [local_part(own).detach() for own in tables]
+        )
         super().__init__(rule, self._own_rows, settings, in_backward, rest[0], replicated=False)
         mesh = self._tables[0].device_mesh
         self.seed = distribute_tensor(self.seed, mesh, [Replicate()] * mesh.ndim).to_local()  # rank 0's
 
     @property
-    def bank(self) -> Bank:
+    def table_set(self) -> TableSet:
         return self._own_rows
 
     def parameters(self) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""A rule for one row, dressed as a `torch.optim.Optimizer`."""
+"""`FusedOptimizer`: a rule for one row, behind the interface of `torch.optim.Optimizer`."""
 
 import functools
 import weakref
@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from pullback.nn import EmbeddingTables
 from pullback.ops.embedding.rules import RULES, Extent, Rule, Twin
-from pullback.ops.embedding.settings import LIMITS, Settings
-from pullback.ops.embedding.updater import Updater
 from pullback.optim._fsdp import FullyShardedUpdater
 from pullback.optim._others import OWN_HOOKS, watch_others
 from pullback.optim._reminder import Reminder
+from pullback.optim._settings import LIMITS, Settings
+from pullback.optim._updater import Updater
 from pullback.runtime._torch_compat import is_step_observed, uncompiled
 from pullback.runtime.checks import as_flag
 from pullback.runtime.dtensors import is_dtensor
@@ -48,6 +48,13 @@ def register_rule(
     if not isinstance(states, Mapping) or any(extent not in ("element", "row") for extent in states.values()):
         raise ValueError(f'states must map each name to "element" or "row", but got {states!r}')
     RULES[name] = Rule(name, twin, tuple(settings), dict(states), kernel)
+
+
+def _new_updater(tables: EmbeddingTables, rule: Rule, *arguments: Any) -> Updater:
+    """Sharded tables, which are a layer above, bring their own."""
+    is_fully_sharded = any(map(is_dtensor, tables._table_set.tables()))
+    make: Callable[..., Updater] = FullyShardedUpdater if is_fully_sharded else tables._new_updater or Updater
+    return make(rule, tables._table_set, *arguments)
 
 
 def _detach(reference: "weakref.ref[Updater]") -> None:
@@ -97,15 +104,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise TypeError(f"replicated must be a process group, True, False or None, but got {replicated!r}")
         if replicated and is_at_once:
             raise ValueError("replicated must be None with in_backward=True, which updates before any exchange")
-        weights = tables._bank.tables()
+        weights = tables._table_set.tables()
         if weights[0].is_meta:
             raise ValueError("tables must be on a real device, but are on meta. Call to_empty first")
         defaults = {**settings, "max_gradient": max_gradient, "max_norm": max_norm}
         group = Settings(RULES[rule].settings, defaults, weights[0].device)
 
-        new_updater: Any = FullyShardedUpdater if any(map(is_dtensor, weights)) else tables._new_updater
         self._tables, self._is_patient, self._has_trained = tables, in_backward is not None, False
-        self._updater: Updater = new_updater(RULES[rule], tables._bank, group, *flags, replicated)
+        self._updater = _new_updater(tables, RULES[rule], group, *flags, replicated)
         super().__init__(weights, dict(group))
         self.param_groups = [group]
         self.state.update(zip(weights, self._updater.states, strict=True))
@@ -113,7 +119,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _attach(self) -> None:
         updater, self._reminder = self._updater, Reminder(self._is_patient)
-        updater.attach(self._tables._bank)
+        updater.attach(self._tables._table_set)
         if updater.in_backward:
             return
         watch_others(FusedOptimizer)
@@ -122,14 +128,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._trust_the_loop()
 
     def _trust_the_loop(self) -> None:
-        """It steps. So once it lets go of this optimizer, the tables are free for another."""
+        """The loop calls `step`. So stop reminding it, and free the tables once it drops this optimizer."""
         self._has_trained, self._updater.on_keeping = True, lambda kept: None
         self._reminder.cancel()
         weakref.finalize(self, _detach, weakref.ref(self._updater)).atexit = False
 
     @property
     def _placement(self) -> Any:
-        """What knows how a state lies on the ranks."""
+        """The object that knows how a state is sharded."""
         return self._updater if self._updater.is_fully_sharded else self._tables
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -162,7 +168,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @uncompiled
     def _step(self) -> None:
-        if self._tables._bank.optimizer is not self._updater:
+        if self._tables._table_set.optimizer is not self._updater:
             raise RuntimeError("these tables were given another optimizer since, and this one no longer updates them")
         found_inf = getattr(self, "found_inf", None)
         if found_inf is not None and self._updater.in_backward:
@@ -175,7 +181,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._reminder.notice_empty_step()
         elif not self._has_trained:
             self._trust_the_loop()
-        self._tables._bank.faults.announce()
+        self._tables._table_set.bounds_errors.raise_reported()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the tables' gradient."""
@@ -183,7 +189,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Each table's state under its name, the settings, the step count and the rounding seed."""
-        self._tables._bank.before_saving()
+        self._tables._table_set.before_saving()
         updater, names = self._updater, self._tables._schema.names
         state = {
             name: {key: self._placement._as_saved(name, own) for key, own in states.items()}
@@ -218,14 +224,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         updater.discard_kept()
 
     def _allocate_states(self, wanted: Sequence[bool]) -> None:
-        for number, table in enumerate(self._updater.bank.tables()):
+        for number, table in enumerate(self._updater.table_set.tables()):
             if wanted[number] and not self._updater.states[number]:
                 self._updater.allocate(number, table)
 
     def _checked_states(self, saved: Mapping[str, Any]) -> list[dict[str, torch.Tensor]]:
         updater, tables, states = self._updater, self._tables, []
         check_keys("its state", saved, tables._schema.names)
-        for name, table in zip(tables._schema.names, updater.bank.tables(), strict=True):
+        for name, table in zip(tables._schema.names, updater.table_set.tables(), strict=True):
             shapes = {} if saved[name] == {} else updater.state_shapes(table)
             check_keys(f"the state of table {name!r}", saved[name], list(shapes))
             labelled = [(key, f"state {key!r} of table {name!r}") for key in shapes]
@@ -257,19 +263,31 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not isinstance(missed, (tuple, list)) or [type(own) for own in missed] != [int] * len(updater.states):
             raise misfit(f"its {MISSED} must be an integer for each table, but is {missed!r}")
         try:
-            return {name: updater.settings.vetted(name, value) for name, value in groups[0].items() if name != "params"}
+            return {
+                name: updater.settings.validated(name, value) for name, value in groups[0].items() if name != "params"
+            }
         except (TypeError, ValueError) as error:
             raise misfit(str(error)) from None
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_tables", "_updater", "_is_patient", "_has_trained")}
-        return {**super().__getstate__(), **own, "_is_attached": self._tables._bank.optimizer is self._updater}
+        return {**super().__getstate__(), **own, "_is_attached": self._tables._table_set.optimizer is self._updater}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not vars(self).pop("_is_attached"):
+        if (is_attached := vars(self).pop("_is_attached", None)) is False:
             return
-        if "_bank" in vars(self._tables):
-            self._attach()
+        attach = self._attach if is_attached else self._upgrade_and_attach
+        if "_table_set" in vars(self._tables):
+            attach()
         else:  # the tables hold this optimizer, and are restored after it
-            vars(self._tables)["_once_restored"] = self._attach
+            vars(self._tables)["_once_restored"] = attach
+
+    def _upgrade_and_attach(self) -> None:
+        """For a pickle without `_is_attached`, whose updater has only the state, and one step count for all tables."""
+        old, device = self._updater, self._updater.seed.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # a new updater draws a seed
+            new = _new_updater(self._tables, old.rule, old.settings, old.in_backward, old.stochastic_rounding, False)
+        new.states, new.clock, new.seed, new.counts_by_table = old.states, old.clock, old.seed, False
+        self._updater, self._is_patient, self._has_trained = new, True, False
+        self._attach()

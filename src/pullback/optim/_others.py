@@ -1,4 +1,4 @@
-"""torch's optimizers beside ours. One that was given `model.parameters()` holds the tables too, and must pass them by.
+"""torch's optimizers beside ours. One that was given `model.parameters()` holds the tables too, and must skip them.
 
 They are hidden from it only while it works, so that its state dict lists the parameters that it was given.
 """
@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from pullback.ops.embedding.bank import all_banks
-from pullback.ops.embedding.updater import Updater
+from pullback.ops.embedding.tables import all_table_sets
+from pullback.optim._updater import Updater
 from pullback.runtime._torch_compat import uncompiled
 
 STEPS_TO_WARN = 20
@@ -27,7 +27,9 @@ _hidden: "weakref.WeakKeyDictionary[Optimizer, list[tuple[list[Tensor], list[Ten
 
 
 def _updaters() -> list[Updater]:
-    return [own for bank in all_banks() if isinstance(own := bank.optimizer, Updater) and not own.in_backward]
+    return [
+        own for table_set in all_table_sets() if isinstance(own := table_set.optimizer, Updater) and not own.in_backward
+    ]
 
 
 def _ids_in(lists: Iterable[Iterable[Tensor]]) -> set[int]:

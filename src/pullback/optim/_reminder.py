@@ -6,7 +6,7 @@ import weakref
 
 import torch
 
-from pullback.ops.embedding.kept import Kept
+from pullback.optim._kept import Kept
 from pullback.runtime._torch_compat import backward_number
 
 ROUNDS_TO_WARN, ROUNDS_TO_RAISE = 2, 10  # in which the gradient was dropped, or only other optimizers stepped

@@ -187,7 +187,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         return out
 
     def split_embedding_weights(self) -> list[Tensor]:
-        return [table.detach() for table in self.tables._bank.tables()]
+        return [table.detach() for table in self.tables._table_set.tables()]
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         return [list(states.values()) for states in self.get_optimizer_state()]
@@ -237,6 +237,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         saved = self._fused.state_dict()
         states = {table: SimpleNamespace(**own) for table, own in saved["state"].items()}
         return SimpleNamespace(**states, step=saved["step"], seed=saved["seed"])
+
+    @property
+    def _why_not_explained(self) -> str | None:
+        return self.tables._why_not_explained
 
     def _optimizer(self) -> optim.FusedOptimizer:
         if self._fused is None:

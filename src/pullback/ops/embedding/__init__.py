@@ -1,1 +1,1 @@
-"""Table-batched embeddings, with the optimizer fused into the backward."""
+"""Table-batched embeddings (FBGEMM's TBE), with the optimizer fused into the backward."""

@@ -1,88 +1,69 @@
-"""The arguments of a lookup checked, and their errors worded. What needs the values of ids is in `faults.py`."""
+"""The lookups that `nn.EmbeddingTables` calls. They pick the autograd function by where the tables' gradient goes."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from pullback.ops.embedding.call import MAX_IDS, Batch, Schema
-from pullback.runtime.checks import as_integer, check_device, check_float_dtype, check_index_dtype, check_tensor
+from pullback.ops.embedding.call import Batch
+from pullback.ops.embedding.ops import DenseLookup, FusedLookup, SparseLookup, apply_plain_lookup, forward_operator
+from pullback.ops.embedding.tables import requires_grad
+from pullback.runtime._torch_compat import is_exporting
 
-BatchSizes = Sequence[int] | Sequence[Sequence[int]] | None
+Destination = Literal["optimizer", "sparse", "dense"]
 
 
-def checked_batch(
-    schema: Schema,
-    device: torch.device,
+def first_trained(parameters: Sequence[Tensor]) -> Tensor | None:
+    if torch.compiler.is_compiling():
+        return next((own for own in parameters if own.requires_grad), None)
+    return next(filter(requires_grad, parameters), None)
+
+
+def look_up_plainly(
+    tables: list[Tensor],
+    handle: Tensor,
+    anchor: Tensor | None,
+    proxy: Tensor | None,
+    dtype: torch.dtype | None,
     ids: Tensor,
     offsets: Tensor | None,
     weights: Tensor | None,
     lengths: Tensor | None,
-    batch_sizes: BatchSizes = None,
-) -> Batch:
-    _check_integers("ids", ids, device)
-    if offsets is not None and lengths is None:
-        name, extra = "offsets", 1
-        _check_integers(name, offsets, device)
-    elif lengths is not None and offsets is None:
-        name, extra = "lengths", 0
-        _check_integers(name, lengths, device)
-        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    else:
-        raise TypeError(f"pass either offsets or lengths, but got {'neither' if offsets is None else 'both'}")
-
-    bags, features, sizes = offsets.shape[0] - 1, len(schema.features), _flat_sizes(schema, batch_sizes)
-    if sizes and bags != sum(sizes):
-        raise ValueError(f"{name} must have {sum(sizes) + extra} entries to fit batch_sizes, but has {bags + extra}")
-    if not sizes and (bags < 0 or bags % features != 0):
-        raise ValueError(
-            f"{name} must have {features} * B{' + 1' * extra} entries for B samples of {features} features, "
-            f"but has {bags + extra}"
-        )
-    if weights is not None:
-        _check_vector("weights", weights, device)
-        check_float_dtype("weights", weights.dtype)
-        if weights.shape != ids.shape:
-            raise ValueError(f"weights must have one entry for each of {len(ids)} ids, but has {len(weights)}")
-    return Batch(ids, offsets, weights, sizes)
+) -> Tensor:
+    """The fast path, for unchecked arguments that pass `is_plain`. See `FusedLookup` for `anchor` and `proxy`."""
+    out: Tensor = apply_plain_lookup(anchor, weights, proxy, (handle, tables, dtype, ids, offsets, lengths))
+    return out
 
 
-def output_shape(schema: Schema, batch: Batch) -> list[int]:
-    widths = schema.feature_widths
-    if not schema.is_pooled:
-        return [batch.ids.shape[0], widths[0]]
-    if not batch.sizes:
-        return [(batch.offsets.shape[0] - 1) // len(widths), sum(widths)]
-    ranks = len(batch.sizes) // len(widths)
-    return [sum([size * widths[place // ranks] for place, size in enumerate(batch.sizes)])]
-
-
-def _check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
-    check_tensor(name, tensor)
-    if tensor.ndim != 1:
-        raise ValueError(f"{name} must be flat, but has shape {list(tensor.shape)}")
-    check_device(name, tensor.device, "the tables'", device)
-    if tensor.shape[0] > MAX_IDS:
-        raise ValueError(f"{name} must have at most {MAX_IDS} entries, but has {tensor.shape[0]}")
-
-
-def _check_integers(name: str, tensor: Tensor, device: torch.device) -> None:
-    _check_vector(name, tensor, device)
-    check_index_dtype(name, tensor.dtype)
-
-
-def _flat_sizes(schema: Schema, batch_sizes: BatchSizes) -> list[int]:
-    if batch_sizes is None:
-        return []
-    if not isinstance(batch_sizes, (list, tuple)):
-        raise TypeError(f"batch_sizes must be a list, but got {type(batch_sizes).__name__}")
-    rows = [row if isinstance(row, (list, tuple)) else [row] for row in batch_sizes]
-    if len(rows) != len(schema.features) or any(len(row) != len(rows[0]) or not row for row in rows):
-        raise ValueError(
-            f"batch_sizes must have one size, or one equally long list of sizes, for each of {len(schema.features)} "
-            f"features, but got {batch_sizes}"
-        )
-    sizes = [as_integer("each of batch_sizes", size) for row in rows for size in row]
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"batch_sizes must not be negative, but got {batch_sizes}")
-    return sizes
+def look_up(
+    tables: list[Tensor],
+    destination: Destination,
+    handle: Tensor,
+    anchor: Tensor,
+    proxy: Tensor | None,
+    batch: Batch,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    """A differentiable lookup of a checked batch."""
+    trains = torch.is_grad_enabled() and first_trained(tables) is not None
+    if is_exporting():
+        exported: Tensor = forward_operator(handle, tables, shape, dtype, *batch)
+        return exported
+    ids, offsets, weights, sizes = batch
+    if trains and destination == "dense":
+        dense: Tensor = DenseLookup.apply(weights, ids, offsets, sizes, handle, shape, dtype, *tables)
+        return dense
+    if trains and destination == "sparse":
+        sparse_lookup = SparseLookup.apply
+        if torch.compiler.is_compiling():
+            sparse_lookup = torch.compiler.disable(sparse_lookup, reason="sparse gradients cannot be compiled")
+        sparse: Tensor = sparse_lookup((handle, shape, dtype, batch), batch.weights, *tables)
+        return sparse
+    if torch.compiler.is_compiling():
+        # torch 2.11 does not recompile when a parameter is unfrozen, so the update itself checks `requires_grad`.
+        tables, trains = [table.detach() for table in tables], destination == "optimizer" and torch.is_grad_enabled()
+    inputs = (anchor, weights, proxy) if trains else (None, weights, None)
+    fused: Tensor = FusedLookup.apply(*inputs, ids, offsets, sizes, handle, tables, shape, dtype)
+    return fused

@@ -1,4 +1,4 @@
-"""What a set of tables is, what one lookup is given, and what one update is given."""
+"""The arguments of the passes: the tables' schema, a batch, its gradient, and an optimizer's update."""
 
 import dataclasses
 import itertools
@@ -12,6 +12,9 @@ from pullback.ops.embedding.rules import Rule
 MAX_WIDTH = 4096
 MAX_ROWS = 2**32
 MAX_IDS = 2**30  # kernels count ids and bags in 32 bits, and a tile may reach past the end
+
+# The fields that `bucketize` is given for each feature.
+ROWS, SHARD_ROWS, FIRST_SLOT, IS_MEAN = range(4)
 
 
 class BadIds(NamedTuple):
@@ -41,7 +44,7 @@ class Schema(NamedTuple):
 
     @property
     def first_keys(self) -> list[int]:
-        """Of each table; and last, the key that no row has. See `terms.py`."""
+        """Each table's first key, then the total (FBGEMM's `hash_size_cumsum`). See `linearised.py`."""
         return list(itertools.accumulate(self.rows, initial=0))
 
 
@@ -54,8 +57,8 @@ class Batch(NamedTuple):
     sizes: Sequence[int]  # [feature][rank], flattened. Empty if the features share one batch size.
 
 
-class Pullback(NamedTuple):
-    """A lookup, and the gradient of its output."""
+class LookupGradient(NamedTuple):
+    """A lookup's batch, and the gradient of its output."""
 
     batch: Batch
     gradient: Tensor
@@ -82,18 +85,18 @@ class Update:
     states_key: str = ""  # equal for states at equal addresses
 
     def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
-        """The states and the missed steps reach kernels through the records."""
+        """The states and the missed steps reach kernels through the table metadata."""
         rule, flags = self.rule, (self.max_gradient is None, self.max_norm is None, self.rounds_stochastically)
         facts = rule.name, rule.kernel, *rule.states.values(), len(self.values), flags
         return facts, (self.settings, self.clock, self.seed)
 
 
-class Segment(NamedTuple):
-    """The bags of one feature and one rank."""
+class OutputSlice(NamedTuple):
+    """The bags of one feature and one rank, with variable batch sizes (FBGEMM's VBE)."""
 
     size: int
     width: int
-    place: int  # where they start in the flat output
+    offset: int  # where they start in the flat output
 
 
 def first_bags(schema: Schema, batch: Batch) -> list[int]:
@@ -105,12 +108,20 @@ def first_bags(schema: Schema, batch: Batch) -> list[int]:
     return list(itertools.accumulate(batch.sizes, initial=0))[:: len(batch.sizes) // count]
 
 
-def segments(schema: Schema, sizes: Sequence[int]) -> list[list[Segment]]:
+def output_slices(schema: Schema, sizes: Sequence[int]) -> list[list[OutputSlice]]:
     """`[feature][rank]`. The output is ordered the other way: by rank, feature, sample."""
     widths, ranks = schema.feature_widths, len(sizes) // len(schema.features)
-    found: list[list[Segment]] = [[] for _ in widths]
-    place = 0
+    found: list[list[OutputSlice]] = [[] for _ in widths]
+    offset = 0
     for rank, (feature, width) in itertools.product(range(ranks), enumerate(widths)):
-        found[feature].append(Segment(sizes[feature * ranks + rank], width, place))
-        place += sizes[feature * ranks + rank] * width
+        found[feature].append(OutputSlice(sizes[feature * ranks + rank], width, offset))
+        offset += sizes[feature * ranks + rank] * width
     return found
+
+
+class Assignment(NamedTuple):
+    """What `bucketize` gives for each id. An id that is dropped gets the slot after the last."""
+
+    slots: Tensor
+    rows: Tensor  # within the shard
+    mean_scales: Tensor | None  # 1, or 1 / the bag's length

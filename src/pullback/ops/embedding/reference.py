@@ -8,29 +8,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pullback.ops.embedding.call import Batch, Pullback, Schema, Update, first_bags, segments
-from pullback.ops.embedding.faults import announce_id, bad_bags, bad_offsets
-from pullback.ops.embedding.rounding import round_stochastically
+from pullback.ops.embedding.bounds import bad_bags, bad_offsets, raise_bad_id
+from pullback.ops.embedding.call import Assignment, Batch, LookupGradient, Schema, Update, first_bags, output_slices
+from pullback.ops.embedding.linearised import LinearisedGradient, flat, index_dtype
 from pullback.ops.embedding.rules import norm
-from pullback.ops.embedding.snapshot import Snapshot
-from pullback.ops.embedding.terms import Terms, flat, index_dtype
+from pullback.ops.embedding.tables import CheckedTables
+from pullback.runtime.random import random_words
 
 ELEMENTS_AT_ONCE = 2**20
+STREAMS_PER_STEP = 65599  # of random bits: each table has its own stream in each step
+SMALLEST_NORMAL_HALF = 2.0**-14
 
 
-class Entries(NamedTuple):
+class Indices(NamedTuple):
     """The ids of one feature that name a row."""
 
     positions: Tensor  # in the batch's ids
     rows: Tensor
     targets: Tensor  # in the feature's part of the output
-    shares: Tensor  # 1, or 1 / the bag's length
-    scales: Tensor  # the shares times the per-sample weights
+    mean_scales: Tensor  # 1, or 1 / the bag's length
+    scales: Tensor  # the mean scales times the per-sample weights
 
 
 class Feature(NamedTuple):
     table: int
-    entries: Entries
+    indices: Indices
     parts: list[Tensor]  # views of the output or its gradient, which together are [targets, width]
     bad_ids: Tensor
 
@@ -64,7 +66,7 @@ def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> 
     elif batch.sizes:
         all_parts = [
             [out[place : place + size * width].unflatten(0, (size, width)) for size, width, place in ranks]
-            for ranks in segments(schema, batch.sizes)
+            for ranks in output_slices(schema, batch.sizes)
         ]
     else:
         all_parts = [[columns] for columns in out.split(schema.feature_widths, 1)]
@@ -76,95 +78,120 @@ def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> 
         bags, ids = torch.repeat_interleave(own_lengths), batch.ids[own].long()
         ones = torch.ones_like(ids, dtype=dtype)
         exists = (ids >= 0) & (ids < schema.rows[table])
-        shares = ones / own_lengths[bags] if schema.poolings[table] == "mean" else ones
-        scales = shares if batch.weights is None else shares * batch.weights[own].to(dtype)
-        entries = Entries(positions, ids * exists, bags if schema.is_pooled else positions - own.start, shares, scales)
+        mean_scales = ones / own_lengths[bags] if schema.poolings[table] == "mean" else ones
+        scales = mean_scales if batch.weights is None else mean_scales * batch.weights[own].to(dtype)
+        indices = Indices(
+            positions, ids * exists, bags if schema.is_pooled else positions - own.start, mean_scales, scales
+        )
         bad_ids = ids[~exists]
         if len(bad_ids) and not schema.bad_ids.reads_first_row:
-            entries = Entries._make(field[exists] for field in entries)
-        yield Feature(table, entries, all_parts[feature], bad_ids)
+            indices = Indices._make(field[exists] for field in indices)
+        yield Feature(table, indices, all_parts[feature], bad_ids)
 
 
-def forward(snapshot: Snapshot, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
-    schema, dtype = snapshot.schema, _sum_dtype(tables[0])
+def forward(checked: CheckedTables, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
+    schema, dtype = checked.schema, _sum_dtype(tables[0])
     if not schema.is_pooled:
         out.zero_()
-    for number, (table, entries, parts, bad_ids) in enumerate(_features(schema, batch, out, dtype)):
+    for number, (table, indices, parts, bad_ids) in enumerate(_features(schema, batch, out, dtype)):
         if len(bad_ids) and schema.bad_ids.reported:
-            announce_id(schema, number, int(bad_ids[0]))
+            raise_bad_id(schema, number, int(bad_ids[0]))
         elif len(bad_ids):
-            snapshot.faults.buffers(out.device)[1][table] += len(bad_ids)
+            checked.bounds_errors.buffers(out.device)[1][table] += len(bad_ids)
         sizes = [len(part) for part in parts]
-        starts = torch.searchsorted(entries.targets, torch.arange(sum(sizes), device=out.device))
-        sums = _weighted_sums(tables[table], entries.rows, entries.scales, starts)
+        starts = torch.searchsorted(indices.targets, torch.arange(sum(sizes), device=out.device))
+        sums = _weighted_sums(tables[table], indices.rows, indices.scales, starts)
         for part, values in zip(parts, sums.split(sizes), strict=True):
             part.copy_(values)
 
 
-def weights_gradient(snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, dweights: Tensor) -> None:
+def weights_gradient(
+    checked: CheckedTables, tables: Sequence[Tensor], lookup: LookupGradient, dweights: Tensor
+) -> None:
+    """The gradient of the per-sample weights."""
     dtype = _sum_dtype(tables[0])
     dweights.zero_()
-    for feature in _features(snapshot.schema, *pullback, dtype):
+    for feature in _features(checked.schema, *lookup, dtype):
         gradient = feature.whole.to(dtype)
-        pieces = (field.split(ELEMENTS_AT_ONCE // gradient.shape[1]) for field in feature.entries)
-        for piece in map(Entries._make, zip(*pieces, strict=True)):
+        pieces = (field.split(ELEMENTS_AT_ONCE // gradient.shape[1]) for field in feature.indices)
+        for piece in map(Indices._make, zip(*pieces, strict=True)):
             products = tables[feature.table][piece.rows] * gradient[piece.targets]
-            dweights[piece.positions] = (products.sum(1) * piece.shares).to(dweights.dtype)
+            dweights[piece.positions] = (products.sum(1) * piece.mean_scales).to(dweights.dtype)
 
 
-def terms_of(snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, wanted: Sequence[bool]) -> Terms:
-    """For the wanted tables alone."""
-    gradient, first_keys, listed = pullback.gradient.contiguous(), snapshot.schema.first_keys, []
-    for table, entries, parts, _ in _features(snapshot.schema, pullback.batch, gradient, _sum_dtype(tables[0])):
+def backward(
+    checked: CheckedTables, tables: Sequence[Tensor], lookup: LookupGradient, wanted: Sequence[bool]
+) -> LinearisedGradient:
+    """Linearise a lookup's ids. Those of tables that are not wanted get the key that is ignored."""
+    gradient, first_keys, listed = lookup.gradient.contiguous(), checked.schema.first_keys, []
+    for table, indices, parts, _ in _features(checked.schema, lookup.batch, gradient, _sum_dtype(tables[0])):
         places = [
             int(part.storage_offset()) + torch.arange(len(part), device=part.device) * part.stride(0) for part in parts
         ]
-        sources = torch.cat(places)[entries.targets] - int(gradient.storage_offset())
-        keys = entries.rows + first_keys[table] if wanted[table] else torch.full_like(entries.rows, first_keys[-1])
-        listed.append((keys, sources, entries.scales))
+        sources = torch.cat(places)[indices.targets] - int(gradient.storage_offset())
+        keys = indices.rows + first_keys[table] if wanted[table] else torch.full_like(indices.rows, first_keys[-1])
+        listed.append((keys, sources, indices.scales))
     keys, sources, scales = map(torch.cat, zip(*listed, strict=True))
-    return Terms(keys.to(index_dtype(first_keys[-1])), sources, scales.detach(), flat(gradient), unit=1)
+    return LinearisedGradient(keys.to(index_dtype(first_keys[-1])), sources, scales.detach(), flat(gradient), unit=1)
 
 
-def _row_gradients(schema: Schema, terms: Terms) -> Iterator[tuple[Tensor, Tensor]]:
-    terms, first_keys = terms.in_units(1), schema.first_keys
-    keys, order = terms.keys.sort(stable=True)
-    bounds, scales = torch.searchsorted(keys, keys.new_tensor(first_keys)).tolist(), terms.all_scales()
-    scales = scales.to(torch.promote_types(scales.dtype, terms.gradient.dtype))
+def _summed_rows(schema: Schema, linearised: LinearisedGradient) -> Iterator[tuple[Tensor, Tensor]]:
+    linearised, first_keys = linearised.in_units(1), schema.first_keys
+    keys, order = linearised.keys.sort(stable=True)
+    bounds, scales = torch.searchsorted(keys, keys.new_tensor(first_keys)).tolist(), linearised.all_scales()
+    scales = scales.to(torch.promote_types(scales.dtype, linearised.gradient.dtype))
     for table, width in enumerate(schema.widths):
-        own = slice(0 if bounds[0] else bounds[table], 0 if bounds[0] else bounds[table + 1])  # a veto sorts first
+        own = slice(0 if bounds[0] else bounds[table], 0 if bounds[0] else bounds[table + 1])  # SKIP_UPDATE sorts first
         rows, counts = keys[own].unique_consecutive(return_counts=True)
-        sources, picks = terms.sources[order[own]].unique(return_inverse=True)
-        vectors = terms.gradient.unfold(0, width, 1)[sources] if len(rows) else scales.new_empty((0, width))
+        sources, picks = linearised.sources[order[own]].unique(return_inverse=True)
+        vectors = linearised.gradient.unfold(0, width, 1)[sources] if len(rows) else scales.new_empty((0, width))
         sums = _weighted_sums(vectors, picks, scales[order[own]], counts.cumsum(0) - counts)
         yield rows.long() - first_keys[table], sums
 
 
-def row_gradients(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms) -> list[tuple[Tensor, Tensor]]:
-    """For each table: the rows that have terms, and their gradients."""
-    return list(_row_gradients(snapshot.schema, terms))
+def sparse_gradient(
+    checked: CheckedTables, tables: Sequence[Tensor], linearised: LinearisedGradient
+) -> list[tuple[Tensor, Tensor]]:
+    """For each table: the rows that were looked up, and their summed gradients."""
+    return list(_summed_rows(checked.schema, linearised))
 
 
-def squared_norms(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms) -> Tensor:
-    """Of each table's gradient."""
-    return torch.stack([sums.square().sum() for _, sums in _row_gradients(snapshot.schema, terms)])
+def squared_norms(checked: CheckedTables, tables: Sequence[Tensor], linearised: LinearisedGradient) -> Tensor:
+    """The squared norm of each table's gradient."""
+    return torch.stack([sums.square().sum() for _, sums in _summed_rows(checked.schema, linearised)])
 
 
-def add_terms(snapshot: Snapshot, targets: Sequence[Tensor | None], terms: Terms) -> None:
-    """Into a dense gradient for each table. One that has none must have no terms."""
-    for target, (rows, sums) in zip(targets, _row_gradients(snapshot.schema, terms), strict=True):
+def dense_gradient(checked: CheckedTables, targets: Sequence[Tensor | None], linearised: LinearisedGradient) -> None:
+    """Add into a dense gradient for each table. A table without a target must have no indices."""
+    for target, (rows, sums) in zip(targets, _summed_rows(checked.schema, linearised), strict=True):
         if target is not None:
             target[rows] += sums
 
 
-def update_tables(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms, update: Update) -> None:
+def _round_stochastically(x: Tensor, dtype: torch.dtype, seed: Tensor, step: int, table: int, rows: Tensor) -> Tensor:
+    """`x` holds the given `rows` of a table in fp32. `triton/apply_rule.py` draws the same bits.
+
+    Random bits are added below the last bit that is kept, and then cut off, so a representable value stays as it is.
+    """
+    stream = seed.new_tensor(step * STREAMS_PER_STEP + table)
+    words = random_words(seed, stream, rows[:, None], torch.arange(x.shape[1], device=x.device))
+    cut = 13 if dtype == torch.float16 else 16
+    # Subnormal halves are spaced like the smallest normal ones, so they are rounded up there.
+    is_subnormal = (x.abs() < SMALLEST_NORMAL_HALF) & (dtype == torch.float16)
+    lift = torch.where(is_subnormal, torch.full_like(x, SMALLEST_NORMAL_HALF).copysign(x), 0)
+    bits = ((x + lift).view(torch.int32) + (words >> (32 - cut)).int()) >> cut << cut
+    return torch.where(x.isnan(), x, bits.view(torch.float32) - lift).to(dtype)
+
+
+def update(checked: CheckedTables, tables: Sequence[Tensor], linearised: LinearisedGradient, update: Update) -> None:
+    """Sum each row's gradient, and apply the rule to that row."""
     dtype, step = _sum_dtype(tables[0]), int(update.clock[0]) + 1
     if (limit := update.max_gradient) is not None:
-        terms = terms._replace(gradient=terms.gradient.to(dtype).clamp(-limit, limit))
+        linearised = linearised._replace(gradient=linearised.gradient.to(dtype).clamp(-limit, limit))
 
     # A rule may be a user's, and raise. So nothing is stored until every table's results are there.
     stores = []
-    for number, (rows, g) in enumerate(_row_gradients(snapshot.schema, terms)):
+    for number, (rows, g) in enumerate(_summed_rows(checked.schema, linearised)):
         if len(rows) == 0:
             continue
         table, states = tables[number], [state.view(len(state), -1) for state in update.states[number] or ()]
@@ -175,9 +202,34 @@ def update_tables(snapshot: Snapshot, tables: Sequence[Tensor], terms: Terms, up
         if update.max_norm is not None:
             w = w * (update.max_norm / norm(w)).clamp(max=1)
         if update.rounds_stochastically and table.itemsize == 2:
-            w = round_stochastically(w, table.dtype, update.seed, step, number, rows)
+            w = _round_stochastically(w, table.dtype, update.seed, step, number, rows)
         for target, values in zip((table, *states), (w, *new), strict=True):
             stores.append((target, rows, values.to(target.dtype).expand(len(rows), target.shape[1])))
     for target, rows, values in stores:
         target.detach().index_copy_(0, rows, values)
     update.clock[0] += bool(stores)
+
+
+def bucketize(
+    ids: Tensor, offsets: Tensor, fields: Tensor, assignment: Assignment | None, lengths: Tensor, bounds_errors: Tensor
+) -> None:
+    """Assign each id to the slot of its shard, and count each slot's bags; see `distributed/_routes.py`."""
+    (slots, samples), ids, offsets = lengths.shape, ids.long(), offsets.long()
+    if assignment is not None:
+        assignment.slots.fill_(slots)
+    bounds_errors[-1] = bad_bags(offsets, len(ids)).any()
+    if samples == 0 or bounds_errors[-1]:
+        return
+    bag, inside = torch.repeat_interleave(offsets.diff()), slice(int(offsets[0]), int(offsets[-1]))
+    rows, shard_rows, first_slot, is_mean = fields[:, bag // samples]
+    ids = ids[inside]
+    is_good = (ids >= 0) & (ids < rows)
+    bounds_errors.index_add_(0, bag // samples, (~is_good).long())
+    if assignment is not None:
+        slot = first_slot + ids // shard_rows
+        assignment.slots[inside], assignment.rows[inside] = slot.where(is_good, slots), ids % shard_rows
+        lengths.view(-1).copy_(torch.bincount((slot * samples + bag % samples)[is_good], minlength=lengths.numel()))
+        if assignment.mean_scales is not None:
+            assignment.mean_scales[inside] = 1 / offsets.diff()[bag].where(is_mean != 0, 1).to(
+                assignment.mean_scales.dtype
+            )

@@ -1,4 +1,4 @@
-"""Optimizers as rules for one row, by name. These are the PyTorch twins of those in `rules_kernel.py`.
+"""Optimizers as rules for one row, by name. These are the PyTorch twins of those in `triton/rules.py`.
 
     rule(w, g, state, settings, step, width) -> (w, state)
 
@@ -24,7 +24,7 @@ class Rule(NamedTuple):
     twin: Twin
     settings: tuple[str, ...]
     states: Mapping[str, Extent]
-    kernel: Any = None  # a built-in rule's has its name in `rules_kernel.py`, which needs Triton
+    kernel: Any = None  # None for a built-in rule, which is found by name in `triton/rules.py`
 
 
 RULES: dict[str, Rule] = {}
@@ -75,13 +75,13 @@ def row_wise_adagrad_decoupled(w: Tensor, g: Tensor, state: State, settings: Set
 
 
 def _adam_step(
-    w: Tensor, g: Tensor, square: Tensor, state: State, settings: Settings, step: int, trusts: bool
+    w: Tensor, g: Tensor, square: Tensor, state: State, settings: Settings, step: int, trust_ratio: bool
 ) -> Result:
     lr, beta1, beta2, eps, decay = settings
     mean = beta1 * state[0] + (1 - beta1) * g
     variance = beta2 * state[1] + (1 - beta2) * square
     direction = mean / (1 - beta1**step) / ((variance / (1 - beta2**step)).sqrt() + eps) + decay * w
-    if trusts:
+    if trust_ratio:
         size, length = norm(w), norm(direction)
         direction = direction * torch.where((size == 0) | (length == 0), 1, size / length)
     return w - lr * direction, (mean, variance)
@@ -93,12 +93,12 @@ _ADAM = ("lr", "betas", "eps", "weight_decay")
 
 @_rule(*_ADAM, exp_avg="element", exp_avg_sq="element")
 def adam(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
-    return _adam_step(w, g, g * g, state, settings, step, trusts=False)
+    return _adam_step(w, g, g * g, state, settings, step, trust_ratio=False)
 
 
 @_rule(*_ADAM, exp_avg="element", exp_avg_sq="row")
 def partial_row_wise_adam(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
-    return _adam_step(w, g, _mean_square(g), state, settings, step, trusts=False)
+    return _adam_step(w, g, _mean_square(g), state, settings, step, trust_ratio=False)
 
 
 def _with_l2(rule: Twin, w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
@@ -117,12 +117,12 @@ def partial_row_wise_adam_l2(w: Tensor, g: Tensor, state: State, settings: Setti
 
 @_rule(*_ADAM, exp_avg="element", exp_avg_sq="element")
 def lamb(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
-    return _adam_step(w, g, g * g, state, settings, step, trusts=True)
+    return _adam_step(w, g, g * g, state, settings, step, trust_ratio=True)
 
 
 @_rule(*_ADAM, exp_avg="element", exp_avg_sq="row")
 def partial_row_wise_lamb(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
-    return _adam_step(w, g, _mean_square(g), state, settings, step, trusts=True)
+    return _adam_step(w, g, _mean_square(g), state, settings, step, trust_ratio=True)
 
 
 @_rule("lr", "momentum", "eta", "weight_decay", momentum_buffer="element")

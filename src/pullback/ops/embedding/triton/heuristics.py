@@ -15,13 +15,13 @@ from pullback.runtime.sizes import next_power_of_two
 
 SAMPLES_IN_BLOCK = 128
 VECTORS_IN_FLIGHT = 8  # for each thread of the lookup
-IDS_TO_LOCATE = 256  # for each program that makes entries
+IDS_TO_LOCATE = 256  # for each program that linearises ids
 
 WIDEST_FOR_ONE_WARP = 512
 LONGEST_CHUNK = 128
 MOST_ROWS = 32
-SHORT_RUN = 4
-# Without a cap, ptxas gives the update more registers than pay, and has the seams wait for each load in turn.
+SHORT_SEGMENT = 4
+# Without a cap, ptxas spends registers on the update at the cost of occupancy, and serialises the fix-up's loads.
 UPDATE_REGISTERS = 128
 
 
@@ -30,7 +30,7 @@ class Kind(NamedTuple):
     dtype: tl.dtype
 
 
-class LookupTiles(NamedTuple):
+class LookupConfig(NamedTuple):
     """The tuples have an entry for each kind."""
 
     bags: tuple[int, ...]
@@ -43,17 +43,17 @@ class LookupTiles(NamedTuple):
     threads: int
 
 
-class UpdateTiles(NamedTuple):
+class UpdateConfig(NamedTuple):
     """For the kinds from `first_kind` on that one launch serves."""
 
-    runs: tuple[int, ...]  # updated at once
-    entries: tuple[int, ...]  # of a long run, summed at once
-    seams: tuple[int, ...]  # summed at once
+    segments: tuple[int, ...]  # updated at once
+    ids: tuple[int, ...]  # of a long segment, summed at once
+    partials: tuple[int, ...]  # summed at once by the fix-up
     columns: tuple[int, ...]
     dtypes: tuple[tl.dtype, ...]
     first_kind: int
     widest: int  # of all kinds
-    short_run: int
+    short_segment: int
     warps: int
 
     def options(self, gpu: Gpu) -> dict[str, Any]:
@@ -68,18 +68,18 @@ def _rows(elements: int, columns: int, most: int, gpu: Gpu) -> int:
     return 4 if gpu == INTERPRETER else min(max(elements // columns, 1), most)
 
 
-def lookup_tiles(kinds: Sequence[Kind], alignment: int, gpu: Gpu) -> LookupTiles:
+def lookup_config(kinds: Sequence[Kind], alignment: int, gpu: Gpu) -> LookupConfig:
     """A thread takes two vectors: of one row, which halves the work on addresses, or of two if rows are narrow."""
     warps = 2 if kinds[-1].columns <= 1024 else 8
-    threads, tiles = _threads(warps, gpu), []
+    threads, by_kind = _threads(warps, gpu), []
     for columns, dtype in kinds:
         vector = min(128 // dtype.primitive_bitwidth, columns, max(alignment, 4))
         bags = _rows(2 * threads * vector, columns, SAMPLES_IN_BLOCK, gpu)
         vectors_held = max(bags * columns // (threads * vector), 2)
         pieces = 2 if columns >= 16 * vector else 1
-        tiles.append((bags, columns, pieces, max(VECTORS_IN_FLIGHT // vectors_held, 1), dtype))
+        by_kind.append((bags, columns, pieces, max(VECTORS_IN_FLIGHT // vectors_held, 1), dtype))
     block = 8 if gpu == INTERPRETER else SAMPLES_IN_BLOCK
-    return LookupTiles._make([*zip(*tiles, strict=True), block, warps, threads])
+    return LookupConfig._make([*zip(*by_kind, strict=True), block, warps, threads])
 
 
 def id_tile(widest: int, gpu: Gpu) -> tuple[int, int]:
@@ -89,24 +89,24 @@ def id_tile(widest: int, gpu: Gpu) -> tuple[int, int]:
 
 
 @functools.cache
-def update_tiles(kinds: tuple[Kind, ...], element_states: int, gpu: Gpu) -> list[UpdateTiles]:
-    """A rule needs whole rows. One warp holds those of all but the widest tables, and so waits for no other."""
+def update_configs(kinds: tuple[Kind, ...], element_states: int, gpu: Gpu) -> list[UpdateConfig]:
+    """A rule needs whole rows. One warp holds those of all but the widest tables, and so needs no block barrier."""
     narrow = sum(kind.columns <= WIDEST_FOR_ONE_WARP for kind in kinds)
-    short_run, launches = 2 if gpu == INTERPRETER else SHORT_RUN, []
+    short_segment, configs = 2 if gpu == INTERPRETER else SHORT_SEGMENT, []
     for first, group, warps in ((0, kinds[:narrow], 1), (narrow, kinds[narrow:], 8)):
         if group:
             columns, dtypes = zip(*group, strict=True)
-            runs, entries, seams = (
+            segments, ids, partials = (
                 tuple(_rows(_threads(warps, gpu) * held, own, MOST_ROWS, gpu) for own in columns)
                 for held in (8 if element_states else 16, 32, 64)
             )
             widest = kinds[-1].columns
-            launches.append(UpdateTiles(runs, entries, seams, columns, dtypes, first, widest, short_run, warps))
-    return launches
+            configs.append(UpdateConfig(segments, ids, partials, columns, dtypes, first, widest, short_segment, warps))
+    return configs
 
 
-def chunk_length(entries: int, gpu: Gpu) -> int:
-    """Long chunks leave fewer seams, but there must be enough to keep every processor busy to the end."""
+def chunk_length(ids: int, gpu: Gpu) -> int:
+    """Long chunks need fewer fix-ups, but there must be enough of them to keep every SM busy to the end."""
     if gpu == INTERPRETER:
         return 16
-    return LONGEST_CHUNK if entries >= 64 * LONGEST_CHUNK * gpu.sms else LONGEST_CHUNK // 2
+    return LONGEST_CHUNK if ids >= 64 * LONGEST_CHUNK * gpu.sms else LONGEST_CHUNK // 2

@@ -1,7 +1,7 @@
 """Copies of plain tables on several ranks.
 
-DDP reduces the gradients of the tables that it holds, and only dense ones. Tables beside it exchange their terms after
-each backward instead, so that every rank makes the same update.
+DDP reduces the gradients of the tables that it holds, and only dense ones. Tables beside it exchange their linearised
+gradients after each backward instead, so that every rank makes the same update.
 """
 
 import functools
@@ -19,9 +19,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from pullback.ops.embedding.bank import Bank, all_banks
-from pullback.ops.embedding.terms import Terms, joined
+from pullback.ops.embedding.linearised import LinearisedGradient, joined
+from pullback.ops.embedding.tables import TableSet, all_table_sets
 from pullback.runtime._torch_compat import all_gather_single, default_store, reduced_parameters, takes_uneven_inputs
+from pullback.runtime.pickles import pickled_as
 
 PATIENCE = 60  # seconds, for ranks that may have no tables at all
 
@@ -37,15 +38,15 @@ def _initialise_and_notice(ddp: DistributedDataParallel, *arguments: Any, **opti
     # A lookup cannot tell that DDP holds its tables, for it may run outside DDP's forward.
     _initialise_ddp(ddp, *arguments, **options)
     _wrappers[ddp], reduced = None, set(map(id, reduced_parameters(ddp)))
-    for bank in all_banks():
-        if any(table.requires_grad and id(table) in reduced for table in bank.tables()):
-            bank.ddp, bank.ddp_size = weakref.ref(ddp), ddp.process_group.size()
-            weakref.finalize(ddp, _forget_ddp, weakref.ref(bank))
+    for table_set in all_table_sets():
+        if any(table.requires_grad and id(table) in reduced for table in table_set.tables()):
+            table_set.ddp, table_set.ddp_size = weakref.ref(ddp), ddp.process_group.size()
+            weakref.finalize(ddp, _forget_ddp, weakref.ref(table_set))
 
 
-def _forget_ddp(reference: "weakref.ref[Bank]") -> None:
-    if (bank := reference()) is not None and bank.ddp() is None:
-        bank.ddp_size = 0
+def _forget_ddp(reference: "weakref.ref[TableSet]") -> None:
+    if (table_set := reference()) is not None and table_set.ddp() is None:
+        table_set.ddp_size = 0
 
 
 # torch's hook for every module's registration would serve, but breaks compiled autograd in any program.
@@ -68,6 +69,7 @@ def _data_parallel_group() -> Any:
     return dist.group.WORLD if fsdp is not None and fsdp.FSDPModule.__subclasses__() else None
 
 
+@pickled_as("pullback.ops.embedding.replicas.Replicas")
 class Replicas:
     """`choice` is the optimizer's `replicated`. `kind` is equal on ranks that hold the same tables and optimizer."""
 
@@ -81,20 +83,20 @@ class Replicas:
         choice = self._choice if isinstance(self._choice, bool) else None  # a process group cannot be copied
         return {**vars(self), "_choice": choice, "_group": None, "_is_settled": choice is False}
 
-    def share_seed(self, bank: Bank, seed: Tensor) -> None:
-        """Once, so that copies round alike."""
-        if not self._shares_seed and (group := getattr(bank.ddp(), "process_group", self._group)) is not None:
+    def share_seed(self, table_set: TableSet, seed: Tensor) -> None:
+        """Broadcast it once, so that copies round alike."""
+        if not self._shares_seed and (group := getattr(table_set.ddp(), "process_group", self._group)) is not None:
             dist.broadcast(seed, group=group, group_src=0)
             self._shares_seed = True
 
-    def group(self, bank: Bank) -> Any:
-        """The ranks that must exchange terms, or None."""
-        if (group := self._find_group(bank)) is not None:
+    def group(self, table_set: TableSet) -> Any:
+        """The ranks that must exchange gradients, or None."""
+        if (group := self._find_group(table_set)) is not None:
             refuse_uneven_inputs()
         return group
 
-    def _find_group(self, bank: Bank) -> Any:
-        if bank.ddp_size or not (dist.is_available() and dist.is_initialized()):
+    def _find_group(self, table_set: TableSet) -> Any:
+        if table_set.ddp_size or not (dist.is_available() and dist.is_initialized()):
             return None
         if self._is_settled:
             return self._group
@@ -102,7 +104,7 @@ class Replicas:
         if (group := _data_parallel_group() if chosen is None else chosen) is None:
             return None
         if group.size() > 1 and (chosen is not None or self._all_have_them(group)):
-            _check_alike(bank.tables(), group)
+            _check_alike(table_set.tables(), group)
             self._group = group
         self._is_settled = True
         return self._group
@@ -151,13 +153,13 @@ def _from_all(own: Tensor, lengths: Sequence[int], group: Any) -> list[Tensor]:
     return [row[:length] for row, length in zip(padded, lengths, strict=True)]
 
 
-def mean_of_terms(own: Terms, table: Tensor, group: Any) -> Terms:
-    """Over the ranks. It waits for the GPU."""
+def mean_over_ranks(own: LinearisedGradient, table: Tensor, group: Any) -> LinearisedGradient:
+    """It waits for the GPU."""
     scales = own.all_scales().to(torch.promote_types(table.dtype, torch.float32)) / group.size()
     sizes = torch.tensor([len(own.keys), len(own.gradient), own.unit], device=own.keys.device)
     counts, extents, units = torch.stack(_from_all(sizes, [3] * group.size(), group)).T.tolist()
     fields = [_from_all(field, counts, group) for field in (own.keys, own.sources.long(), scales)]
-    return joined(list(map(Terms, *fields, _from_all(own.gradient, extents, group), units)))
+    return joined(list(map(LinearisedGradient, *fields, _from_all(own.gradient, extents, group), units)))
 
 
 def average(gradient: Tensor, group: Any) -> None:

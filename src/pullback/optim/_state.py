@@ -1,5 +1,7 @@
 """What an optimizer holds on the tables' device, and one update of it."""
 
+import itertools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import compress
@@ -7,16 +9,50 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from pullback.ops.embedding.bank import Bank
 from pullback.ops.embedding.call import Update
-from pullback.ops.embedding.kept import Reach
-from pullback.ops.embedding.paths import path_for
+from pullback.ops.embedding.dispatch import DISPATCHER
+from pullback.ops.embedding.linearised import SKIP_UPDATE, LinearisedGradient
 from pullback.ops.embedding.rules import Rule
-from pullback.ops.embedding.settings import LIMITS, Settings
-from pullback.ops.embedding.snapshot import Snapshot, Trained
-from pullback.ops.embedding.terms import VETO, Terms
+from pullback.ops.embedding.tables import CheckedTables, TableSet, requires_grad
+from pullback.optim._kept import Reach
+from pullback.optim._settings import LIMITS, Settings
 from pullback.runtime.random import draw_seed
 from pullback.runtime.uploads import is_capturing, refuse_first_use_in_capture
+
+_bytes_of = operator.attrgetter("nbytes")
+
+
+class TrainedTables:
+    """The tables that train and their states, as last checked. A user may replace either at any time."""
+
+    def __init__(self, parameters: Sequence[Tensor], states: Sequence[dict[str, Tensor]], names: Iterable[str]) -> None:
+        self.parameters, self.flags = parameters, tuple(map(requires_grad, parameters))
+        self.numbers = frozenset(compress(itertools.count(), self.flags))
+        self.frozen = frozenset(range(len(parameters))) - self.numbers
+        self.states = [
+            tuple(own[name] for name in names) if flag else None for own, flag in zip(states, self.flags, strict=True)
+        ]
+        self._first = parameters[0].device, parameters[0].dtype
+        self._all_states = [state for own in states for state in own.values()]
+        self._spans = _spans_of(self._all_states)
+        addresses = [own and [state.data_ptr() for state in own] for own in self.states]
+        self.key = repr(addresses)  # a string caches its hash
+
+    def has_parameters(self, parameters: Sequence[Tensor]) -> bool:
+        first = parameters[0]
+        return (
+            all(map(operator.is_, parameters, self.parameters))
+            and tuple(map(requires_grad, parameters)) == self.flags
+            and (first.device, first.dtype) == self._first
+        )
+
+    def has_states(self, states: Sequence[dict[str, Tensor]]) -> bool:
+        found = [*itertools.chain.from_iterable(map(dict.values, states))]
+        return all(map(operator.is_, found, self._all_states)) and _spans_of(found) == self._spans
+
+
+def _spans_of(states: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+    return [*map(Tensor.data_ptr, states)], [*map(_bytes_of, states)]
 
 
 class OptimizerState(ABC):
@@ -30,14 +66,14 @@ class OptimizerState(ABC):
         self.seed = draw_seed(device)
         self._missed = (0,) * tables
         self._frozen_since: dict[int, int] = {}
-        self._trained: Trained | None = None
+        self._trained: TrainedTables | None = None
 
     @property
     @abstractmethod
-    def bank(self) -> Bank: ...
+    def table_set(self) -> TableSet: ...
 
     def parameters(self) -> list[Tensor]:
-        return self.bank.tables()
+        return self.table_set.tables()
 
     def state_shapes(self, table: Tensor) -> dict[str, torch.Size]:
         return {name: table.shape[:1] if extent == "row" else table.shape for name, extent in self.rule.states.items()}
@@ -47,25 +83,25 @@ class OptimizerState(ABC):
         shapes = self.state_shapes(table)
         self.states[number].update({name: table.new_zeros(shape, dtype=dtype) for name, shape in shapes.items()})
 
-    def trained(self, parameters: Sequence[Tensor], reads_states: bool = True) -> Trained:
-        """As things are now. The states are left unseen for a caller that does not read them."""
+    def trained(self, parameters: Sequence[Tensor], reads_states: bool = True) -> TrainedTables:
+        """Up to date. The states are checked only for a caller that `reads_states`."""
         trained = self._trained
         if (
             trained is None
             or not trained.has_parameters(parameters)
             or (reads_states and not trained.has_states(self.states))
         ):
-            self._settle(parameters)
-            trained = self._trained = Trained(parameters, self.states, self.rule.states)
+            self._refresh(parameters)
+            trained = self._trained = TrainedTables(parameters, self.states, self.rule.states)
         return trained
 
-    def _settle(self, parameters: Sequence[Tensor]) -> None:
+    def _refresh(self, parameters: Sequence[Tensor]) -> None:
         """States are made when first needed, and follow the tables. A user may also have replaced one."""
         device, dtype = parameters[0].device, torch.promote_types(parameters[0].dtype, torch.float32)
         refuse_first_use_in_capture(device)
         self.clock, self.seed = self.clock.to(device), self.seed.to(device)
         self.settings.on_device = self.settings.on_device.to(device)
-        for number, (table, states) in enumerate(zip(self.bank.tables(), self.states, strict=True)):
+        for number, (table, states) in enumerate(zip(self.table_set.tables(), self.states, strict=True)):
             if parameters[number].requires_grad and not states:
                 self.allocate(number, table)
             for name, shape in self.state_shapes(table).items() if states else ():
@@ -80,7 +116,7 @@ class OptimizerState(ABC):
             self._count_from(self.missed_steps(), frozen)
 
     def missed_steps(self) -> list[int]:
-        """Those for which each table was frozen. A rule does not count them, or Adam would take it for warmed up."""
+        """For how many steps each table was frozen. Counting those would end Adam's bias correction early."""
         now = int(self.clock[0]) if self._frozen_since and not self.clock.is_meta else 0
         return [missed + now - self._frozen_since.get(number, now) for number, missed in enumerate(self._missed)]
 
@@ -93,14 +129,21 @@ class OptimizerState(ABC):
         self._missed, self._frozen_since = tuple(missed), dict.fromkeys(frozen, now)
 
     def _apply(
-        self, snapshot: Snapshot, tables: Sequence[Tensor], trained: Trained, terms: Terms, veto: Tensor | None = None
+        self,
+        checked: CheckedTables,
+        tables: Sequence[Tensor],
+        trained: TrainedTables,
+        linearised: LinearisedGradient,
+        skip_update: Tensor | None = None,
     ) -> None:
-        if not terms.keys.numel():
+        if not linearised.keys.numel():
             return
         settings = self.settings
-        if veto is not None:
-            terms = terms._replace(keys=terms.keys.masked_fill(veto.reshape(()) != 0, VETO))
-        if is_capturing(snapshot.device):
+        if skip_update is not None:
+            linearised = linearised._replace(
+                keys=linearised.keys.masked_fill(skip_update.reshape(()) != 0, SKIP_UPDATE)
+            )
+        if is_capturing(checked.device):
             settings.absent_from_graphs |= {name for name in LIMITS if settings[name] is None}
         update = Update(
             self.rule,
@@ -115,10 +158,10 @@ class OptimizerState(ABC):
             self._missed,
             trained.key,
         )
-        path_for(snapshot).update_tables(snapshot, tables, terms, update)
+        DISPATCHER.run("update", checked, tables, linearised, update)
         # So that autograd notices if it had saved one.
         torch.autograd.graph.increment_version([*compress(tables, trained.flags)])
 
-    def _count_step_elsewhere(self, reach: Reach, veto: Tensor | None = None) -> None:
+    def _count_step_elsewhere(self, reach: Reach, skip_update: Tensor | None = None) -> None:
         if reach.anywhere and not reach.here:  # all rows share one step count
-            self.clock[:1] += 1 if veto is None else veto.reshape(1) == 0
+            self.clock[:1] += 1 if skip_update is None else skip_update.reshape(1) == 0

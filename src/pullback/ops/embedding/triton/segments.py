@@ -1,7 +1,7 @@
-"""The sorted entries, cut into chunks of equal length. Each is one program's work, so skew unbalances nothing.
+"""The sorted indices, cut into chunks of equal length. A program takes one chunk, so skewed ids stay load-balanced.
 
-A *run* is the entries of one row. One that lies inside a chunk is updated by `backward_runs.py`. One that crosses a
-seam leaves a partial sum in each chunk that it touches, which `backward_seams.py` adds in order.
+A *segment* is the indices of one row. `bwd_update.py` updates those that lie inside a chunk. One that crosses a chunk's
+boundary leaves a partial sum in each chunk that it touches, and `bwd_fixup.py` adds those in order, as in Stream-K.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# A chunk has two partial sums: of the run that came from the chunk before, and of one that starts here and goes on.
+from pullback.ops.embedding import linearised
+
+SKIP_UPDATE = tl.constexpr(linearised.SKIP_UPDATE)
+# A chunk has two partial sums: of the segment that it continues, and of one that starts in it and runs past its end.
 CONTINUED, STARTED = tl.constexpr(0), tl.constexpr(1)
 # Each kernel reads one word of the clock and writes the other, so that all of its programs see the same step.
 STEPS_DONE, THIS_STEP = tl.constexpr(0), tl.constexpr(1)
@@ -18,7 +21,7 @@ STEPS_DONE, THIS_STEP = tl.constexpr(0), tl.constexpr(1)
 chunks_kernel = triton.jit(do_not_specialize=["count", "length"])
 
 
-class Sorted(NamedTuple):
+class SortedIndices(NamedTuple):
     keys: Tensor
     order: Tensor  # where each key was before the sort, which is where its source and its scale still are
     sources: Tensor  # in the gradient, in units of the alignment
@@ -36,9 +39,9 @@ class Chunk(NamedTuple):
 class Scratch(NamedTuple):
     sources: Tensor  # in sorted order, as are the scales
     scales: Tensor | None
-    starts: Tensor  # [chunk, length + 1]: where each run starts, and where the last ends
+    starts: Tensor  # [chunk, length + 1]: where each segment starts, and where the last ends
     partials: Tensor  # [chunk, 2, widest]
-    squares: Tensor | None  # if given, no row changes, and one entry of each run gets its gradient's squared norm
+    squares: Tensor | None  # if given, no row changes, and one element for each segment gets its squared norm
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Tables and features as integers on the device. Kernels find tables by address, so one launch serves any number."""
+"""Table metadata on the device. Kernels find tables by address, so one launch serves any number of them."""
 
 import itertools
 import math
@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.embedding.call import Schema
-from pullback.ops.embedding.snapshot import Memory
-from pullback.ops.embedding.terms import index_dtype
+from pullback.ops.embedding.linearised import index_dtype
+from pullback.ops.embedding.tables import Memory
 from pullback.ops.embedding.triton.heuristics import Kind
 from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import next_power_of_two
@@ -27,7 +27,7 @@ TABLE, COLUMN, IS_MEAN = map(tl.constexpr, range(3))
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
-class Layout(NamedTuple):
+class Traits(NamedTuple):
     """What kernels are compiled for."""
 
     table_slots: int  # the tables, rounded up to a power of two
@@ -39,29 +39,31 @@ class Layout(NamedTuple):
     reads_first_row: bool
 
 
-class Records(NamedTuple):
+class Metadata(NamedTuple):
     tables: Tensor  # [field, table]
     features: Tensor  # [field, feature]
 
 
-_records_of = operator.attrgetter("_records")
+_metadata_of = operator.attrgetter("_records")
 
 
-class Description:
+class TableInfo:
+    """The uploaded metadata, with what launchers need to know of it."""
+
     def __init__(
-        self, records: Records, layout: Layout, kinds: tuple[Kind, ...], dtypes: tuple[tl.dtype, ...], keys: int
+        self, metadata: Metadata, traits: Traits, kinds: tuple[Kind, ...], dtypes: tuple[tl.dtype, ...], keys: int
     ) -> None:
-        self._records, self.layout, self.kinds, self.dtypes = records, layout, kinds, dtypes
+        self._metadata, self.traits, self.kinds, self.dtypes = metadata, traits, kinds, dtypes
         self.key_dtype = index_dtype(keys)
-        self._key = repr((layout, kinds, self.key_dtype))
+        self._key = repr((traits, kinds, self.key_dtype))
 
     def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
         return self._key, ()
 
-    def records(self) -> Records:
-        """A plan fetches them on each call, which is quicker than having them in its key."""
-        records: Records = opaque(_records_of, self)
-        return records
+    def metadata(self) -> Metadata:
+        """A plan fetches it on each call, which is quicker than having it in its key."""
+        metadata: Metadata = opaque(_metadata_of, self)
+        return metadata
 
 
 def kinds_of(schema: Schema, memory: Memory) -> list[Kind]:
@@ -70,14 +72,14 @@ def kinds_of(schema: Schema, memory: Memory) -> list[Kind]:
     return [Kind(next_power_of_two(width), DTYPES[dtype]) for width, dtype in pairs]
 
 
-def describe(
+def table_info(
     schema: Schema,
     memory: Memory,
     states: Sequence[Sequence[Tensor] | None],
     widest_vector: int,
     missed_steps: Sequence[int] = (),
-) -> Description:
-    """A table whose states are None gets no terms, which a FIRST_KEY of -1 says."""
+) -> TableInfo:
+    """A table whose states are None gets no gradient, which a FIRST_KEY of -1 marks."""
     rows, device = [shape[0] for shape in memory.shapes], memory.device
     own_kinds = kinds_of(schema, memory)
     kinds = tuple(sorted(set(own_kinds), key=lambda kind: (kind.columns, kind.dtype.name)))
@@ -103,36 +105,36 @@ def describe(
         list(itertools.accumulate(schema.feature_widths[:-1], initial=0)),
         [schema.poolings[table] == "mean" for table in schema.features],
     ]
-    records = Records(upload([field + padding for field in fields], device), upload(features, device))
+    metadata = Metadata(upload([field + padding for field in fields], device), upload(features, device))
 
     starts = (state.data_ptr() // state.itemsize for own in states for state in own or ())
     alignment = math.gcd(memory.alignment(widest_vector), *schema.widths, *starts)
-    layout = Layout(
+    traits = Traits(
         slots, len(schema.features), alignment, schema.is_pooled, "mean" in schema.poolings, *schema.bad_ids
     )
-    return Description(records, layout, kinds, dtypes, first_keys[-1])
+    return TableInfo(metadata, traits, kinds, dtypes, first_keys[-1])
 
 
 @triton.jit
-def of_table(records: Records, FIELD: tl.constexpr, table: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    return tl.load(records.tables + FIELD * LAYOUT.table_slots + table)
+def of_table(metadata: Metadata, FIELD: tl.constexpr, table: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
+    return tl.load(metadata.tables + FIELD * TRAITS.table_slots + table)
 
 
 @triton.jit
-def of_feature(records: Records, FIELD: tl.constexpr, feature: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    return tl.load(records.features + FIELD * LAYOUT.features + feature).to(tl.int32)
+def of_feature(metadata: Metadata, FIELD: tl.constexpr, feature: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
+    return tl.load(metadata.features + FIELD * TRAITS.features + feature).to(tl.int32)
 
 
 @triton.jit
-def aligned(count: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+def aligned(count: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
     """Tell the compiler that a count of elements is a multiple of the alignment, so that it loads vectors."""
-    ALIGNMENT: tl.constexpr = LAYOUT.alignment
+    ALIGNMENT: tl.constexpr = TRAITS.alignment
     return tl.multiple_of(count & -ALIGNMENT, ALIGNMENT)  # a hint on the argument itself would be lost
 
 
 @triton.jit
-def width_of(records: Records, table: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    return aligned(of_table(records, WIDTH, table, LAYOUT).to(tl.int32), LAYOUT)
+def width_of(metadata: Metadata, table: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
+    return aligned(of_table(metadata, WIDTH, table, TRAITS).to(tl.int32), TRAITS)
 
 
 @triton.jit
@@ -143,18 +145,18 @@ def row_start(row: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pointer_of(
-    records: Records, FIELD: tl.constexpr, table: tl.tensor, TYPE: tl.constexpr, LAYOUT: tl.constexpr
+    metadata: Metadata, FIELD: tl.constexpr, table: tl.tensor, TYPE: tl.constexpr, TRAITS: tl.constexpr
 ) -> tl.tensor:
-    BYTES: tl.constexpr = LAYOUT.alignment * TYPE.primitive_bitwidth // 8
-    return tl.multiple_of(of_table(records, FIELD, table, LAYOUT).to(tl.pointer_type(TYPE)), BYTES)
+    BYTES: tl.constexpr = TRAITS.alignment * TYPE.primitive_bitwidth // 8
+    return tl.multiple_of(of_table(metadata, FIELD, table, TRAITS).to(tl.pointer_type(TYPE)), BYTES)
 
 
 @triton.jit
-def key_of_no_row(records: Records, LAYOUT: tl.constexpr) -> tl.tensor:
-    return of_table(records, END_KEY, LAYOUT.table_slots - 1, LAYOUT)
+def key_of_no_row(metadata: Metadata, TRAITS: tl.constexpr) -> tl.tensor:
+    return of_table(metadata, END_KEY, TRAITS.table_slots - 1, TRAITS)
 
 
 @triton.jit
-def table_of_key(records: Records, key: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    SLOTS: tl.constexpr = LAYOUT.table_slots
-    return tl.sum((of_table(records, END_KEY, tl.arange(0, SLOTS), LAYOUT) <= key).to(tl.int32))
+def table_of_key(metadata: Metadata, key: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
+    SLOTS: tl.constexpr = TRAITS.table_slots
+    return tl.sum((of_table(metadata, END_KEY, tl.arange(0, SLOTS), TRAITS) <= key).to(tl.int32))

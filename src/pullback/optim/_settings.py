@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from pullback.runtime.checks import as_number
+from pullback.runtime.pickles import pickled_as
 
 LIMITS = ("max_gradient", "max_norm")
 
 
+@pickled_as("pullback.ops.embedding.updater.Settings")
+@pickled_as("pullback.ops.embedding.settings.Settings")
 class Settings(dict[str, Any]):
     """A parameter group that copies its numbers to the device as they are set, so that a replayed graph sees them."""
 
@@ -29,7 +32,7 @@ class Settings(dict[str, Any]):
         if name not in self._names:
             super().__setitem__(name, value)
             return
-        value, before = self.vetted(name, value), self.numbers
+        value, before = self.validated(name, value), self.numbers
         super().__setitem__(name, value)
         self.numbers = self._flattened()
         for place, (old, new) in enumerate(zip(before, self.numbers, strict=True)):
@@ -37,15 +40,15 @@ class Settings(dict[str, Any]):
                 self.on_device[place].fill_(new)
 
     def update(self, *others: Any, **values: Any) -> None:
-        vetted = {name: self.vetted(name, value) for name, value in dict(*others, **values).items()}
-        for name, value in vetted.items():
+        validated = {name: self.validated(name, value) for name, value in dict(*others, **values).items()}
+        for name, value in validated.items():
             self[name] = value
 
     def __ior__(self, other: Any) -> "Settings":  # type: ignore[override, misc]
         self.update(other)
         return self
 
-    def vetted(self, name: str, value: Any) -> Any:
+    def validated(self, name: str, value: Any) -> Any:
         if name not in self._names:
             return value
         value = _as_setting(name, value)

@@ -1,6 +1,6 @@
 """How gradients become updates.
 
-Between a backward and `step()`, a gradient lives in the tables' `grad` alone; see `kept_gradient.py`.
+Between a backward and `step()`, a gradient lives in the tables' `grad` alone; see `_kept_gradient.py`.
 """
 
 import functools
@@ -15,18 +15,16 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from pullback.ops.embedding import replicas
-from pullback.ops.embedding.bank import Bank
-from pullback.ops.embedding.call import Pullback
-from pullback.ops.embedding.kept import NOWHERE, Kept, Reach
-from pullback.ops.embedding.kept_gradient import KeptGradient
-from pullback.ops.embedding.paths import path_for
+from pullback.ops.embedding.call import LookupGradient
+from pullback.ops.embedding.dispatch import DISPATCHER
+from pullback.ops.embedding.linearised import LinearisedGradient, empty_gradient
 from pullback.ops.embedding.rules import Rule
-from pullback.ops.embedding.settings import Settings
-from pullback.ops.embedding.shown import Shown, set_gradients
-from pullback.ops.embedding.snapshot import Snapshot, Trained, is_not_none, requires_grad
-from pullback.ops.embedding.state import OptimizerState
-from pullback.ops.embedding.terms import Terms, no_terms
+from pullback.ops.embedding.tables import CheckedTables, TableSet, is_not_none, requires_grad
+from pullback.optim import _replicas as replicas
+from pullback.optim._kept import NOWHERE, Kept, Reach
+from pullback.optim._kept_gradient import KeptGradient, Placeholders, set_gradients
+from pullback.optim._settings import Settings
+from pullback.optim._state import OptimizerState, TrainedTables
 from pullback.runtime._torch_compat import (
     accumulator_of,
     after_backward,
@@ -42,9 +40,10 @@ from pullback.runtime._torch_compat import (
     will_accumulate,
 )
 from pullback.runtime.dtensors import is_dtensor
+from pullback.runtime.pickles import pickled_as
 from pullback.runtime.uploads import is_capturing
 
-_TRANSIENT = ("_bank", "_lock", "_stream", "_hooks", "_trained", "_shown", "on_keeping", "on_saving")
+_TRANSIENT = ("_table_set", "_lock", "_stream", "_hooks", "_trained", "_placeholders", "on_keeping", "on_saving")
 
 Result = TypeVar("Result")
 Gradients = list[Tensor | None]
@@ -52,6 +51,7 @@ Gradients = list[Tensor | None]
 _grad_of = operator.attrgetter("grad")
 
 
+@pickled_as("pullback.ops.embedding.updater.Updater")
 class Updater(OptimizerState):
     is_fully_sharded = False
     _stand_ins: Sequence[Tensor] = ()  # further parameters, whose `grad` stands for the tables'
@@ -59,24 +59,26 @@ class Updater(OptimizerState):
     def __init__(
         self,
         rule: Rule,
-        bank: Bank,
+        table_set: TableSet,
         settings: Settings,
         in_backward: bool,
         stochastic_rounding: bool,
         replicated: Any,
     ) -> None:
-        super().__init__(rule, len(bank.schema.names), settings, stochastic_rounding)
+        super().__init__(rule, len(table_set.schema.names), settings, stochastic_rounding)
         self.in_backward, self.times_passed_over = in_backward, 0
-        self._replicas = replicas.Replicas(not in_backward and replicated, (bank.schema, rule.name, dict(settings)))
+        self._replicas = replicas.Replicas(
+            not in_backward and replicated, (table_set.schema, rule.name, dict(settings))
+        )
         self._forget_transients()
 
     def _forget_transients(self) -> None:
-        self._bank: Callable[[], Bank | None] = lambda: None
+        self._table_set: Callable[[], TableSet | None] = lambda: None
         self._lock = threading.RLock()
         self._stream: Any = None
         self._hooks: list[Any] = []
         self._trained = None
-        self._shown: Shown | None = None
+        self._placeholders: Placeholders | None = None
         self.on_keeping: Callable[[Kept], None] = lambda kept: None
         self.on_saving: Callable[[], None] = lambda: None
 
@@ -87,25 +89,25 @@ class Updater(OptimizerState):
         self.__dict__.update(state)
         self._forget_transients()
 
-    def attach(self, bank: Bank) -> None:
+    def attach(self, table_set: TableSet) -> None:
         """Take the place of the tables' last optimizer, once nothing can fail."""
-        self._bank = weakref.ref(bank)
+        self._table_set = weakref.ref(table_set)
         self.trained(self.parameters())
-        if isinstance(last := bank.optimizer, Updater) and last is not self:
+        if isinstance(last := table_set.optimizer, Updater) and last is not self:
             last.detach()
-        bank.optimizer = self
+        table_set.optimizer = self
 
     def detach(self) -> None:
-        if (bank := self._bank()) is not None and bank.optimizer is self:
+        if (table_set := self._table_set()) is not None and table_set.optimizer is self:
             self.discard_kept()
             self._unhook()
-            bank.optimizer = None
+            table_set.optimizer = None
 
     @property
-    def bank(self) -> Bank:
-        bank = self._bank()
-        assert bank is not None
-        return bank
+    def table_set(self) -> TableSet:
+        table_set = self._table_set()
+        assert table_set is not None
+        return table_set
 
     # Sharded tables, and those under fully_shard, differ in these.
 
@@ -119,7 +121,7 @@ class Updater(OptimizerState):
     def _gradients(self, parameters: Sequence[Tensor]) -> Gradients:
         return [*map(_grad_of, parameters)]
 
-    def _show_stand_ins(self, kept: Kept) -> None:
+    def _install_stand_ins(self, kept: Kept) -> None:
         pass
 
     def sum_over_shards(self, own: Tensor) -> Tensor:
@@ -141,7 +143,7 @@ class Updater(OptimizerState):
         if will_accumulate(accumulator_of(parameters[number])):
             self._drop_if_zeroed()
             after_backward(functools.partial(self._keep_dense, number))
-        elif not (self.is_hooked(parameters) or self.bank.ddp_size):
+        elif not (self.is_hooked(parameters) or self.table_set.ddp_size):
             raise NotImplementedError(
                 "torch.autograd.grad cannot give the gradient of a table with an optimizer of pullback's, for the "
                 "lookups' part would be missing. Call backward(), and read the table's grad"
@@ -149,11 +151,14 @@ class Updater(OptimizerState):
         return None
 
     def is_hooked(self, tables: Sequence[Tensor]) -> bool:
-        """Whether hooks of a user's wait for the tables' gradient, which must then be a real tensor."""
-        return has_users_hook(tables)
+        """Whether the tables have a user's gradient hook, which needs a dense gradient."""
+        return self.has_users_hook(tables)
 
-    def _settle(self, parameters: Sequence[Tensor]) -> None:
-        super()._settle(parameters)
+    def has_users_hook(self, parameters: Sequence[Tensor]) -> bool:
+        return not {_OnDense}.issuperset(map(type, gradient_hooks(parameters)))
+
+    def _refresh(self, parameters: Sequence[Tensor]) -> None:
+        super()._refresh(parameters)
         self._unhook()
         for number, parameter in enumerate(parameters):
             if parameter.requires_grad and not self.in_backward:
@@ -165,8 +170,8 @@ class Updater(OptimizerState):
 
     # From a backward to an update.
 
-    def _in_turn(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Without autograd, one thread at a time, and on the GPU one stream."""
+    def _serialised(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Run `work` without autograd, under the lock, and ordered after the stream that last did such work."""
         with self._lock:
             was_enabled, device = torch.is_grad_enabled(), self.clock.device
             set_grad_enabled(False)
@@ -184,71 +189,74 @@ class Updater(OptimizerState):
             finally:
                 set_grad_enabled(was_enabled)
 
-    def receive(self, snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, is_borrowed: bool) -> None:
-        """A lookup's gradient. Compiled code only lends it, and will reuse its buffer."""
+    def receive(
+        self, checked: CheckedTables, tables: Sequence[Tensor], lookup: LookupGradient, is_borrowed: bool
+    ) -> None:
+        """Take a lookup's gradient. It `is_borrowed` from compiled code, which will reuse its buffer."""
         reach = self._take_reach()
         if not self.in_backward:
             if in_compiled_autograd():
                 raise NotImplementedError("compiled autograd overwrites the tables' grad, so it needs in_backward=True")
-            if not (will_accumulate(self.bank.anchor_node) or self._is_asked_for()):
+            if not (will_accumulate(self.table_set.anchor_node) or self._is_asked_for()):
                 return
             if is_borrowed and self.is_hooked(tables):
                 raise RuntimeError("a table's gradient hook must be registered before its lookup is compiled")
             # A few columns of a wide gradient would keep all of it alive.
-            batch, gradient = pullback
+            batch, gradient = lookup
             if is_borrowed or gradient.untyped_storage().nbytes() > 2 * gradient.nbytes:
-                pullback = Pullback(batch, gradient.clone(memory_format=torch.contiguous_format))
-        self._in_turn(self._receive, snapshot, tables, pullback, reach)
+                lookup = LookupGradient(batch, gradient.clone(memory_format=torch.contiguous_format))
+        self._serialised(self._receive, checked, tables, lookup, reach)
 
     def _is_asked_for(self) -> bool:
-        """By `backward(inputs=...)`."""
+        """Whether `backward(inputs=...)` names one of the parameters."""
         return any(map(will_accumulate, map(accumulator_of, filter(requires_grad, self.holders()))))
 
-    def _receive(self, snapshot: Snapshot, tables: Sequence[Tensor], pullback: Pullback, reach: Reach) -> None:
-        trained, gradient, device = self.trained(tables, self.in_backward), pullback.gradient, snapshot.device
+    def _receive(self, checked: CheckedTables, tables: Sequence[Tensor], lookup: LookupGradient, reach: Reach) -> None:
+        trained, gradient, device = self.trained(tables, self.in_backward), lookup.gradient, checked.device
         if gradient.device != device:
             raise RuntimeError(f"the tables moved to {device} between a lookup and its update")
-        if pullback.is_empty or not trained.numbers:
-            terms = no_terms(snapshot.schema, gradient)
+        if lookup.is_empty or not trained.numbers:
+            linearised = empty_gradient(checked.schema, gradient)
         else:
-            terms = path_for(snapshot).terms_of(snapshot, tables, pullback, trained.flags)
+            linearised = DISPATCHER.run("backward", checked, tables, lookup, trained.flags)
         if self.in_backward:
-            self._apply(snapshot, tables, trained, terms)
+            self._apply(checked, tables, trained, linearised)
             self._count_step_elsewhere(reach)
         elif trained.numbers:
             stream = None
             if gradient.is_cuda:
                 stream = self._stream if _is_current(self._stream, device) else torch.cuda.current_stream(device)
-            # In a list that the callback empties, so that only the terms hold their gradient.
-            after_backward(functools.partial(self._keep_on, stream, device, [terms], trained, reach))
+            # In a list that the callback empties, so that `_keep` can tell whether the gradient has another owner.
+            after_backward(functools.partial(self._keep_on, stream, device, [linearised], trained, reach))
 
     @uncompiled
     def _keep_on(self, stream: Any, device: torch.device, *arguments: Any) -> None:
         if stream is None or (_is_current(stream, device) and current_device() == device.index):
-            self._in_turn(self._keep, *arguments)
+            self._serialised(self._keep, *arguments)
         else:
             with torch.cuda.stream(stream):
-                self._in_turn(self._keep, *arguments)
+                self._serialised(self._keep, *arguments)
 
-    def _keep(self, arrived: list[Terms], trained: Trained, reach: Reach) -> None:
-        terms, parameters = arrived.pop(), trained.parameters
-        if (group := self._replicas.group(self.bank)) is not None:
-            terms = replicas.mean_of_terms(terms, parameters[0], group)
-        elif not is_sole_owner(terms.gradient):
-            terms = terms._replace(gradient=terms.gradient.clone())
+    def _keep(self, arrived: list[LinearisedGradient], trained: TrainedTables, reach: Reach) -> None:
+        linearised, parameters = arrived.pop(), trained.parameters
+        if (group := self._replicas.group(self.table_set)) is not None:
+            linearised = replicas.mean_over_ranks(linearised, parameters[0], group)
+        elif not is_sole_owner(linearised.gradient):
+            linearised = linearised._replace(gradient=linearised.gradient.clone())
         gradients = self._gradients(parameters)
         kept = self._collect(gradients) if any(map(is_not_none, gradients)) else None
         if kept is not None and kept.is_zeroed:
             self._discard(parameters)
             kept = None
+        placeholders = self._placeholders
         if kept is None:
-            if self._shown is None or self._shown.trained is not trained:
-                self._shown = Shown(trained)
-            self._shown.show(kept := Kept(self))
-        elif not (self._shown is not None and self._shown.trained is trained and self._shown.is_all_of(gradients)):
-            self._show(kept, trained.numbers)
-        self._show_stand_ins(kept)
-        kept.add(terms, trained.numbers, reach)
+            if placeholders is None or placeholders.trained is not trained:
+                placeholders = self._placeholders = Placeholders(trained)
+            placeholders.install(kept := Kept(self))
+        elif not (placeholders is not None and placeholders.trained is trained and placeholders.are_intact(gradients)):
+            self._install(kept, trained.numbers)
+        self._install_stand_ins(kept)
+        kept.add(linearised, trained.numbers, reach)
         self.on_keeping(kept)
 
     @uncompiled
@@ -261,12 +269,12 @@ class Updater(OptimizerState):
             kept = self._collect(self._gradients(parameters))
             if not self.is_hooked(parameters):  # watching a gradient must not change which rows move
                 kept.mark_whole(number)
-            self._show(kept, [number])
-            if (group := self._replicas.group(self.bank)) is not None:
+            self._install(kept, [number])
+            if (group := self._replicas.group(self.table_set)) is not None:
                 replicas.average(kept.dense(number, lasting=True), group)
             self.on_keeping(kept)
 
-        self._in_turn(keep, self.parameters())
+        self._serialised(keep, self.parameters())
 
     def kept(self) -> Kept | None:
         return self._kept_in(self._gradients(self.parameters()))
@@ -284,12 +292,14 @@ class Updater(OptimizerState):
     def _collect(self, gradients: Gradients) -> Kept:
         """Whatever a user or autograd has put in a `grad` replaces what was kept for that table."""
         kept = self._kept_in(gradients) or Kept(self)
-        if self._shown is not None and self._shown.is_all_of(gradients):
-            kept.drop(self._shown.trained.frozen)
+        if self._placeholders is not None and self._placeholders.are_intact(gradients):
+            kept.drop(self._placeholders.trained.frozen)
             return kept
         if not any(map(is_not_none, gradients)):
             return kept
-        strays = {number: own for number, own in enumerate(map(local_part, gradients)) if not _shows(own, kept, number)}
+        strays = {
+            number: own for number, own in enumerate(map(local_part, gradients)) if not _stands_for(own, kept, number)
+        }
         dense = {
             number: own.values_of() if isinstance(own, KeptGradient) else own.detach().to_dense()
             for number, own in strays.items()
@@ -299,40 +309,40 @@ class Updater(OptimizerState):
         for number, gradient in dense.items():
             kept.set_dense(number, gradient)
         if dense:
-            self._show(kept, dense)
+            self._install(kept, dense)
         return kept
 
-    def _show(self, kept: Kept, numbers: Iterable[int]) -> None:
-        parameters, tables = self.parameters(), self.bank.tables()
+    def _install(self, kept: Kept, numbers: Iterable[int]) -> None:
+        parameters, tables = self.parameters(), self.table_set.tables()
         for number in numbers:
             if is_dtensor(gradient := parameters[number].grad):
                 set_local_part(gradient, KeptGradient.of(kept, number, local_part(gradient), tables[number].dtype))
-            elif not _shows(gradient, kept, number):
+            elif not _stands_for(gradient, kept, number):
                 parameters[number].grad = KeptGradient.of(kept, number, tables[number])
-        self._show_stand_ins(kept)
+        self._install_stand_ins(kept)
 
     def apply_kept(self, loss_scale: Tensor | None, found_inf: Any) -> bool:
         """Returns whether there was a gradient."""
-        return self._in_turn(self._apply_kept, loss_scale, found_inf if isinstance(found_inf, Tensor) else None)
+        return self._serialised(self._apply_kept, loss_scale, found_inf if isinstance(found_inf, Tensor) else None)
 
-    def _apply_kept(self, loss_scale: Tensor | None, veto: Tensor | None) -> bool:
-        bank, parameters = self.bank, self.parameters()
+    def _apply_kept(self, loss_scale: Tensor | None, skip_update: Tensor | None) -> bool:
+        table_set, parameters = self.table_set, self.parameters()
         gradients = self._gradients(parameters)
         kept, trained = self._collect(gradients), self.trained(parameters)
         if kept.is_captured and not is_capturing(self.clock.device):
             raise RuntimeError("step() must be captured in the same graph as the backward")
-        self._replicas.share_seed(bank, self.seed)
+        self._replicas.share_seed(table_set, self.seed)
         kept.drop(trained.frozen)
         if loss_scale is not None:
             kept.unscale(loss_scale.reciprocal())
-        if (terms := kept.terms()) is not None:
+        if (linearised := kept.linearised()) is not None:
             tables = self._tables_of(parameters)
-            self._apply(bank.checked(tables), tables, trained, terms, veto)
-        self._count_step_elsewhere(kept.reach, veto)
+            self._apply(table_set.checked(tables), tables, trained, linearised, skip_update)
+        self._count_step_elsewhere(kept.reach, skip_update)
         self._discard(parameters)
         self.times_passed_over = 0
-        if self._shown is not None:
-            self._shown.take_back(gradients)
+        if self._placeholders is not None:
+            self._placeholders.recycle(gradients)
         return not kept.is_empty
 
     @uncompiled
@@ -354,7 +364,7 @@ def _is_current(stream: Any, device: torch.device) -> bool:
     )
 
 
-def _shows(gradient: Tensor | None, kept: Kept, table: int) -> bool:
+def _stands_for(gradient: Tensor | None, kept: Kept, table: int) -> bool:
     return isinstance(gradient, KeptGradient) and gradient.kept is kept and gradient.table == table
 
 
@@ -364,10 +374,6 @@ class _OnDense:
 
     @uncompiled
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
-        """A lookup sends None to its witness."""
+        """A lookup gives its proxy parameter a gradient of None."""
         updater = self._updater()
         return None if updater is None or gradient is None else updater._expect_dense(self._number, gradient)
-
-
-def has_users_hook(parameters: Sequence[Tensor]) -> bool:
-    return not {_OnDense}.issuperset(map(type, gradient_hooks(parameters)))

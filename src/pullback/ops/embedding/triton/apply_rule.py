@@ -1,4 +1,4 @@
-"""Apply a rule to some rows of a table: load them and their states, and store what the rule makes of them."""
+"""The optimizer's epilogue: load some rows of a table and their states, apply the rule, round, and store them."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.device_lib.random import open_stream, random_words
-from pullback.ops.embedding import records as field
-from pullback.ops.embedding import rounding
-from pullback.ops.embedding.records import Records, of_table, pointer_of, row_start, width_of
-from pullback.ops.embedding.rules_kernel import norm
+from pullback.ops.embedding import reference
+from pullback.ops.embedding.triton import metadata as field
+from pullback.ops.embedding.triton.metadata import Metadata, of_table, pointer_of, row_start, width_of
+from pullback.ops.embedding.triton.rules import norm
 
-STREAMS_PER_STEP = tl.constexpr(rounding.STREAMS_PER_STEP)
-SMALLEST_NORMAL_HALF = tl.constexpr(rounding.SMALLEST_NORMAL_HALF)
+STREAMS_PER_STEP = tl.constexpr(reference.STREAMS_PER_STEP)
+SMALLEST_NORMAL_HALF = tl.constexpr(reference.SMALLEST_NORMAL_HALF)
 MAX_GRADIENT, MAX_NORM, RULE_SETTINGS = map(tl.constexpr, range(3))
 
 
@@ -25,7 +25,7 @@ class Optimizer(NamedTuple):
     seed: Tensor
 
 
-class Form(NamedTuple):
+class UpdateTraits(NamedTuple):
     """The part of `call.Update` that kernels are compiled for."""
 
     settings: int
@@ -48,30 +48,30 @@ class Table(NamedTuple):
 
 @triton.jit
 def open_table(
-    records: Records,
+    metadata: Metadata,
     table: tl.tensor,
     optimizer: Optimizer,
     step: tl.tensor,
     DTYPE: tl.constexpr,
-    FORM: tl.constexpr,
-    LAYOUT: tl.constexpr,
+    UPDATE: tl.constexpr,
+    TRAITS: tl.constexpr,
 ) -> Table:
-    STATES: tl.constexpr = FORM.states
-    SETTINGS: tl.constexpr = FORM.settings
-    arrays = (pointer_of(records, field.ADDRESS, table, DTYPE, LAYOUT),)
+    STATES: tl.constexpr = UPDATE.states
+    SETTINGS: tl.constexpr = UPDATE.settings
+    arrays = (pointer_of(metadata, field.ADDRESS, table, DTYPE, TRAITS),)
     for number in tl.static_range(STATES):
-        arrays += (pointer_of(records, field.STATES + number, table, tl.float32, LAYOUT),)
+        arrays += (pointer_of(metadata, field.STATES + number, table, tl.float32, TRAITS),)
     settings = ()
     for number in tl.static_range(SETTINGS):
         settings += (tl.load(optimizer.settings + RULE_SETTINGS + number),)
     stream = open_stream(optimizer.seed, step * STREAMS_PER_STEP + table)
-    first_key, width = of_table(records, field.FIRST_KEY, table, LAYOUT), width_of(records, table, LAYOUT)
-    own_step = step - of_table(records, field.MISSED_STEPS, table, LAYOUT)
+    first_key, width = of_table(metadata, field.FIRST_KEY, table, TRAITS), width_of(metadata, table, TRAITS)
+    own_step = step - of_table(metadata, field.MISSED_STEPS, table, TRAITS)
     return Table(first_key, width, arrays, settings, tl.load(optimizer.settings + MAX_NORM), own_step, stream)
 
 
 @triton.jit
-def _cells(
+def _elements(
     table: Table, rows: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr, ONE_A_ROW: tl.constexpr
 ) -> tl.tuple:
     if ONE_A_ROW:
@@ -82,20 +82,22 @@ def _cells(
 
 
 @triton.jit
-def load_rows(table: Table, rows: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+def load_rows(
+    table: Table, rows: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr, UPDATE: tl.constexpr
+) -> tl.tuple:
     """The weights, and the states."""
-    cells, present = _cells(table, rows, wanted, COLUMNS, False)
-    w = tl.load(table.arrays[0] + cells, present, 0.0).to(tl.float32)
+    elements, present = _elements(table, rows, wanted, COLUMNS, False)
+    w = tl.load(table.arrays[0] + elements, present, 0.0).to(tl.float32)
     state = ()
     for number in tl.static_range(len(table.arrays) - 1):
-        own_cells, own_present = _cells(table, rows, wanted, COLUMNS, (FORM.row_states >> number) & 1)
-        state += (tl.load(table.arrays[1 + number] + own_cells, own_present, 0.0),)
+        own_elements, own_present = _elements(table, rows, wanted, COLUMNS, (UPDATE.row_states >> number) & 1)
+        state += (tl.load(table.arrays[1 + number] + own_elements, own_present, 0.0),)
     return w, state
 
 
 @triton.jit
 def _round_stochastically(x: tl.tensor, words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """See `rounding.py`."""
+    """As in `reference.py`."""
     if tl.bfloat16 == DTYPE:
         rounded = ((x.to(tl.uint32, bitcast=True) + (words >> 16)) >> 16 << 16).to(tl.float32, bitcast=True)
     else:
@@ -115,20 +117,20 @@ def update_rows(
     old: tl.tuple,
     g: tl.tensor,
     RULE: tl.constexpr,
-    FORM: tl.constexpr,
+    UPDATE: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = g.shape[1]
     DTYPE: tl.constexpr = table.arrays[0].dtype.element_ty
     w, state = RULE(old[0], g, old[1], table.settings, table.step.to(tl.float32), table.width)
-    if FORM.limits_norm:
+    if UPDATE.limits_norm:
         size = norm(w, table.width)
         w *= tl.where(size > table.max_norm, table.max_norm / size, 1.0)
-    if FORM.rounds_stochastically and tl.float32 != DTYPE:
+    if UPDATE.rounds_stochastically and tl.float32 != DTYPE:
         w = _round_stochastically(w, random_words(table.stream, rows[:, None], tl.arange(0, COLUMNS)[None, :]), DTYPE)
 
     tl.debug_barrier()  # many threads read a row's state, and one writes it
-    cells, present = _cells(table, rows, wanted, COLUMNS, False)
-    tl.store(table.arrays[0] + cells, w, present)
+    elements, present = _elements(table, rows, wanted, COLUMNS, False)
+    tl.store(table.arrays[0] + elements, w, present)
     for number in tl.static_range(len(table.arrays) - 1):
-        own_cells, own_present = _cells(table, rows, wanted, COLUMNS, (FORM.row_states >> number) & 1)
-        tl.store(table.arrays[1 + number] + own_cells, state[number], own_present)
+        own_elements, own_present = _elements(table, rows, wanted, COLUMNS, (UPDATE.row_states >> number) & 1)
+        tl.store(table.arrays[1 + number] + own_elements, state[number], own_present)

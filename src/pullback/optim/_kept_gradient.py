@@ -1,17 +1,23 @@
-"""A table's `grad` between a backward and `step()`: a tensor with no memory, which stands for what was kept.
+"""A table's `grad` between a backward and `step()`: a placeholder tensor with no memory, backed by `_kept.py`.
 
-So clipping, GradScaler and `zero_grad` act on it without knowing. Norms, scaling and zeroing are served from the terms.
-Any other operator gets the dense gradient that `nn.Embedding` would have.
+So clipping, GradScaler and `zero_grad` work unchanged. Norms, scaling and zeroing act on the linearised gradient. Any
+other operator gets the dense gradient that `nn.Embedding` would have.
 """
 
-from collections.abc import Callable, Sequence
+import collections
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from pullback.ops.embedding.kept import Kept
+from pullback.optim._kept import Kept
+from pullback.optim._state import TrainedTables
 from pullback.runtime._torch_compat import allow_in_foreach, wrapper_like
 from pullback.runtime.dtensors import is_dtensor
 
@@ -23,31 +29,31 @@ _ONLY_SCALED = (
 )
 
 
-class Cell:
-    """Through it, all gradients of one step are turned to the next at once; see `shown.py`."""
+class KeptRef:
+    """Shared by one step's placeholders, so that one assignment points them all at the next step's gradient."""
 
     def __init__(self, kept: Kept) -> None:
         self.kept = kept
 
 
 class KeptGradient(Tensor):
-    cell: Cell
+    ref: KeptRef
     table: int | None  # None stands for all tables of a sharded module, and reads as their norm
-    mark: object  # by which it is known without being held
+    mark: object  # identifies it without keeping it alive
 
     @staticmethod
     def of(kept: Kept, table: int | None, like: Tensor, dtype: torch.dtype | None = None) -> "KeptGradient":
-        return KeptGradient.sharing(Cell(kept), table, like, dtype)
+        return KeptGradient.sharing(KeptRef(kept), table, like, dtype)
 
     @staticmethod
-    def sharing(cell: Cell, table: int | None, like: Tensor, dtype: torch.dtype | None = None) -> "KeptGradient":
+    def sharing(ref: KeptRef, table: int | None, like: Tensor, dtype: torch.dtype | None = None) -> "KeptGradient":
         gradient = wrapper_like(KeptGradient, like, dtype or like.dtype)
-        gradient.cell, gradient.table, gradient.mark = cell, table, object()
+        gradient.ref, gradient.table, gradient.mark = ref, table, object()
         return gradient
 
     @property
     def kept(self) -> Kept:
-        return self.cell.kept
+        return self.ref.kept
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -166,7 +172,7 @@ def _zero(func: Any, tensors: Tensor | Sequence[Tensor]) -> Any:
     ours, others = _split(tensors)
     for kept in {own.kept for own in ours}:
         tables = [own.table for own in ours if own.kept is kept]
-        kept.drop(n for n in range(len(kept.owner.bank.schema.names)) if n in tables or None in tables)
+        kept.drop(n for n in range(len(kept.owner.table_set.schema.names)) if n in tables or None in tables)
     if others:
         torch._foreach_zero_(others)
     return tensors if isinstance(tensors, Tensor) else None
@@ -195,3 +201,61 @@ _SERVED: dict[Any, Callable[..., Any]] = {
         for overload in (one.Tensor, one.Scalar, each.Tensor, each.Scalar)
     },
 }
+
+_exhaust = collections.deque[None](maxlen=0).extend
+
+
+def set_gradients(parameters: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    _exhaust(map(setattr, parameters, repeat("grad"), gradients))
+
+
+class Placeholders:
+    """The `grad`s of all trained tables, set and recognised at once.
+
+    Making a tensor for each table would dominate a step's host time. So those of one step are recycled for the next,
+    unless a user still holds one. While installed, only the tables hold them, so dropping them frees what was kept.
+    """
+
+    def __init__(self, trained: TrainedTables) -> None:
+        self.trained = trained
+        self._marks: list[object] = [object()]  # of what each `grad` was set to
+        self._spare: list[KeptGradient] = []
+        self._attributes = 0
+
+    def install(self, kept: Kept) -> None:
+        parameters, flags = self.trained.parameters, self.trained.flags
+        gradients, self._spare = self._spare, []
+        if gradients:
+            gradients[0].ref.kept = kept
+            try:
+                set_gradients(compress(parameters, flags), gradients)
+                return
+            except RuntimeError:  # a table has another dtype by now
+                pass
+        ref = KeptRef(kept)
+        made = [
+            KeptGradient.sharing(ref, number, own) if flags[number] else None for number, own in enumerate(parameters)
+        ]
+        gradients = [own for own in made if own is not None]
+        self._marks = [None if own is None else own.mark for own in made]
+        self._attributes = sum(map(len, map(vars, gradients)))
+        set_gradients(compress(parameters, flags), gradients)
+
+    def are_intact(self, gradients: Sequence[Tensor | None]) -> bool:
+        """Whether every table's `grad` is as `install` left it."""
+        return all(map(operator.is_, map(getattr, gradients, repeat("mark"), gradients), self._marks))
+
+    def recycle(self, gradients: list[Tensor | None]) -> None:
+        """`gradients` must be the caller's only reference to the `grad`s that it has dropped. It is emptied."""
+        if not self.are_intact(gradients):
+            return
+        spare: list[KeptGradient] = [*compress(gradients, self.trained.flags)]  # type: ignore[list-item]
+        gradients.clear()
+        # The list and the call have a reference each. A holder in C++ adds one, as one in Python does.
+        if (
+            sum(map(sys.getrefcount, spare)) == 2 * len(spare)
+            and not any(map(weakref.getweakrefcount, spare))
+            and sum(map(len, map(vars, spare))) == self._attributes
+        ):
+            del spare[0].ref.kept
+            self._spare = spare

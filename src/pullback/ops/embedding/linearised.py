@@ -1,9 +1,9 @@
-"""The gradient of a set of tables, before each row's is summed.
+"""The tables' gradient as linearised indices: one (key, source, scale) for each id, not yet summed by row.
 
-    g[row] = sum(scale * gradient[source * unit :][:width] for the terms that have the row's key)
+    g[row] = sum(scale * gradient[source * unit :][:width] for the indices that have the row's key)
 
-A row's *key* is its id, plus the rows of the tables before it. A term with the key after the last row's is ignored,
-and one with the key VETO stops the whole update. Terms hold none of the caller's ids, so those may change afterwards.
+A row's *key* is its id plus the rows of the tables before it (FBGEMM's linear index). The key after the last row's is
+ignored, and the key SKIP_UPDATE cancels the whole update. The keys are a copy, so the caller may reuse its ids.
 """
 
 import itertools
@@ -17,16 +17,16 @@ from torch import Tensor
 from pullback.ops.embedding.call import MAX_IDS, Schema
 from pullback.runtime.plan import opaque
 
-VETO = -1
-WIDEST_VECTOR = 4  # what fp32 gradients allow; 16-bit rows follow, or threads would hold them in another order
+SKIP_UPDATE = -1  # it sorts first
+WIDEST_VECTOR = 4  # 16 bytes of an fp32 gradient. 16-bit rows match it, so that both get one register layout.
 
 
-class Terms(NamedTuple):
+class LinearisedGradient(NamedTuple):
     keys: Tensor
-    sources: Tensor
+    sources: Tensor  # where each id's row of `gradient` starts, in units
     scales: Tensor | None  # None is all ones
-    gradient: Tensor  # flat
-    unit: int
+    gradient: Tensor  # of the output, flat
+    unit: int  # in elements
 
     @property
     def nbytes(self) -> int:
@@ -35,16 +35,16 @@ class Terms(NamedTuple):
     def all_scales(self) -> Tensor:
         return self.keys.new_ones(len(self.keys), dtype=torch.float32) if self.scales is None else self.scales
 
-    def scaled(self, factor: Tensor | float) -> "Terms":
+    def scaled(self, factor: Tensor | float) -> "LinearisedGradient":
         return self._replace(scales=self.all_scales() * factor)
 
-    def in_units(self, unit: int) -> "Terms":
+    def in_units(self, unit: int) -> "LinearisedGradient":
         """`unit` divides the present one."""
         if unit == self.unit:
             return self
         return self._replace(sources=self.sources.long() * (self.unit // unit), unit=unit)
 
-    def without(self, schema: Schema, tables: Sequence[int]) -> "Terms":
+    def without(self, schema: Schema, tables: Sequence[int]) -> "LinearisedGradient":
         keys, bounds = self.keys, schema.first_keys
         for _, group in itertools.groupby(enumerate(sorted(tables)), lambda pair: pair[1] - pair[0]):
             neighbours = [table for _, table in group]
@@ -57,30 +57,30 @@ def index_dtype(largest: int) -> torch.dtype:
 
 
 def extent_of(gradient: Tensor) -> int:
-    """From its first element to its last."""
+    """The number of elements of storage that it spans."""
     steps = ((size - 1) * stride for size, stride in zip(gradient.shape, gradient.stride(), strict=True))
     return 1 + sum(steps) if gradient.numel() else 0
 
 
 def flat(gradient: Tensor) -> Tensor:
-    """Its whole extent. That is no view, so that it alone holds the memory once `gradient` is gone."""
+    """Its whole extent, and not as a view, so that it is the memory's sole owner once `gradient` is gone."""
     return opaque(Tensor.as_strided, gradient, (extent_of(gradient),), (1,)).data  # torch would pin a symbol
 
 
-def no_terms(schema: Schema, like: Tensor) -> Terms:
+def empty_gradient(schema: Schema, like: Tensor) -> LinearisedGradient:
     keys = like.new_empty(0, dtype=index_dtype(schema.first_keys[-1]))
-    return Terms(keys, keys, None, like.new_empty(0), math.gcd(WIDEST_VECTOR, *schema.widths))
+    return LinearisedGradient(keys, keys, None, like.new_empty(0), math.gcd(WIDEST_VECTOR, *schema.widths))
 
 
-def dense_terms(schema: Schema, table: int, gradient: Tensor) -> Terms:
-    """One for each row of a table."""
+def from_dense(schema: Schema, table: int, gradient: Tensor) -> LinearisedGradient:
+    """A table's dense gradient, as one index for each row."""
     unit, bounds = math.gcd(WIDEST_VECTOR, *schema.widths), schema.first_keys
     keys = torch.arange(bounds[table], bounds[table + 1], dtype=index_dtype(bounds[-1]), device=gradient.device)
     sources = torch.arange(len(keys), device=gradient.device) * (schema.widths[table] // unit)
-    return Terms(keys, sources, None, gradient.reshape(-1), unit)
+    return LinearisedGradient(keys, sources, None, gradient.reshape(-1), unit)
 
 
-def joined(parts: Sequence[Terms]) -> Terms:
+def joined(parts: Sequence[LinearisedGradient]) -> LinearisedGradient:
     if len(parts) == 1:
         return parts[0]
     if (count := sum(len(part.keys) for part in parts)) > MAX_IDS:
@@ -92,7 +92,7 @@ def joined(parts: Sequence[Terms]) -> Terms:
         for part, first in zip(parts, firsts, strict=False)
     ]
     is_scaled = any(part.scales is not None for part in parts)
-    return Terms(
+    return LinearisedGradient(
         torch.cat([part.keys for part in parts]),
         torch.cat(sources),
         torch.cat([part.all_scales() for part in parts]) if is_scaled else None,

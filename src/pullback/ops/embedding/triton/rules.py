@@ -1,4 +1,4 @@
-"""The rules of `rules.py`, in Triton. Here `w`, `g` and the states have more columns than `width`: the rest are 0."""
+"""The built-in optimizers of `../rules.py`, in Triton. `w`, `g` and the states are padded with zeros past `width`."""
 
 import triton
 import triton.language as tl
@@ -65,14 +65,14 @@ def _adam_step(
     settings: tl.tuple,
     step: tl.tensor,
     width: tl.tensor,
-    TRUSTS: tl.constexpr,
+    TRUST_RATIO: tl.constexpr,
 ) -> tl.tuple:
     lr, beta1, beta2, eps, decay = settings
     mean = beta1 * state[0] + (1 - beta1) * g
     variance = beta2 * state[1] + (1 - beta2) * square
     deviation = tl.sqrt(variance / _one_minus_power(beta2, step))
     direction = mean / _one_minus_power(beta1, step) / (deviation + eps) + decay * w
-    if TRUSTS:
+    if TRUST_RATIO:
         size, length = norm(w, width), norm(direction, width)
         direction *= tl.where((size == 0) | (length == 0), 1.0, size / length)
     return w - lr * direction, (mean, variance)
@@ -82,14 +82,14 @@ def _adam_step(
 def adam(
     w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
 ) -> tl.tuple:
-    return _adam_step(w, g, g * g, state, settings, step, width, TRUSTS=False)
+    return _adam_step(w, g, g * g, state, settings, step, width, TRUST_RATIO=False)
 
 
 @triton.jit
 def partial_row_wise_adam(
     w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
 ) -> tl.tuple:
-    return _adam_step(w, g, _mean_square(g, width), state, settings, step, width, TRUSTS=False)
+    return _adam_step(w, g, _mean_square(g, width), state, settings, step, width, TRUST_RATIO=False)
 
 
 @triton.jit
@@ -112,14 +112,14 @@ def partial_row_wise_adam_l2(
 def lamb(
     w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
 ) -> tl.tuple:
-    return _adam_step(w, g, g * g, state, settings, step, width, TRUSTS=True)
+    return _adam_step(w, g, g * g, state, settings, step, width, TRUST_RATIO=True)
 
 
 @triton.jit
 def partial_row_wise_lamb(
     w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
 ) -> tl.tuple:
-    return _adam_step(w, g, _mean_square(g, width), state, settings, step, width, TRUSTS=True)
+    return _adam_step(w, g, _mean_square(g, width), state, settings, step, width, TRUST_RATIO=True)
 
 
 @triton.jit

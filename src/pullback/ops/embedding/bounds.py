@@ -1,4 +1,4 @@
-"""Bad ids and offsets: where kernels leave word of them, and how that word becomes an error."""
+"""Bounds errors: where kernels report bad ids and offsets, and how a report becomes an exception."""
 
 import warnings
 
@@ -10,11 +10,11 @@ from pullback.ops.embedding.call import Schema
 from pullback.runtime.uploads import is_capturing, keep_forever, refuse_first_use_in_capture
 
 
-class Faults:
-    """Kernels write reports straight into host memory, so looking at them never waits for the GPU.
+class BoundsErrors:
+    """Kernels write reports straight into pinned host memory, so reading them needs no synchronisation.
 
     There is a word for each feature, which holds a bad id (0 is never one), and a last word, which holds one more than
-    the index of a bad bag. Each is whole by itself, so writers need not agree.
+    the index of a bad bag. A report is a single store, so racing writers need no atomics.
     """
 
     def __init__(self, schema: Schema) -> None:
@@ -39,7 +39,7 @@ class Faults:
         counted = [counts.cpu() for _, counts in self._buffers.values()]
         return sum(counted, torch.zeros(len(self._schema.names), dtype=torch.int64, device="cpu")).tolist()
 
-    def announce(self, wait: bool = False) -> None:
+    def raise_reported(self, wait: bool = False) -> None:
         """Raise for whatever kernels have reported so far, once."""
         for device, reports in self._reports.items():
             if not (wait or np.count_nonzero(reports)) or is_capturing(device):
@@ -51,7 +51,7 @@ class Faults:
             if bag:
                 raise bad_offsets(bag - 1, " That was in an earlier lookup, whose gradient updates no row.")
             for feature in np.flatnonzero(ids):
-                announce_id(self._schema, int(feature), ids[feature], is_late=True)
+                raise_bad_id(self._schema, int(feature), ids[feature], is_late=True)
 
 
 def bad_bags(offsets: Tensor, id_count: int) -> Tensor:
@@ -73,7 +73,7 @@ def describe_bad_id(schema: Schema, feature: int, bad_id: int) -> str:
     )
 
 
-def announce_id(schema: Schema, feature: int, bad_id: int, is_late: bool = False) -> None:
+def raise_bad_id(schema: Schema, feature: int, bad_id: int, is_late: bool = False) -> None:
     message = describe_bad_id(schema, feature, bad_id)
     if schema.bad_ids.reads_first_row:
         warnings.warn(f"{message} Row 0 was used for it.", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,35 @@
+"""Which backend runs a pass over embedding tables. `reference.py` documents the passes.
+
+A backend is asked about the tables' schema and dtypes alone, so one answer serves every batch.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from pullback.ops.embedding import reference
+from pullback.ops.embedding.tables import CheckedTables
+from pullback.runtime.device import interpreting
+from pullback.runtime.dispatch import PYTORCH, Dispatcher
+from pullback.runtime.plan import without_plan
+
+
+class Target(NamedTuple):
+    """For a pass that is given no tables."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+
+class _CachingDispatcher(Dispatcher):
+    def run(self, operation: str, checked: CheckedTables, *arguments: Any) -> Any:
+        """The choice is cached, because a warm step's backward and update make it outside any launch plan."""
+        key = operation, self._override, checked.is_cpu and interpreting()
+        if (choice := checked.choices.get(key)) is None:
+            choice = checked.choices[key] = self.choose(operation, checked, checked.schema, checked.memory.dtypes)
+        if choice.backend == PYTORCH:
+            without_plan("runs in PyTorch")
+        return choice.run(checked, *arguments)
+
+
+DISPATCHER = _CachingDispatcher("embedding", {"triton": "pullback.ops.embedding.triton.backend"}, reference)
