@@ -148,6 +148,21 @@ def test_a_checkpoint_under_fully_shard(mesh, tmp_path, resumed_under):
 
 
 @on_ranks(TWO)
+def test_one_rank_alone_can_explain(mesh):
+    sharded, batch = ShardedEmbeddingTables({"t": Table(2, 4)}, mesh), as_batch("cpu", [[0]])
+    in_fsdp, wrapped = fully_shard(zeros(), mesh=mesh), DDP(zeros())
+    if dist.get_rank() == 0:
+        for function, reason in ((sharded, "collective"), (sharded.route, "collective"), (in_fsdp, "all-gathered")):
+            with pytest.raises(NotImplementedError, match=reason):
+                pullback.explain(function, *batch)
+        assert pullback.explain(wrapped.module, *batch)[-1].operation == "embedding dense_gradient"
+        pullback.optim.SGD(wrapped.module)
+        last = [own.operation for own in pullback.explain(wrapped.module, *batch)[-2:]]
+        assert last == ["embedding dense_gradient", "embedding update"]
+    assert sharded(*batch).shape == (1, 4)
+
+
+@on_ranks(TWO)
 def test_a_sharded_module_is_not_pickled(mesh):
     with pytest.raises(RuntimeError, match="only this rank's rows"):
         pickle.dumps(ShardedEmbeddingTables({"t": Table(2, 4)}, mesh))

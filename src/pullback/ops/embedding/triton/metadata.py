@@ -44,7 +44,7 @@ class Metadata(NamedTuple):
     features: Tensor  # [field, feature]
 
 
-_metadata_of = operator.attrgetter("_records")
+_metadata_of = operator.attrgetter("_metadata")
 
 
 class TableInfo:
