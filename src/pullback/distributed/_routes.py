@@ -25,7 +25,7 @@ from pullback.runtime.uploads import Uploads, upload
 class Routed(NamedTuple):
     ids: Tensor  # by slot, then by sample
     order: Tensor | None  # where each was; None if they have not moved
-    mean_scales: Tensor | None  # in the ids' first order
+    mean_scales: Tensor | None  # in the batch's order
     lengths: Tensor  # [slot, sample]
     bounds_errors: Tensor  # each feature's count of bad ids; and last, whether the offsets are bad
 
@@ -79,10 +79,8 @@ class Routes:
 @with_plans
 def _route(routes: Routes, ids: Tensor, offsets: Tensor, dtype: torch.dtype) -> Routed:
     ids, offsets, features = ids.contiguous(), offsets.contiguous(), len(routes.schema.features)
-    fields, bounds_errors = (
-        opaque(Routes.fields_on, routes, ids.device),
-        empty(ids, (features + 1,), torch.int64).zero_(),
-    )
+    fields = opaque(Routes.fields_on, routes, ids.device)
+    bounds_errors = empty(ids, (features + 1,), torch.int64).zero_()
     lengths, assignment = empty(ids, (routes.slots, (offsets.numel() - 1) // features), torch.int32), None
     if routes.sorts:
         slots = empty(ids, ids.shape, torch.int16 if routes.slots < 2**15 else torch.int32)

@@ -51,7 +51,7 @@ class BoundsErrors:
             if bag:
                 raise bad_offsets(bag - 1, " That was in an earlier lookup, whose gradient updates no row.")
             for feature in np.flatnonzero(ids):
-                raise_bad_id(self._schema, int(feature), ids[feature], is_late=True)
+                raise_or_warn(self._schema, int(feature), ids[feature], is_late=True)
 
 
 def bad_bags(offsets: Tensor, id_count: int) -> Tensor:
@@ -73,7 +73,7 @@ def describe_bad_id(schema: Schema, feature: int, bad_id: int) -> str:
     )
 
 
-def raise_bad_id(schema: Schema, feature: int, bad_id: int, is_late: bool = False) -> None:
+def raise_or_warn(schema: Schema, feature: int, bad_id: int, is_late: bool = False) -> None:
     message = describe_bad_id(schema, feature, bad_id)
     if schema.bad_ids.reads_first_row:
         warnings.warn(f"{message} Row 0 was used for it.", RuntimeWarning, stacklevel=2)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pullback.ops.embedding.bounds import bad_bags, bad_offsets, raise_bad_id
+from pullback.ops.embedding.bounds import bad_bags, bad_offsets, raise_or_warn
 from pullback.ops.embedding.call import Assignment, Batch, LookupGradient, Schema, Update, first_bags, output_slices
 from pullback.ops.embedding.linearised import LinearisedGradient, flat, index_dtype
 from pullback.ops.embedding.rules import norm
@@ -80,9 +80,8 @@ def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> 
         exists = (ids >= 0) & (ids < schema.rows[table])
         mean_scales = ones / own_lengths[bags] if schema.poolings[table] == "mean" else ones
         scales = mean_scales if batch.weights is None else mean_scales * batch.weights[own].to(dtype)
-        indices = Indices(
-            positions, ids * exists, bags if schema.is_pooled else positions - own.start, mean_scales, scales
-        )
+        targets = bags if schema.is_pooled else positions - own.start
+        indices = Indices(positions, ids * exists, targets, mean_scales, scales)
         bad_ids = ids[~exists]
         if len(bad_ids) and not schema.bad_ids.reads_first_row:
             indices = Indices._make(field[exists] for field in indices)
@@ -95,7 +94,7 @@ def forward(checked: CheckedTables, tables: Sequence[Tensor], batch: Batch, out:
         out.zero_()
     for number, (table, indices, parts, bad_ids) in enumerate(_features(schema, batch, out, dtype)):
         if len(bad_ids) and schema.bad_ids.reported:
-            raise_bad_id(schema, number, int(bad_ids[0]))
+            raise_or_warn(schema, number, int(bad_ids[0]))
         elif len(bad_ids):
             checked.bounds_errors.buffers(out.device)[1][table] += len(bad_ids)
         sizes = [len(part) for part in parts]
@@ -213,7 +212,7 @@ def update(checked: CheckedTables, tables: Sequence[Tensor], linearised: Lineari
 def bucketize(
     ids: Tensor, offsets: Tensor, fields: Tensor, assignment: Assignment | None, lengths: Tensor, bounds_errors: Tensor
 ) -> None:
-    """Assign each id to the slot of its shard, and count each slot's bags; see `distributed/_routes.py`."""
+    """Assign each id to the slot of its shard, and count it into that slot's bag; see `distributed/_routes.py`."""
     (slots, samples), ids, offsets = lengths.shape, ids.long(), offsets.long()
     if assignment is not None:
         assignment.slots.fill_(slots)
@@ -230,6 +229,5 @@ def bucketize(
         assignment.slots[inside], assignment.rows[inside] = slot.where(is_good, slots), ids % shard_rows
         lengths.view(-1).copy_(torch.bincount((slot * samples + bag % samples)[is_good], minlength=lengths.numel()))
         if assignment.mean_scales is not None:
-            assignment.mean_scales[inside] = 1 / offsets.diff()[bag].where(is_mean != 0, 1).to(
-                assignment.mean_scales.dtype
-            )
+            counts = offsets.diff()[bag].where(is_mean != 0, 1)
+            assignment.mean_scales[inside] = 1 / counts.to(assignment.mean_scales.dtype)

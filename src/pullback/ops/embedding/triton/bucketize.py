@@ -60,11 +60,6 @@ def pullback_emb_bucketize(
 def bucketize(
     ids: Tensor, offsets: Tensor, fields: Tensor, assignment: Assignment | None, lengths: Tensor, bounds_errors: Tensor
 ) -> None:
-    traits, programs = (
-        Traits(fields.shape[1], lengths.shape[0], assignment is not None),
-        ceil_div(ids.numel(), IDS.value),
-    )
-    results = (*(assignment or [None] * 3), lengths, bounds_errors)
-    launch(
-        pullback_emb_bucketize, max(programs, 1), ids, offsets, ids.numel(), lengths.shape[1], fields, *results, traits
-    )
+    traits, count = Traits(fields.shape[1], lengths.shape[0], assignment is not None), ids.numel()
+    programs, results = max(ceil_div(count, IDS.value), 1), (*(assignment or [None] * 3), lengths, bounds_errors)
+    launch(pullback_emb_bucketize, programs, ids, offsets, count, lengths.shape[1], fields, *results, traits)
