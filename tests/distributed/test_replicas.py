@@ -46,7 +46,7 @@ def test_they_are_copies_if_the_rest_is_or_if_told(mesh):
     assert after_a_step(zeros(3 + rank))[:2] == own
     with pytest.raises(RuntimeError, match=r"different values.*replicated=False"):
         after_a_step(holding("cpu", torch.full((2, 4), rank)))
-    with mock.patch("pullback.ops.embedding.replicas.PATIENCE", 0.2):
+    with mock.patch("pullback.optim._replicas.PATIENCE", 0.2):
         assert rank or after_a_step(zeros(9))[:2] == own
     del beside
 
@@ -145,6 +145,21 @@ def test_a_checkpoint_under_fully_shard(mesh, tmp_path, resumed_under):
     save_checkpoint(tmp_path, 1, *saved)
     load_checkpoint(tmp_path, *resumed)
     torch.testing.assert_close([resumed_step(), resumed_step()], [step(), step()])
+
+
+@on_ranks(TWO)
+def test_one_rank_alone_can_explain(mesh):
+    sharded, batch = ShardedEmbeddingTables({"t": Table(2, 4)}, mesh), as_batch("cpu", [[0]])
+    in_fsdp, wrapped = fully_shard(zeros(), mesh=mesh), DDP(zeros())
+    if dist.get_rank() == 0:
+        for function, reason in ((sharded, "collective"), (sharded.route, "collective"), (in_fsdp, "all-gathered")):
+            with pytest.raises(NotImplementedError, match=reason):
+                pullback.explain(function, *batch)
+        assert pullback.explain(wrapped.module, *batch)[-1].operation == "embedding dense_gradient"
+        pullback.optim.SGD(wrapped.module)
+        last = [own.operation for own in pullback.explain(wrapped.module, *batch)[-2:]]
+        assert last == ["embedding dense_gradient", "embedding update"]
+    assert sharded(*batch).shape == (1, 4)
 
 
 @on_ranks(TWO)
