@@ -84,7 +84,7 @@ def test_private_names_of_torch_and_triton_stay_in_their_files():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_has_its_files(family):
-    files = "api checks ops dispatch reference triton/backend triton/heuristics".split()
+    files = ["api", "checks", "ops", "dispatch", "reference", "triton/backend", "triton/heuristics"]
     assert [own for own in files if not (SOURCE / "ops" / family / f"{own}.py").exists()] == []
 
 

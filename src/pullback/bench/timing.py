@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pullback.runtime._torch_compat import keep_gpu_busy
+
 MIB = 2**20
 # Cycles for which the GPU spins before each timed call, so that the host has queued all of the call by then.
 HEAD_START = 10_000_000
@@ -25,7 +27,7 @@ def device_ms(call: Callable[[], object], repeats: int = 25, before: Callable[[]
     for _ in range(repeats):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         before()
-        torch.cuda._sleep(HEAD_START)
+        keep_gpu_busy(HEAD_START)
         flush.zero_()
         start.record()
         call()

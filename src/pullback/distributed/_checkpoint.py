@@ -19,6 +19,7 @@ from pullback.distributed._parts import FusedOptimizerPart, ModelPart, ModulePar
 from pullback.distributed._together import own_rank, together
 from pullback.distributed._torch_optimizer import TorchOptimizerPart
 from pullback.optim._fused import FusedOptimizer
+from pullback.runtime._torch_compat import COMPILED_CHILD
 from pullback.runtime.checks import as_integer
 
 Others = Mapping[str, Any] | None
@@ -148,7 +149,9 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise TypeError("model must be sharded with fully_shard, but holds a FullyShardedDataParallel")
-    inner = model.module if isinstance(model, DistributedDataParallel) else model._modules.get("_orig_mod")
+    inner = (
+        model.module if isinstance(model, DistributedDataParallel) else dict(model.named_children()).get(COMPILED_CHILD)
+    )
     return model if inner is None else _unwrapped(inner)
 
 

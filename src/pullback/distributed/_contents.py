@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
+from pullback.runtime._torch_compat import flatten_state, unflatten_state
 from pullback.runtime.state_dict_checks import check_keys, misfit
 
 
@@ -26,7 +26,7 @@ def write(folder: Path, state: dict[str, Any]) -> None:
 
 
 def leaves(name: str, state: object) -> dict[str, Any]:
-    return flatten_state_dict({name: state})[0]
+    return flatten_state({name: state})
 
 
 def with_leaves(name: str, state: Any, values: Mapping[str, Any]) -> Any:
@@ -93,7 +93,7 @@ class Contents:
 
     def nested(self, values: dict[str, Any], depth: int) -> dict[Any, Any]:
         """The leaves as they were nested when saved, from this depth down."""
-        return unflatten_state_dict(values, {key: self.paths[key][depth:] for key in values})
+        return unflatten_state(values, {key: self.paths[key][depth:] for key in values})
 
 
 @contextmanager

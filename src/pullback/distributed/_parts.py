@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
 from pullback.distributed._collectives import gathered
 from pullback.distributed._contents import Contents, leaves, with_leaves
 from pullback.distributed._together import own_rank, world_size
 from pullback.nn import _embedding
 from pullback.optim import _fused
+from pullback.runtime._torch_compat import CHECKPOINTED_CHILD, COMPILED_CHILD, tree_map_only
 from pullback.runtime.state_dict_checks import check_format_version, misfit
 
-WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile, and for activation checkpointing
+WRAPPED = (COMPILED_CHILD, CHECKPOINTED_CHILD)
 
 
 class Part(ABC):

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from pullback.distributed._plan import Place
-from pullback.runtime._torch_compat import local_part
+from pullback.runtime._torch_compat import local_part, mesh_without_group
 from pullback.runtime.state_dict_checks import misfit
 
 
@@ -63,7 +63,7 @@ def _marked(tensor: DTensor, mesh: DeviceMesh) -> DTensor:
 def _placed(own: Tensor, shape: torch.Size, place: Place, mesh: DeviceMesh) -> DTensor:
     if place == "rows":
         return DTensor.from_local(own.detach(), mesh, [Shard(0)], shape=shape, stride=(*shape[1:], 1))
-    alone = DeviceMesh(mesh.device_type, mesh.mesh[place : place + 1], _init_backend=False)  # no process group
+    alone = mesh_without_group(mesh.device_type, mesh.mesh[place : place + 1])
     tensor = DTensor.from_local(own.detach(), alone, [Replicate()], shape=shape, stride=(*shape[1:], 1))
     tensor.__class__ = _OnOneRank
     assert isinstance(tensor, _OnOneRank)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from pullback.distributed._collectives import gathered
 from pullback.distributed._exchange import RoutedBatch, Slots
@@ -22,6 +21,7 @@ from pullback.ops.embedding.call import BadIds, Batch
 from pullback.ops.embedding.checks import BatchSizes, checked_batch
 from pullback.optim._kept import Reach
 from pullback.optim._replicas import refuse_uneven_inputs
+from pullback.runtime._torch_compat import active_ddp
 from pullback.runtime.state_dict_checks import check_saved_tensor, misfit
 from pullback.runtime.uploads import is_capturing
 
@@ -155,7 +155,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
             raise RuntimeError("a sharded lookup reads its sizes on the host, so a CUDA graph cannot capture it")
         if self._mesh.size() > 1:
             refuse_uneven_inputs()
-        ddp = DistributedDataParallel._active_ddp_module
+        ddp = active_ddp()
         if ddp is not None and ddp.process_group.size() != self._mesh.size():
             raise ValueError(
                 f"mesh must span DistributedDataParallel's {ddp.process_group.size()} ranks, but has "

@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from pullback.optim._kept import Kept
 from pullback.optim._state import TrainedTables
-from pullback.runtime._torch_compat import allow_in_foreach, wrapper_like
+from pullback.runtime._torch_compat import allow_in_foreach, arguments_of, tree_map_only, wrapper_like
 from pullback.runtime.dtensors import is_dtensor
 
 aten = torch.ops.aten
@@ -115,7 +114,7 @@ allow_in_foreach(KeptGradient)
 
 def _on_dense(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Collectives write to their tensors without saying so."""
-    lasts = {own.name: own.alias_info is not None or func.namespace != "aten" for own in func._schema.arguments}
+    lasts = {own.name: own.alias_info is not None or func.namespace != "aten" for own in arguments_of(func)}
 
     def dense(name: str, value: Any) -> Any:
         return tree_map_only(KeptGradient, lambda own: own.values_of(lasts[name]), value)
@@ -174,7 +173,7 @@ def _zero(func: Any, tensors: Tensor | Sequence[Tensor]) -> Any:
         tables = [own.table for own in ours if own.kept is kept]
         kept.drop(n for n in range(len(kept.owner.table_set.schema.names)) if n in tables or None in tables)
     if others:
-        torch._foreach_zero_(others)
+        aten._foreach_zero_.default(others)
     return tensors if isinstance(tensors, Tensor) else None
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
-from torch.utils import _foreach_utils
+from torch.utils import _foreach_utils, _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -39,6 +39,9 @@ enabling_modes = _C._EnableTorchFunction  # they are off within `__torch_dispatc
 without_top_mode = torch.overrides._pop_mode_temporarily
 below_autograd = _C._AutoDispatchBelowAutograd
 DispatchMode = TorchDispatchMode
+tree_map_only = _pytree.tree_map_only
+# Under which names torch.compile and activation checkpointing hold the module that they wrap.
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 
 
 def is_any_autocast_enabled() -> bool:
@@ -61,8 +64,8 @@ def is_view_operator(operator: Any) -> bool:
     return bool(operator.is_view)
 
 
-def count_tensor_arguments(operator: Any) -> int:
-    return sum("Tensor" in str(argument.type) for argument in operator._schema.arguments)
+def arguments_of(operator: Any) -> list[Any]:
+    return list(operator._schema.arguments)
 
 
 def has_derivative_transform() -> bool:
@@ -229,3 +232,31 @@ def is_step_observed(optimizer: torch.optim.Optimizer, ignored: set[Any]) -> boo
         or torch.autograd.profiler._is_profiler_enabled
         or torch._C._autograd._profiler_enabled()
     )
+
+
+def active_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def mesh_without_group(device_type: str, ranks: Tensor) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    return DeviceMesh(device_type, ranks, _init_backend=False)
+
+
+def flatten_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Its leaves under their dotted paths, as torch.distributed.checkpoint stores them."""
+    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+
+    return flatten_state_dict(state)[0]
+
+
+def unflatten_state(values: dict[str, Any], paths: dict[str, Any]) -> dict[str, Any]:
+    from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+
+    return unflatten_state_dict(values, paths)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pullback.runtime._torch_compat import (
+    arguments_of,
     below_autograd,
-    count_tensor_arguments,
     has_derivative_transform,
     is_compiler_active,
 )
@@ -79,6 +79,7 @@ def with_plans(compute: Function, contents: Callable[..., Hashable] = lambda *ar
         with launching_on(device_of(leaves(arguments))):
             return compute(*arguments)
 
+    operator.__module__ = compute.__module__
     return run
 
 
@@ -144,7 +145,7 @@ def differentiable(
     `push_forward(tensors, tangents, settings)` is the result's tangent. Without it the operator has one tensor.
     """
     torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
-    count = count_tensor_arguments(operator)
+    count = sum("Tensor" in str(argument.type) for argument in arguments_of(operator))
 
     # The same gradient for a fraction of the host's time. Compilers use the registered one.
     class Eager(torch.autograd.Function):
