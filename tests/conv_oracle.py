@@ -38,23 +38,32 @@ def check_function(ours, torchs, tensors, gradient_is_last=False):
 
 
 def check_convolution(
-    device, shape, filters, taps, stride=1, padding=0, dilation=1, groups=1, last=(False,) * 3, dtype=torch.float32
+    device,
+    shape,
+    filters,
+    kernel_size,
+    stride=1,
+    padding=0,
+    dilation=1,
+    groups=1,
+    last=(False,) * 3,
+    dtype=torch.float32,
 ):
     """`last` says which of the input, the weight and the output's gradient are channels-last."""
-    shapes = shape, (filters, shape[1] // groups, *taps)
+    shapes = shape, (filters, shape[1] // groups, *kernel_size)
     tensors = [
         laid_out(torch.randn(own, device=device, dtype=dtype), flag) for own, flag in zip(shapes, last, strict=False)
     ]
-    ours, settings = getattr(pullback.functional, f"conv{len(taps)}d"), (stride, padding, dilation, groups)
+    ours, settings = getattr(pullback.functional, f"conv{len(kernel_size)}d"), (stride, padding, dilation, groups)
     tensors.append(torch.randn(filters, device=device, dtype=dtype))
     check_function(lambda *x: ours(*x, *settings), lambda *x: padded_conv(*x, *settings), tensors, last[2])
 
 
-def check_backward_data(
-    device, shape, filters, taps, stride=1, padding=0, dilation=1, groups=1, last=False, dtype=torch.float32
+def check_dgrad(
+    device, shape, filters, kernel_size, stride=1, padding=0, dilation=1, groups=1, last=False, dtype=torch.float32
 ):
     settings, x = (stride, padding, dilation, groups), torch.zeros(shape, dtype=torch.float64, requires_grad=True)
-    w = laid_out(torch.randn(filters, shape[1] // groups, *taps, dtype=dtype), last)
+    w = laid_out(torch.randn(filters, shape[1] // groups, *kernel_size, dtype=dtype), last)
     y = padded_conv(x, w.double(), None, *settings)
     dy = laid_out(torch.randn(y.shape, dtype=dtype), last)
     (exact,) = torch.autograd.grad(y, x, dy.double())

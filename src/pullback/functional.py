@@ -9,8 +9,7 @@ from torch import Tensor
 from pullback.ops.attention.api import attention
 from pullback.ops.attention.call import Call
 from pullback.ops.attention.checks import Causal, check_term
-from pullback.ops.conv.api import convolve, convolve_transposed
-from pullback.ops.conv.api_columns import fold, unfold
+from pullback.ops.conv.api import convolve, convolve_transposed, fold, unfold
 from pullback.ops.conv.checks import Padding, PerAxis
 from pullback.runtime.checks import as_number, check_tensor
 from pullback.runtime.plan import planned

@@ -16,11 +16,11 @@ def test_every_kernel(target):
     kernels += compile_for(target, meta_launches.convolution, **dense, dtype=torch.float32)
     depthwise = {"shape": (4, 32, 8), "weight": (32, 1, 2), "stride": 2, "groups": 32, "bias": True}
     kernels += compile_for(target, meta_launches.convolution, **depthwise)
-    kernels += compile_for(target, meta_launches.columns, shape=(2**12, 2**10, 32, 32), taps=(3, 3), stride=2)
+    kernels += compile_for(target, meta_launches.columns, shape=(2**12, 2**10, 32, 32), kernel_size=(3, 3), stride=2)
     assert len({kernel.name for kernel in kernels}) == 4
 
 
-def test_hopper_overlaps_its_products_and_does_not_spill():
+def test_hopper_overlaps_its_mmas_and_does_not_spill():
     (kernel,) = compile_for(
         "sm_90", meta_launches.convolution, shape=(8, 128, 28, 28), weight=(128, 128, 3, 3), stride=2, padding=1
     )
@@ -34,9 +34,9 @@ def test_gpus_without_tf32_at_torchs_default_settings(target, dtype):
     assert compile_for(target, meta_launches.convolution, shape=(4, 16, 8, 8), weight=(16, 16, 1, 1), dtype=dtype)
 
 
-def test_threads_lie_along_memory_where_there_is_no_vector():
-    """Releases of Triton differ in where they would lay them. Laid wrongly, fold passes through shared memory."""
-    kernels = compile_for("sm_90", meta_launches.columns, shape=(64, 64, 56, 56), taps=(3, 3), padding=1)
+def test_accesses_coalesce_where_there_is_no_vector():
+    """Releases of Triton differ in their default axis. On the wrong one, fold passes through shared memory."""
+    kernels = compile_for("sm_90", meta_launches.columns, shape=(64, 64, 56, 56), kernel_size=(3, 3), padding=1)
     assert [kernel.shared_memory for kernel in kernels] == [0, 0]
     # And this copy to channels-last, which must, would not.
     layer = {"shape": (16, 64, 33, 33), "weight": (64, 64, 3, 3), "padding": 1, "channels_last": False}
@@ -46,4 +46,6 @@ def test_threads_lie_along_memory_where_there_is_no_vector():
 def test_a_tile_shorter_than_a_vector():
     """This weight is copied in tiles of 2 by 256, though 8 of its rows are contiguous."""
     layer = {"shape": (2, 136, 303), "weight": (40, 136, 8), "stride": 3, "padding": [(5, 0)], "dilation": 3}
-    assert compile_for("sm_90", meta_launches.convolution, **layer, channels_last=False)[0].name == "move_kernel"
+    assert (
+        compile_for("sm_90", meta_launches.convolution, **layer, channels_last=False)[0].name == "pullback_coords_copy"
+    )

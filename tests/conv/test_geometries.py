@@ -6,23 +6,23 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from conv_oracle import check_backward_data, check_convolution, check_function, laid_out, padded_conv
+from conv_oracle import check_convolution, check_dgrad, check_function, laid_out, padded_conv
 
 from pullback import functional
 from pullback.coords._index import Index, Trace
-from pullback.ops.conv.geometry import Axis, Cells, Phases
-from pullback.ops.conv.layout import is_channels_last
+from pullback.ops.conv.geometry import Axis, Polyphase, SubPixel
+from pullback.ops.conv.memory_format import is_channels_last
 
 FORMS = {
     "phases": ((2, 24, 5, 6), 40, (3, 3), 2, 1),
     "phases without taps": ((1, 32, 7, 4), 16, (2, 1), (4, 2), 0, (2, 1)),
-    "thin, so folded": ((2, 3, 9, 10), 16, (5, 5), 2, 2),
+    "few channels, so sub-pixel": ((2, 3, 9, 10), 16, (5, 5), 2, 2),
     "patches": ((2, 3, 8, 8), 24, (4, 4), 4),
     "odd stride": ((1, 8, 20), 8, (7,), 3, ((2, 3),)),
     "pointwise": ((2, 24, 4, 4), 16, (1, 1)),
-    "bundled groups": ((1, 16, 4, 5), 32, (3, 2), 1, 1, 1, 8),
+    "merged groups": ((1, 16, 4, 5), 32, (3, 2), 1, 1, 1, 8),
     "channel multiplier": ((1, 3, 6), 6, (3,), 2, 1, 2, 3),
-    "copied in parts": ((5, 2, 9), 8, (3,), 1, 1),
+    "transposed in chunks": ((5, 2, 9), 8, (3,), 1, 1),
     "volume": ((1, 4, 4, 3, 5), 8, (2, 3, 2), (2, 1, 2), (1, (0, 2), 0)),
     "weight copied in thin tiles": ((1, 136, 30), 8, (8,), 3, ((5, 0),), 3),
 }
@@ -30,8 +30,8 @@ FORMS = {
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_backward_data(device, form, last):
-    assert is_channels_last(check_backward_data(device, *FORMS[form], last=last, dtype=torch.float16)) == last
+def test_dgrad(device, form, last):
+    assert is_channels_last(check_dgrad(device, *FORMS[form], last=last, dtype=torch.float16)) == last
 
 
 DEPTHWISE = {
@@ -53,10 +53,10 @@ def test_depthwise(device, form, last):
 def draw_geometry(draw):
     rank = draw.randint(1, 3)
     most = 4 if rank < 3 else 2
-    taps, stride, dilation = ([draw.randint(1, limit) for _ in range(rank)] for limit in (most, most, most - 1))
+    kernel_size, stride, dilation = ([draw.randint(1, limit) for _ in range(rank)] for limit in (most, most, most - 1))
     padding = [(draw.randint(0, most - 1), draw.randint(0, most - 1)) for _ in range(rank)]
-    least = [max((n - 1) * d + 1 - sum(sides), 1) for n, d, sides in zip(taps, dilation, padding, strict=True)]
-    return [size + draw.randint(0, most + 1) for size in least], taps, stride, padding, dilation
+    least = [max((n - 1) * d + 1 - sum(sides), 1) for n, d, sides in zip(kernel_size, dilation, padding, strict=True)]
+    return [size + draw.randint(0, most + 1) for size in least], kernel_size, stride, padding, dilation
 
 
 @pytest.mark.sweep
@@ -72,54 +72,60 @@ def test_random_convolutions(device, seed):
     if channels == filters == 1:
         check_convolution(device, shape, groups, *geometry, groups, last, dtype)
     else:
-        check_backward_data(device, shape, groups * filters, *geometry, groups, last[0], dtype)
+        check_dgrad(device, shape, groups * filters, *geometry, groups, last[0], dtype)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_unfold_and_its_fold(device, seed):
     draw = random.Random(seed)
-    sizes, taps, stride, padding, dilation = draw_geometry(draw)
+    sizes, kernel_size, stride, padding, dilation = draw_geometry(draw)
     if seed % 4 == 0:
-        stride, dilation = taps, [1] * len(taps)
-        sizes, padding = [3 * n - 1 for n in taps], [(draw.randint(0, 1), 0) for _ in taps]
+        stride, dilation = kernel_size, [1] * len(kernel_size)
+        sizes, padding = [3 * n - 1 for n in kernel_size], [(draw.randint(0, 1), 0) for _ in kernel_size]
     x = laid_out(torch.randn(2, 3, *sizes, device=device, dtype=draw.choice([torch.float32, torch.float16])), seed % 2)
 
     def torchs(x):
-        picks = torch.eye(math.prod(taps), dtype=x.dtype).view(-1, 1, *taps).repeat(3, *[1] * (len(taps) + 1))
+        picks = (
+            torch.eye(math.prod(kernel_size), dtype=x.dtype)
+            .view(-1, 1, *kernel_size)
+            .repeat(3, *[1] * (len(kernel_size) + 1))
+        )
         return padded_conv(x, picks, None, stride, padding, dilation, 3).flatten(2)
 
-    check_function(lambda x: functional.unfold(x, taps, dilation, padding, stride), torchs, [x])
+    check_function(lambda x: functional.unfold(x, kernel_size, dilation, padding, stride), torchs, [x])
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3, 4, 6])
 @pytest.mark.parametrize("dilation", [1, 2, 3, 4])
-def test_cells_and_phases_solve_the_geometry(stride, dilation):
+def test_sub_pixel_and_polyphase_invert_the_geometry(stride, dilation):
     def valid(find, *numbers):
         trace = Trace(())
         found = find(trace, *(Index({}, number) for number in numbers))
         return None if trace.checks else found.constant
 
-    for taps in range(1, 5):
+    for kernel_size in range(1, 5):
         for left in range(6):
-            axis, everywhere = Axis(7, 5, taps, stride, dilation, left), range(-20, 20)
-            expected = sorted((axis.pixel(at, tap), at, tap) for at in everywhere for tap in range(taps))
-            phases = Phases(axis)
+            axis, everywhere = Axis(7, 5, kernel_size, stride, dilation, left), range(-20, 20)
+            expected = sorted((axis.input_index(at, tap), at, tap) for at in everywhere for tap in range(kernel_size))
+            phases = Polyphase(axis)
             solutions = [
                 [
                     (
-                        valid(phases.pixel, cell, phase),
-                        valid(phases.position, cell, phase, read),
-                        phases.tap(phase, read),
+                        valid(phases.input_index, cell, phase),
+                        valid(phases.output_index, cell, phase, step),
+                        phases.tap(phase, step),
                     )
-                    for cell in range(phases.count)
+                    for cell in range(phases.cells)
                     for phase in range(phases.period)
-                    for read in range(len(range(phase, taps, phases.period)))
+                    for step in range(len(range(phase, kernel_size, phases.period)))
                 ]
             ]
-            for cells in (Cells.of(axis), Cells.of(axis, 2)):
-                places = [(c, s, r) for c in range(cells.count) for s in range(cells.slots) for r in range(cells.reads)]
+            for split in (SubPixel.of(axis), SubPixel.of(axis, 2)):
+                places = [
+                    (c, s, r) for c in range(split.cells) for s in range(split.cell_size) for r in range(split.steps)
+                ]
                 solutions.append(
-                    [(cells.pixel(c, s), cells.position(c, r), valid(cells.tap, s, r)) for c, s, r in places]
+                    [(split.input_index(c, s), split.output_index(c, r), valid(split.tap, s, r)) for c, s, r in places]
                 )
             for found in solutions:
                 inside = sorted(x for x in found if 0 <= x[0] < 7 and x[2] is not None)

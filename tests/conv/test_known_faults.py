@@ -77,7 +77,7 @@ def test_padding_larger_than_the_filter(device, groups):
 
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("last", [False, True])
-def test_unreached_pixels_get_the_bias(device, groups, last):
+def test_unreached_elements_get_the_bias(device, groups, last):
     tensors = [laid_out(torch.randn(shape, device=device), last) for shape in ((1, 2, 2, 3), (2, 2 // groups, 2, 1))]
     options = {"stride": (4, 2), "dilation": (2, 4), "output_padding": (3, 3), "groups": groups}
     tensors.append(torch.randn(2, device=device))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conv_oracle import check_backward_data, check_convolution, laid_out
+from conv_oracle import check_convolution, check_dgrad, laid_out
 
 import pullback
 from pullback import functional
@@ -19,13 +19,15 @@ GPU = torch.device("cuda")
     [((3, 200, 15, 13), 136, (3, 3), 1, 1), ((3, 72, 30, 32), 64, (4, 4), 2, 1), ((5, 3, 67, 64), 64, (7, 7), 2, 3)],
 )
 def test_real_tiles(layer, last, dtype):
-    check_backward_data(GPU, *layer, last=last, dtype=dtype)
+    check_dgrad(GPU, *layer, last=last, dtype=dtype)
 
 
 @pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize(("shape", "taps", "stride"), [((5, 40, 29, 31), 7, 1), ((3, 128, 32, 32), 3, 2)])
-def test_real_depthwise_tiles(shape, taps, stride, last):
-    check_convolution(GPU, shape, shape[1], (taps,) * 2, stride, taps // 2, 1, shape[1], [last] * 3, torch.bfloat16)
+@pytest.mark.parametrize(("shape", "kernel_size", "stride"), [((5, 40, 29, 31), 7, 1), ((3, 128, 32, 32), 3, 2)])
+def test_real_depthwise_tiles(shape, kernel_size, stride, last):
+    check_convolution(
+        GPU, shape, shape[1], (kernel_size,) * 2, stride, kernel_size // 2, 1, shape[1], [last] * 3, torch.bfloat16
+    )
 
 
 def test_tf32_follows_torch(monkeypatch):
@@ -57,7 +59,7 @@ def test_misaligned_views_repeat_and_replay(groups):
 
 
 @pytest.mark.parametrize("groups", [1, 16])
-def test_image_past_2_31_elements(groups):
+def test_dgrad_past_2_31_elements(groups):
     dy = torch.zeros(33, 1024, 1024, 16, device=GPU, dtype=torch.float16).movedim(-1, 1)
     dy[-1, -1, -1, -1] = 3
     w = torch.ones(16, 16 // groups, 2, 2, device=GPU, dtype=torch.float16, requires_grad=groups > 1)
@@ -71,11 +73,11 @@ def test_image_past_2_31_elements(groups):
 
 
 def test_columns_past_2_31_elements():
-    image = torch.zeros(1, 1, 2**30 - 5, device=GPU, dtype=torch.float16)
-    image[..., -3:] = torch.tensor([1, 2, 3], device=GPU)
-    columns = functional.unfold(image, (3,))
+    x = torch.zeros(1, 1, 2**30 - 5, device=GPU, dtype=torch.float16)
+    x[..., -3:] = torch.tensor([1, 2, 3], device=GPU)
+    columns = functional.unfold(x, (3,))
     assert columns[0, :, -1].tolist() == [1, 2, 3]
-    assert functional.fold(columns, image.shape[2:], (3,))[0, 0, -4:].tolist() == [0, 3, 4, 3]
+    assert functional.fold(columns, x.shape[2:], (3,))[0, 0, -4:].tolist() == [0, 3, 4, 3]
 
 
 def test_scratch_stays_within_an_fp32_result():

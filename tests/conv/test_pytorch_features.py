@@ -68,7 +68,7 @@ def test_autocast(device):
 
 
 @pytest.mark.parametrize(("data", "weight"), [(False, False), (True, False), (False, True)])
-def test_layout_is_torchs(data, weight):
+def test_memory_format_is_torchs(data, weight):
     x, w = laid_out(torch.randn(2, 3, 5, 5), data), laid_out(torch.randn(3, 3, 2, 2), weight)
     for name in ("conv2d", "conv_transpose2d"):
         assert getattr(functional, name)(x, w).stride() == getattr(F, name)(x, w).stride()

@@ -16,7 +16,7 @@ def fitting(heads, queries, keys, block):
 
 
 def long_on(device, length):
-    """Long enough there for walks to be cut into parts."""
+    """Long enough there for mainloops to be split."""
     return length + 1280 * (device.type == "cuda")
 
 

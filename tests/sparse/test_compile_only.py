@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("block", [16, *sweep(64)])
-def test_hopper_plans_keep_their_pace(block):
+def test_hopper_configs_neither_serialise_nor_spill(block):
     kernels = compile_for("sm_90", meta_launches.sparse, block=block)
     for kernel in kernels + compile_for("sm_90", meta_launches.attention, size=64, length=4096, block=block):
         assert not kernel.is_serialised, kernel

@@ -1,4 +1,4 @@
-"""What only a GPU can show: real sizes, every shipped plan, repeatability, graphs and memory."""
+"""What only a GPU can show: real sizes, every shipped config, repeatability, graphs and memory."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def pattern(block, length=2048, heads=2):
 
 @pytest.mark.parametrize("block", [16, 32, 64, 128])
 @pytest.mark.parametrize("size", [32, 64, 128])
-def test_every_attention_plan(block, size):
+def test_every_attention_config(block, size):
     qkv = make_qkv("cuda", (2, 2), 2048, size=size, dtype=torch.bfloat16)
     check_attention(*qkv, layout=pattern(block), causal=block == 16)
 
@@ -38,7 +38,7 @@ def test_wide_heads_with_padding(size, dtype):
 
 @pytest.mark.parametrize("block", [16, 32, 64, 128])
 @pytest.mark.parametrize("width", [64, 128])
-def test_every_matmul_plan(block, width):
+def test_every_matmul_config(block, width):
     layout = pattern(block)
     check_matmul(
         *operands(layout, "sdd", False, True, width, "cuda", dtype=torch.bfloat16), layout, "sdd", trans_b=True

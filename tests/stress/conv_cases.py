@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from conv_oracle import check_backward_data, check_function, padded_conv, sides_of
+from conv_oracle import check_dgrad, check_function, padded_conv, sides_of
 from oracle import assert_accurate
 from stress.draws import MEMORY
 
@@ -12,7 +12,7 @@ from pullback import functional
 
 FORMS = ["backward-data", "depthwise", "transposed", "unfold", "backward-data"]
 FORMS += ["transposed depthwise", "transposed", "fold", "dense", "depthwise"]
-IMAGES = [*MEMORY, *["channels last"] * 5]
+MEMORY_FORMATS = [*MEMORY, *["channels last"] * 5]
 # Groups, and the channels and filters of each.
 LAYERS = [(1, 3, 16), (1, 20, 18), (1, 32, 32), (2, 2, 3), (4, 2, 8), (8, 4, 4), (3, 1, 2)]
 WIDE_LAYERS = [(1, 64, 64), (1, 136, 40), (2, 48, 72)]
@@ -25,38 +25,41 @@ def check(draws):
     def per_axis(name, choices):
         return [draws.fixed(f"{name} {axis}", choices) for axis in range(rank)]
 
-    taps, stride = per_axis("taps", range(1, most + 1)), per_axis("stride", [1, *range(1, min(most, 4) + 1)])
+    kernel_size, stride = per_axis("taps", range(1, most + 1)), per_axis("stride", [1, *range(1, min(most, 4) + 1)])
     dilation = per_axis("dilation", [1, 1, 2, 3][: most + 1])
     padding = list(zip(per_axis("left", range(most)), per_axis("right", range(most)), strict=True))
     if draws.flag("patches", 8):
-        stride, dilation, padding = taps, [1] * rank, [(0, 0)] * rank
-    spans = [(n - 1) * d + 1 - sum(sides) for n, d, sides in zip(taps, dilation, padding, strict=True)]
-    if "transposed" in form:  # enough positions to leave a pixel
+        stride, dilation, padding = kernel_size, [1] * rank, [(0, 0)] * rank
+    spans = [(n - 1) * d + 1 - sum(sides) for n, d, sides in zip(kernel_size, dilation, padding, strict=True)]
+    if "transposed" in form:  # long enough to leave an output
         spans = [-((span - 1) // step) + 1 for span, step in zip(spans, stride, strict=True)]
     sizes = [draw_size(draws, axis, rank, max(span, 1), stride[axis]) for axis, span in enumerate(spans)]
 
     batch, dtype = draws.batch(), torch.float32 if form == "dense" else draws.dtype()
     if "fold" in form:
         shape = (batch, draws.fixed("channels", draws.sized([1, 3], [1, 3, 8])), *sizes)
-        return check_columns(draws, form, shape, dtype, taps, stride, padding, dilation)
+        return check_columns(draws, form, shape, dtype, kernel_size, stride, padding, dilation)
     if "depthwise" in form:
         groups, channels, filters = draws.fixed("channels", draws.sized([2, 5, 8], [2, 5, 8, 32, 40, 64])), 1, 1
     else:
         groups, channels, filters = draws.fixed("layer", draws.sized(LAYERS, LAYERS + WIDE_LAYERS))
     shape, last = (batch, groups * channels, *sizes), draws.flag("gradient is channels-last")
     if form == "backward-data":
-        check_backward_data(draws.device, shape, groups * filters, taps, stride, padding, dilation, groups, last, dtype)
+        check_dgrad(draws.device, shape, groups * filters, kernel_size, stride, padding, dilation, groups, last, dtype)
         return
 
     if "transposed" in form:
-        weight = (groups * channels, filters, *taps)
+        weight = (groups * channels, filters, *kernel_size)
         extra = [draws.fixed(f"output padding {n}", range(max(stride[n], dilation[n]))) for n in range(rank)]
         settings = stride, padding, extra, groups, dilation
         function, reference = getattr(functional, f"conv_transpose{rank}d"), padded_conv_transpose
     else:
-        weight, settings = (groups * filters, channels, *taps), (stride, padding, dilation, groups)
+        weight, settings = (groups * filters, channels, *kernel_size), (stride, padding, dilation, groups)
         function, reference = getattr(functional, f"conv{rank}d"), padded_conv
-    tensors = [draws.normal("input", shape, dtype, IMAGES), draws.normal("weight", weight, dtype, IMAGES)]
+    tensors = [
+        draws.normal("input", shape, dtype, MEMORY_FORMATS),
+        draws.normal("weight", weight, dtype, MEMORY_FORMATS),
+    ]
     if draws.flag("has a bias"):
         tensors.append(draws.normal("bias", [groups * filters], dtype))
 
@@ -75,7 +78,7 @@ def check(draws):
 
 
 def draw_size(draws, axis, rank, least, stride):
-    """Whether the last window ends with the image decides which bounds are checked, so a kind keeps that."""
+    """Whether the last window ends with the input decides which bounds are checked, so a kind keeps that."""
     steps = draws.sized([12, 3, 2], [200, 12, 4])[rank - 1]
     first = least + draws.fixed(f"spare pixels {axis}", range(stride))
     return draws.free(f"size {axis}", range(first, first + steps * stride, stride))
@@ -85,22 +88,24 @@ def padded_conv_transpose(x, w, bias, stride, padding, extra, groups, dilation):
     rank = len(stride)
     whole = getattr(F, f"conv_transpose{rank}d")(x, w, None, stride, 0, 0, groups, dilation)
     whole = F.pad(whole, sides_of([(0, n) for n in extra], rank))
-    image = F.pad(whole, [-side for side in sides_of(padding, rank)])
-    return image if bias is None else image + bias.view(-1, *[1] * rank)
+    y = F.pad(whole, [-side for side in sides_of(padding, rank)])
+    return y if bias is None else y + bias.view(-1, *[1] * rank)
 
 
-def check_columns(draws, form, shape, dtype, taps, stride, padding, dilation):
-    windows, channels = (taps, dilation, padding, stride), shape[1]
+def check_columns(draws, form, shape, dtype, kernel_size, stride, padding, dilation):
+    windows, channels = (kernel_size, dilation, padding, stride), shape[1]
 
     def unfold(x):
-        picks = torch.eye(math.prod(taps), dtype=x.dtype).repeat(channels, 1).view(-1, 1, *taps)
+        picks = torch.eye(math.prod(kernel_size), dtype=x.dtype).repeat(channels, 1).view(-1, 1, *kernel_size)
         return padded_conv(x, picks, None, stride, padding, dilation, channels).flatten(2)
 
     def fold(columns):
         return torch.autograd.functional.vjp(unfold, columns.new_zeros(shape), columns, create_graph=True)[1]
 
     if form == "unfold":
-        check_function(lambda x: functional.unfold(x, *windows), unfold, [draws.normal("input", shape, dtype, IMAGES)])
+        check_function(
+            lambda x: functional.unfold(x, *windows), unfold, [draws.normal("input", shape, dtype, MEMORY_FORMATS)]
+        )
     else:
         columns = draws.normal("columns", unfold(torch.zeros(shape)).shape, dtype)
         check_function(lambda x: functional.fold(x, shape[2:], *windows), fold, [columns])

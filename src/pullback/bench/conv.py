@@ -12,7 +12,7 @@ from torch import Tensor
 
 import pullback
 from pullback.bench.case import CUDNN_SEARCHES, OURS, Case, float_dtype, single_pass
-from pullback.ops.conv.layout import empty_image
+from pullback.ops.conv.memory_format import empty_in_format
 
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
 _contender = functools.partial(single_pass, tolerance=TOLERANCE)
@@ -20,17 +20,17 @@ _contender = functools.partial(single_pass, tolerance=TOLERANCE)
 
 def draw(device: torch.device, shape: Sequence[int], channels_last: bool = False) -> Tensor:
     like = torch.empty(0, dtype=float_dtype(device), device=device)
-    return empty_image(like, shape, channels_last).normal_()
+    return empty_in_format(like, shape, channels_last).normal_()
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One pass of a convolution: by default, backward-data. Its padding keeps the size, divided by the stride."""
+    """One pass of a convolution: by default, dgrad. Its padding keeps the size, divided by the stride."""
 
     name: str
     shape: tuple[int, ...]  # of the input
     filters: int
-    taps: int
+    kernel_size: int
     stride: int = 1
     dilation: int = 1
     groups: int = 1
@@ -39,11 +39,11 @@ class Layer:
 
     @property
     def padding(self) -> int:
-        return max((self.taps - 1) * self.dilation + 2 - self.stride, 0) // 2
+        return max((self.kernel_size - 1) * self.dilation + 2 - self.stride, 0) // 2
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
-        return self.filters, self.shape[1] // self.groups, *[self.taps] * (len(self.shape) - 2)
+        return self.filters, self.shape[1] // self.groups, *[self.kernel_size] * (len(self.shape) - 2)
 
     def prepare(self, device: torch.device) -> Case:
         torch.manual_seed(0)
@@ -92,8 +92,8 @@ class Layer:
 @dataclass(frozen=True)
 class Columns:
     name: str
-    shape: tuple[int, int, int, int]  # of the image
-    taps: int
+    shape: tuple[int, int, int, int]  # of unfold's input
+    kernel_size: int
     stride: int
     padding: int
     folds: bool
@@ -101,10 +101,10 @@ class Columns:
 
     def prepare(self, device: torch.device) -> Case:
         torch.manual_seed(0)
-        positions = math.prod((size + 2 * self.padding - self.taps) // self.stride + 1 for size in self.shape[2:])
-        shapes = self.shape, (self.shape[0], self.shape[1] * self.taps**2, positions)
+        windows = math.prod((size + 2 * self.padding - self.kernel_size) // self.stride + 1 for size in self.shape[2:])
+        shapes = self.shape, (self.shape[0], self.shape[1] * self.kernel_size**2, windows)
         given, name = draw(device, shapes[self.folds]), "fold" if self.folds else "unfold"
-        arguments = (*[self.shape[2:]] * self.folds, self.taps, 1, self.padding, self.stride)
+        arguments = (*[self.shape[2:]] * self.folds, self.kernel_size, 1, self.padding, self.stride)
 
         def torchs(given: Tensor) -> Tensor:
             result: Tensor = getattr(F, name)(given, *arguments)

@@ -12,6 +12,7 @@ from torch import Tensor
 import pullback
 from pullback import BlockLayout
 from pullback.bench.case import OURS, Case, float_dtype, single_pass
+from pullback.runtime._torch_compat import bsr_operators
 
 Pattern = Literal["bigbird-64", "fixed-16"]
 Operation = Literal["softmax", "softmax-backward", "sdd", "dsd", "dds"]
@@ -53,12 +54,6 @@ class Sparse:
         return _matmul(self.operation, x, draw(self.shape), draw(self.shape), layout)
 
 
-def _bsr_operators() -> Any:
-    from torch.sparse import _triton_ops
-
-    return _triton_ops
-
-
 def _softmax(x: Tensor, layout: BlockLayout) -> Case:
     dense = layout.to_dense(x, -math.inf)
     expected = layout.compress(dense.softmax(-1, dtype=torch.float32))
@@ -68,7 +63,7 @@ def _softmax(x: Tensor, layout: BlockLayout) -> Case:
     ]
     if x.is_cuda:
         bsr = layout.to_bsr(x)
-        longest, softmax = int(layout.blocks.sum(-1).max()) * layout.block_size, _bsr_operators().bsr_softmax
+        longest, softmax = int(layout.blocks.sum(-1).max()) * layout.block_size, bsr_operators().bsr_softmax
         contenders.append(single_pass("PyTorch, BSR", lambda: softmax(bsr, longest).values(), lambda: expected))
     return Case(contenders, traffic=2 * x.nbytes)
 
@@ -102,13 +97,13 @@ def _matmul(mode: Literal["sdd", "dsd", "dds"], x: Tensor, q: Tensor, k: Tensor,
     if x.is_cuda:
         # It has the sparse operand on the left only, so for dds it gets both transposed beforehand.
         rows = BlockLayout(layout.blocks.mT, layout.block_size) if mode == "dds" else layout
-        bsr, operators = rows.to_bsr(rows.compress(whole_b.mT) if mode == "dds" else x), _bsr_operators()
+        bsr, operators = rows.to_bsr(rows.compress(whole_b.mT) if mode == "dds" else x), bsr_operators()
 
         def in_bsr() -> Any:
             if mode == "sdd":
                 return operators.sampled_addmm(bsr, a, b, beta=0.0, out=bsr, skip_checks=True).values()
-            product = operators.bsr_dense_mm(bsr, k, skip_checks=True)
-            return product.mT if mode == "dds" else product
+            out = operators.bsr_dense_mm(bsr, k, skip_checks=True)
+            return out.mT if mode == "dds" else out
 
         contenders.append(single_pass("PyTorch, BSR", in_bsr, lambda: expected))
     return Case(contenders, 2 * x.numel() * q.shape[-1], x.nbytes + 2 * q.nbytes)

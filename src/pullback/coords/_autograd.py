@@ -1,5 +1,6 @@
 """Gather and scatter-add through a view: two operators, each the other's gradient."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,31 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.coords._index import Index, Trace
-from pullback.coords._move import Move, as_it_is, move, move_in_pytorch, sum_dtype
-from pullback.coords._view import View, follow
+from pullback.coords._copy import accumulator_dtype, gathering, scattering
+from pullback.coords._dispatch import explain_copies, run_copy
+from pullback.coords._view import View
 from pullback.runtime.checks import FLOAT_DTYPES, check_tensor
+from pullback.runtime.dispatch import Route
 from pullback.runtime.ops import define_operator, differentiable, with_plans
-from pullback.runtime.plan import empty, fixed, opaque, planned
+from pullback.runtime.plan import empty, fixed, planned
 
 _EXACT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-
-
-def through(shape: Sequence[int], chain: Sequence[int]) -> Move:
-    """From a view's base into a tensor of the view's `shape`."""
-
-    def base_index(trace: Trace, *uppers: Index) -> list[Index]:
-        return follow(chain, trace, uppers)
-
-    split = max(len(shape) - 1, 0)
-    while split > 0 and math.prod(shape[split:]) < 32:  # enough columns for a warp
-        split -= 1
-    return Move(shape[:split], shape[split:], base_index, as_it_is)
-
-
-def scattering(shape: Sequence[int], chain: Sequence[int], adds: bool) -> Move:
-    forwards = through(shape, chain)
-    return forwards._replace(source=forwards.target, target=forwards.source, adds=adds)
+_GATHER, _SCATTER_ADD = ("coords gather", False), ("coords scatter_add", True)  # for `explain_copies`
 
 
 def _empty(source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Tensor:
@@ -43,40 +29,45 @@ def gather_by_chain(source: Tensor, shape: Sequence[int], chain: Sequence[int]) 
     if source.numel() == 0 or 0 in shape:
         return source.new_zeros(shape)
     result = _empty(source, shape, chain)
-    move(source, result, through(shape, chain))
+    run_copy(source, result, gathering(shape, chain))
     return result
 
 
 def _scatter_add(source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Tensor:
     source, shape, chain = fixed((source, shape, chain))
-    sums = source.new_zeros(shape, dtype=sum_dtype(source.dtype))
+    sums = source.new_zeros(shape, dtype=accumulator_dtype(source.dtype))
     if source.numel() and sums.numel():
-        if torch.are_deterministic_algorithms_enabled():  # the kernel adds atomically; torch sorts
-            opaque(move_in_pytorch, source, sums, scattering(source.shape, chain, adds=True))
-        else:
-            move(source, sums, scattering(source.shape, chain, adds=True))
+        run_copy(source, sums, scattering(source.shape, chain, accumulates=True))
     return sums.to(source.dtype)
+
+
+def _explain(passes: Any, source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> list[Route]:
+    return explain_copies(source, math.prod(shape), *passes)
+
+
+def _define(name: str, compute: Callable[..., Tensor], *passes: tuple[str, bool]) -> Any:
+    schema = "(Tensor source, SymInt[] shape, SymInt[] chain) -> Tensor"
+    return define_operator(name, schema, with_plans(compute), _empty, explain=functools.partial(_explain, passes))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape, ctx.chain = inputs[0].shape, inputs[2]
 
 
-_SCHEMA = "(Tensor source, SymInt[] shape, SymInt[] chain) -> Tensor"
 _run_gather = differentiable(
-    define_operator("gather", _SCHEMA, with_plans(gather_by_chain), _empty),
+    _define("gather", gather_by_chain, _GATHER, _SCATTER_ADD),
     _remember,
     lambda ctx, gradient: (_run_scatter_add(gradient, ctx.shape, ctx.chain), None, None),
 )
 _run_scatter_add: Callable[..., Tensor] = differentiable(
-    define_operator("scatter_add", _SCHEMA, with_plans(_scatter_add), _empty),
+    _define("scatter_add", _scatter_add, _SCATTER_ADD, _GATHER),
     _remember,
     lambda ctx, gradient: (_run_gather(gradient, ctx.shape, ctx.chain), None, None),
 )
 
 
-def on_real_numbers(name: str, operator: Any, source: Tensor, *arguments: object) -> Tensor:
-    """Apply an operator that only moves and adds elements, to any dtype that torch can add."""
+def on_any_dtype(name: str, operator: Any, source: Tensor, *arguments: object) -> Tensor:
+    """Apply an operator that only copies and adds elements. Complex tensors go as two real ones, and bools as ints."""
     if source.is_complex():
         return torch.complex(*(operator(part, *arguments) for part in (source.real, source.imag)))
     if source.dtype not in FLOAT_DTYPES + _EXACT_DTYPES:
@@ -102,11 +93,11 @@ def _check(name: str, tensor: Tensor, view: View, which: str) -> None:
 def gather(tensor: Tensor, view: View) -> Tensor:
     """Read `tensor` through `view`, into a new tensor of `view.shape`. Elements that are not valid are zero."""
     _check("tensor", tensor, view, "base_shape")
-    return on_real_numbers("tensor", _run_gather, tensor, view.shape, view._chain)
+    return on_any_dtype("tensor", _run_gather, tensor, view.shape, view._chain)
 
 
 @planned
 def scatter_add(values: Tensor, view: View) -> Tensor:
     """Add `values` through `view`, into zeros of `view.base_shape`. Elements that are not valid are dropped."""
     _check("values", values, view, "shape")
-    return on_real_numbers("values", _run_scatter_add, values, view.base_shape, view._chain)
+    return on_any_dtype("values", _run_scatter_add, values, view.base_shape, view._chain)

@@ -42,6 +42,9 @@ class Index:
         return self.constant + sum(min(x, 0) for x in reaches), self.constant + sum(max(x, 0) for x in reaches)
 
 
+Indices = Sequence[Index | int]
+
+
 def as_index(value: Index | int) -> Index:
     return value if isinstance(value, Index) else Index({}, value)
 
@@ -63,7 +66,7 @@ class Trace:
         self.atoms = [Atom(size, frozenset([number])) for number, size in enumerate(sizes)]
         self.splits: list[Split] = []
         self.checks: list[Check] = []
-        self._trusted: list[Check] = []
+        self._assumed: list[Check] = []
 
     @property
     def uppers(self) -> list[Index]:
@@ -73,15 +76,15 @@ class Trace:
         """Make the element invalid unless `0 <= value < size`. A check that cannot fail is not recorded."""
         index = as_index(value)
         low, high = index.bounds
-        if (low < 0 or high >= size) and Check(index, size) not in self.checks + self._trusted:
+        if (low < 0 or high >= size) and Check(index, size) not in self.checks + self._assumed:
             self.checks.append(Check(index, size))
             if list(index.terms.values()) == [1] and index.constant == 0:
                 self._narrow(next(iter(index.terms)), size)
         return index
 
-    def trusting(self, index: Index, size: int) -> Index:
-        """Spare `index` a check against `size`, which the checks on its parts imply."""
-        self._trusted.append(Check(index, size))
+    def assume_within(self, index: Index, size: int) -> Index:
+        """Skip the bounds check of `index` against `size`, which the checks on its parts imply."""
+        self._assumed.append(Check(index, size))
         return index
 
     def digits(self, value: Index | int, sizes: Sequence[int]) -> list[Index]:

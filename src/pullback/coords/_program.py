@@ -1,7 +1,7 @@
 """Turn an index map over a tensor into a short program: upper coordinates in; an offset, and whether it is valid, out.
 
-Digits that are only ever put together again are never taken apart, so a map that amounts to a reshape costs nothing.
-Sums are grouped by the coordinates that they depend on, so a tile pays for most of them once a row or once a column.
+Digits that are only recombined are never split, so a map that amounts to a reshape needs no division. Terms are grouped
+by the coordinates that they depend on, so a tile computes most of them once a row or once a column.
 """
 
 import itertools
@@ -11,25 +11,25 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pullback.coords._index import Atom, Check, Index, Split, Trace
+from pullback.coords._index import Atom, Check, Index, Indices, Split, Trace
 
 # An instruction is (operation, a, b), over a growing list of values: the upper coordinates, the numbers, the results.
 ADD, MULTIPLY, DIVIDE, CHECK = range(4)
-NARROW = 2**31 - 2**20  # a tile may reach a little past the last coordinate
+INT32_LIMIT = 2**31 - 2**20  # a tile may reach a little past the last coordinate
 
-IndexMap = Callable[..., Sequence[Index | int]]  # (trace, *uppers) -> an index for each of the tensor's axes
+IndexMap = Callable[..., Indices]  # (trace, *uppers) -> an index for each of the tensor's axes
 
 
 @dataclass(frozen=True)
-class Program:
+class IndexProgram:
     code: tuple[int, ...]  # the last result is the offset
-    numbers: tuple[int, ...]  # a divisor is followed by a multiplier and a shift that do its work in 32 bits
-    is_wide: bool  # it needs 64 bits
-    vectors: tuple[int, ...]  # for each upper axis: aligned runs this long are contiguous, and valid or not as one
-    steps: tuple[int, ...]  # for each upper axis: how far the offset moves with it, at first
+    numbers: tuple[int, ...]  # a divisor is followed by its magic multiplier and shift, for 32-bit division
+    is_int64: bool
+    vectors: tuple[int, ...]  # for each upper axis: aligned runs this long are contiguous, and share one mask
+    steps: tuple[int, ...]  # for each upper axis: the offset's stride along it, until a digit wraps
 
 
-def compile_map(tensor: Tensor, sizes: Sequence[int], index_map: IndexMap) -> Program:
+def compile_map(tensor: Tensor, sizes: Sequence[int], index_map: IndexMap) -> IndexProgram:
     """An index outside the tensor makes its element invalid."""
     trace = Trace(sizes)
     offset = Index({})
@@ -44,8 +44,8 @@ def compile_map(tensor: Tensor, sizes: Sequence[int], index_map: IndexMap) -> Pr
         next((run for run in (8, 4, 2) if _is_vector(run, atom, offset, checks, splits)), 1) for atom in trace.atoms
     )
     steps = tuple(_step(atom, offset, splits) for atom in trace.atoms)
-    return Program(
-        *_Emitter(trace.atoms).emit(offset, checks, splits), max(map(abs, extremes)) >= NARROW, vectors, steps
+    return IndexProgram(
+        *_Emitter(trace.atoms).emit(offset, checks, splits), max(map(abs, extremes)) >= INT32_LIMIT, vectors, steps
     )
 
 
@@ -76,23 +76,25 @@ def _replace(index: Index, group: list[Atom], value: Index) -> Index:
 
 
 def _is_vector(run: int, upper: Atom, offset: Index, checks: list[Check], splits: list[Split]) -> bool:
-    """Over an aligned run of `upper`, an index must either stand still, or count up from a multiple of `run`."""
-    counting = {upper}
+    """Over an aligned run of `upper`, an index must either be constant, or count up from a multiple of `run`."""
+    contiguous = {upper}
 
-    def stands(index: Index) -> bool:
-        return not counting & index.terms.keys()
+    def is_constant(index: Index) -> bool:
+        return not contiguous & index.terms.keys()
 
-    def counts(index: Index) -> bool:
-        moving = [weight for atom, weight in index.terms.items() if atom in counting]
-        others = [weight for atom, weight in index.terms.items() if atom not in counting]
+    def is_contiguous(index: Index) -> bool:
+        moving = [weight for atom, weight in index.terms.items() if atom in contiguous]
+        others = [weight for atom, weight in index.terms.items() if atom not in contiguous]
         return moving == [1] and all(number % run == 0 for number in (*others, index.constant))
 
     for whole, digits in splits:
-        if counts(whole) and digits[-1].size % run == 0:
-            counting.add(digits[-1])
-        elif not stands(whole):
+        if is_contiguous(whole) and digits[-1].size % run == 0:
+            contiguous.add(digits[-1])
+        elif not is_constant(whole):
             return False
-    return counts(offset) and all(stands(index) or (counts(index) and size % run == 0) for index, size in checks)
+    return is_contiguous(offset) and all(
+        is_constant(index) or (is_contiguous(index) and size % run == 0) for index, size in checks
+    )
 
 
 def _step(upper: Atom, offset: Index, splits: list[Split]) -> int:

@@ -10,12 +10,13 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from pullback.ops.conv.api import convolve, convolve_transposed
 from pullback.ops.conv.checks import checked_windows
+from pullback.runtime._torch_compat import ConvNd, ConvTransposeNd
 
 NARROW_GROUP = 8  # channels
 THIN_OUTPUT = 32
 
 
-class _Conv(nn.modules.conv._ConvNd):
+class _Conv(ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
@@ -27,7 +28,7 @@ class _Conv(nn.modules.conv._ConvNd):
         return convolve(len(self.kernel_size), input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
-class _ConvTranspose(nn.modules.conv._ConvTransposeNd):
+class _ConvTranspose(ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         rank = len(self.kernel_size)
         settings: list[Any] = [self.stride, self.padding, self.kernel_size, rank, self.dilation]
@@ -72,7 +73,7 @@ OURS = {cls.__bases__[1]: cls for cls in (Conv1d, Conv2d, Conv3d, ConvTranspose1
 
 
 def swap_convolutions(model: nn.Module) -> dict[str, str]:
-    """Give our kernels, in place, to those layers of `model` that train faster with them in either memory layout.
+    """Give our kernels, in place, to those layers of `model` that train faster with them in either memory format.
 
     Parameters, parametrizations, hooks and state dict keys stay. Subclasses of torch's layers are left alone.
 

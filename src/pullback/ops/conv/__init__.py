@@ -1,1 +1,1 @@
-"""Convolution backward-data, depthwise convolution, fold and unfold."""
+"""Convolution dgrad, depthwise convolution, fold and unfold."""

@@ -1,14 +1,16 @@
-"""The convolutions: their arguments checked, and their errors worded."""
+"""The public convolutions, `fold` and `unfold`: they check their arguments, and call the operators."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from pullback.ops.conv.call import IMAGE, RESPONSES
+from pullback.coords._autograd import on_any_dtype
+from pullback.ops.conv.call import DGRAD, FPROP
 from pullback.ops.conv.checks import Padding, PerAxis, Windows, checked_windows, per_axis
-from pullback.ops.conv.layout import is_channels_last
-from pullback.ops.conv.ops import run_pass
-from pullback.runtime.checks import as_integer, checked_alike
+from pullback.ops.conv.memory_format import is_channels_last
+from pullback.ops.conv.ops import run_fold, run_pass, run_unfold
+from pullback.runtime.checks import as_integer, check_tensor, checked_alike
 from pullback.runtime.dtensors import is_dtensor, over_batch
 from pullback.runtime.ops import narrowed, widened
 from pullback.runtime.plan import planned
@@ -27,13 +29,13 @@ def conv_backward_data(
     """A convolution's gradient with respect to its input, which is also a transposed convolution.
 
     Args:
-        grad_output: `[N, K, *positions]`, with one to three spatial axes, channels first or last.
-        weight: `[K, C / groups, *taps]`, as the convolution has it.
+        grad_output: `[N, K, *output_size]`, with one to three spatial axes, channels first or last.
+        weight: `[K, C / groups, *kernel_size]`, as the convolution has it.
         input_size: The input's whole shape, or its spatial sizes.
         padding: A number, or an entry for each axis: a number or `(left, right)`.
 
     Returns:
-        `[N, C, *sizes]`, in the layout of `grad_output`. It is differentiable to any order.
+        `[N, C, *sizes]`, in the memory format of `grad_output`. It is differentiable to any order.
     """
     grad_output, weight, _ = _checked_tensors("grad_output", grad_output, weight, None, rank=None)
     rank, groups = weight.ndim - 2, _checked_groups(groups, weight)
@@ -49,12 +51,10 @@ def conv_backward_data(
         or list(input_size[:-rank]) not in ([], leading)
     ):
         raise ValueError(f"input_size must be {rank} spatial sizes, alone or after {leading}, but got {input_size}")
-    pixels, windows = (
-        per_axis("input_size", input_size[-rank:], rank, 0),
-        checked_windows(list(weight.shape)[2:], stride, padding, dilation),
-    )
-    windows.check_fit("input_size", pixels, "grad_output", grad_output.shape[2:])
-    return _run(IMAGE, grad_output, weight, None, leading + pixels, is_channels_last(grad_output), windows, groups)
+    sizes = per_axis("input_size", input_size[-rank:], rank, 0)
+    windows = checked_windows(list(weight.shape)[2:], stride, padding, dilation)
+    windows.check_fit("input_size", sizes, "grad_output", grad_output.shape[2:])
+    return _run(DGRAD, grad_output, weight, None, leading + sizes, is_channels_last(grad_output), windows, groups)
 
 
 @planned
@@ -70,7 +70,7 @@ def convolve(
 ) -> Tensor:
     input, weight, bias = _checked_tensors("input", input, weight, bias, rank)
     groups = _checked_groups(groups, weight)
-    image = _batched(input, weight, weight.shape[1] * groups, groups)
+    batched = _batched(input, weight, weight.shape[1] * groups, groups)
     _check_bias(bias, weight.shape[0])
     windows = checked_windows(list(weight.shape)[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
     if isinstance(padding, str) and padding != "valid":
@@ -80,8 +80,8 @@ def convolve(
             )
         spans = [windows.span(axis) for axis in range(rank)]
         windows = windows._replace(left=[(span - 1) // 2 for span in spans], right=[span // 2 for span in spans])
-    shape = [image.shape[0], weight.shape[0], *windows.positions("input", image.shape[2:])]
-    result = _run(RESPONSES, image, weight, bias, shape, _wants_channels_last(image, weight), windows, groups)
+    shape = [batched.shape[0], weight.shape[0], *windows.output_size("input", batched.shape[2:])]
+    result = _run(FPROP, batched, weight, bias, shape, _wants_channels_last(batched, weight), windows, groups)
     return result if input.ndim == weight.ndim else result.squeeze(0)
 
 
@@ -99,8 +99,8 @@ def convolve_transposed(
 ) -> Tensor:
     input, weight, bias = _checked_tensors("input", input, weight, bias, rank)
     groups = _checked_groups(groups, weight)
-    responses = _batched(input, weight, weight.shape[0], groups)
-    shape = [responses.shape[0], weight.shape[1] * groups]
+    batched = _batched(input, weight, weight.shape[0], groups)
+    shape = [batched.shape[0], weight.shape[1] * groups]
     _check_bias(bias, shape[1])
     windows = checked_windows(list(weight.shape)[2:], stride, padding, dilation)
     for axis, extra in enumerate(per_axis("output_padding", output_padding, rank, 0)):
@@ -109,7 +109,7 @@ def convolve_transposed(
                 f"output_padding must be under {limit}, the larger of stride and dilation, on spatial axis {axis}, "
                 f"but got {extra}"
             )
-        count, cut = responses.shape[2 + axis], windows.left[axis] + windows.right[axis]
+        count, cut = batched.shape[2 + axis], windows.left[axis] + windows.right[axis]
         shape.append((count - 1) * windows.stride[axis] + windows.span(axis) + extra - cut)
         if count < 1 or shape[-1] < 1:
             least = max(count - (shape[-1] - 1) // windows.stride[axis], 1)
@@ -117,12 +117,55 @@ def convolve_transposed(
                 f"input must be at least {least} long on spatial axis {axis} to leave any output, but is {count}"
             )
     per_axis("each spatial size of the output, which input and stride set,", shape[2:], rank, 1)
-    result = _run(IMAGE, responses, weight, bias, shape, _wants_channels_last(responses, weight), windows, groups)
+    result = _run(DGRAD, batched, weight, bias, shape, _wants_channels_last(batched, weight), windows, groups)
     return result if input.ndim == weight.ndim else result.squeeze(0)
 
 
+@planned
+def unfold(
+    input: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: Padding = 0, stride: PerAxis = 1
+) -> Tensor:
+    """`[N, C, *sizes]` as columns `[N, C * prod(kernel_size), windows]`, for one to three spatial axes.
+
+    A tuple's length sets the number of spatial axes; with plain numbers there are two. An axis's padding is a number
+    or `(left, right)`. N may be absent.
+    """
+    check_tensor("input", input)
+    windows = _im2col_windows(kernel_size, dilation, padding, stride)
+    rank = len(windows.kernel_size)
+    if input.ndim not in (rank + 1, rank + 2):
+        raise ValueError(
+            f"input must be [N, C, {rank} spatial sizes], with or without N, but got {list(input.shape)}. "
+            "The length of a tuple, such as kernel_size, sets the number of spatial axes"
+        )
+    sizes = per_axis("each spatial size of input", list(input.shape[-rank:]), rank, 0)
+    return _run_im2col(run_unfold, input, rank + 2, sizes, windows.output_size("input", sizes), windows)
+
+
+@planned
+def fold(
+    input: Tensor,
+    output_size: PerAxis,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: Padding = 0,
+    stride: PerAxis = 1,
+) -> Tensor:
+    """Add columns `[N, C * prod(kernel_size), windows]` into `[N, C, *output_size]`. It is `unfold`'s gradient."""
+    check_tensor("input", input)
+    windows = _im2col_windows(kernel_size, dilation, padding, stride, output_size)
+    sizes = per_axis("output_size", output_size, len(windows.kernel_size), 0)
+    counts, window_size = windows.output_size("output_size", sizes), math.prod(windows.kernel_size)
+    if input.ndim not in (2, 3) or input.shape[-2] % window_size != 0 or input.shape[-1] != math.prod(counts):
+        raise ValueError(
+            f"input must be [N, C * {window_size}, {math.prod(counts)}], with or without N, for output_size {sizes} "
+            f"has {counts} windows along its spatial axes, but got {list(input.shape)}"
+        )
+    return _run_im2col(run_fold, input, 3, sizes, counts, windows)
+
+
 def _run(
-    made: int,
+    kind: int,
     data: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -134,14 +177,14 @@ def _run(
     if is_dtensor(data) or is_dtensor(weight) or is_dtensor(bias):
 
         def on_part(data: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return _run(made, data, weight, bias, [data.shape[0], *shape[1:]], channels_last, windows, groups)
+            return _run(kind, data, weight, bias, [data.shape[0], *shape[1:]], channels_last, windows, groups)
 
         return over_batch(on_part, data, weight=weight, bias=bias)
     dtype = data.dtype
     data, weight, bias = widened(data), widened(weight), widened(bias)
-    first, second = (weight, data) if made == IMAGE else (data, weight)
+    first, second = (weight, data) if kind == DGRAD else (data, weight)
     settings = windows.stride, windows.dilation, windows.left, groups
-    return narrowed(run_pass(made, first, second, bias, shape, channels_last, *settings), dtype)
+    return narrowed(run_pass(kind, first, second, bias, shape, channels_last, *settings), dtype)
 
 
 def _wants_channels_last(data: Tensor, weight: Tensor) -> bool:
@@ -186,3 +229,34 @@ def _batched(input: Tensor, weight: Tensor, channels: int, groups: int) -> Tenso
 def _check_bias(bias: Tensor | None, channels: int) -> None:
     if bias is not None and (bias.ndim != 1 or bias.shape[0] != channels):
         raise ValueError(f"bias must be [{channels}], a number for each output channel, but got {list(bias.shape)}")
+
+
+def _im2col_windows(
+    kernel_size: PerAxis, dilation: PerAxis, padding: Padding, stride: PerAxis, size: PerAxis = 0
+) -> Windows:
+    given = {
+        "kernel_size": kernel_size,
+        "dilation": dilation,
+        "padding": padding,
+        "stride": stride,
+        "output_size": size,
+    }
+    lengths = {name: len(value) for name, value in given.items() if isinstance(value, (tuple, list))}
+    for name, length in lengths.items():
+        if not 1 <= length <= 3:
+            raise ValueError(f"{name} must have an entry for each of 1 to 3 spatial axes, but has {length}")
+    rank = max(lengths.values()) if lengths else 2
+    return checked_windows(per_axis("kernel_size", kernel_size, rank, 1), stride, padding, dilation)
+
+
+def _run_im2col(
+    operator: object, input: Tensor, axes: int, sizes: list[int], counts: list[int], windows: Windows
+) -> Tensor:
+    batched = input if input.ndim == axes else input.unsqueeze(0)
+
+    def run(own: Tensor) -> Tensor:
+        geometry = sizes, counts, windows.kernel_size, windows.stride, windows.dilation, windows.left
+        return on_any_dtype("input", operator, own, *geometry)
+
+    result = over_batch(run, batched) if is_dtensor(batched) else run(batched)
+    return result if input.ndim == axes else result.squeeze(0)

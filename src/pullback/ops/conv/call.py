@@ -1,4 +1,4 @@
-"""One checked convolution. Each of its three passes makes one of its three tensors from the other two."""
+"""One checked convolution. Each of its three passes computes one of its three tensors from the other two."""
 
 from typing import NamedTuple
 
@@ -6,21 +6,28 @@ from torch import Tensor
 
 from pullback.ops.conv.geometry import Axis
 
-IMAGE, WEIGHT, RESPONSES = range(3)  # what a pass makes
+# A pass's number is that of the field which it computes.
+DGRAD, WGRAD, FPROP = range(3)
+PASSES = ("dgrad", "wgrad", "fprop")
 
 
 class Convolution(NamedTuple):
-    image: Tensor  # [samples, channels, *pixels]: the input, or its gradient
-    weight: Tensor  # [filters, channels / groups, *taps]
-    responses: Tensor  # [samples, filters, *positions]: the output, or its gradient
-    bias: Tensor | None  # for each channel of the tensor that is made
+    """Each tensor may be a gradient. A transposed convolution is a dgrad, so its result is `input` here."""
+
+    input: Tensor  # [N, C, *input_size]
+    weight: Tensor  # [K, C / groups, *kernel_size]
+    output: Tensor  # [N, K, *output_size]
+    bias: Tensor | None  # for each channel of the pass's result
     axes: tuple[Axis, ...]
     groups: int
 
+    def result(self, kind: int) -> Tensor:
+        return (self.input, self.weight, self.output)[kind]
+
     @property
     def is_depthwise(self) -> bool:
-        return self.groups == self.image.shape[1] == self.responses.shape[1]
+        return self.groups == self.input.shape[1] == self.output.shape[1]
 
     @property
     def is_empty(self) -> bool:
-        return self.image.numel() == 0 or self.responses.numel() == 0
+        return self.input.numel() == 0 or self.output.numel() == 0

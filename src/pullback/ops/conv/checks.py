@@ -1,4 +1,4 @@
-"""Strides, dilations, paddings and sizes: checked, and spread over the axes."""
+"""Strides, dilations, paddings and sizes: checked, and expanded to an entry for each spatial axis."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,19 +12,19 @@ Padding = int | Sequence[int | Sequence[int]]
 
 
 class Windows(NamedTuple):
-    taps: list[int]
+    kernel_size: list[int]
     stride: list[int]
     dilation: list[int]
     left: list[int]
     right: list[int]
 
     def span(self, axis: int) -> int:
-        return (self.taps[axis] - 1) * self.dilation[axis] + 1
+        return (self.kernel_size[axis] - 1) * self.dilation[axis] + 1
 
-    def positions(self, name: str, pixels: Sequence[int]) -> list[int]:
-        """The windows that fit along each axis."""
+    def output_size(self, name: str, input_size: Sequence[int]) -> list[int]:
+        """How many windows fit along each axis."""
         counts = []
-        for axis, size in enumerate(pixels):
+        for axis, size in enumerate(input_size):
             room = self.left[axis] + size + self.right[axis] - self.span(axis)
             if room < 0:
                 raise ValueError(
@@ -34,8 +34,8 @@ class Windows(NamedTuple):
             counts.append(_size(f"the number of windows along an axis of {name}", room // self.stride[axis] + 1, 1))
         return counts
 
-    def check_fit(self, name: str, pixels: Sequence[int], other: str, positions: Sequence[int]) -> None:
-        for axis, (size, count) in enumerate(zip(pixels, positions, strict=True)):
+    def check_fit(self, name: str, input_size: Sequence[int], other: str, output_size: Sequence[int]) -> None:
+        for axis, (size, count) in enumerate(zip(input_size, output_size, strict=True)):
             stride, padding = self.stride[axis], (self.left[axis], self.right[axis])
             least = (count - 1) * stride + self.span(axis) - padding[0] - padding[1]
             if count < 1 or not least <= size < least + stride:
@@ -69,8 +69,8 @@ def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
     return [_size(name, item, least) for item in _spread(name, value, rank)]
 
 
-def checked_windows(taps: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis) -> Windows:
-    rank, sides = len(taps), []
+def checked_windows(kernel_size: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis) -> Windows:
+    rank, sides = len(kernel_size), []
     if isinstance(padding, str) or (isinstance(padding, tuple) and any(isinstance(item, str) for item in padding)):
         raise TypeError(
             'padding must be numbers here: only convolutions that are not transposed take "same" or "valid"'
@@ -81,8 +81,10 @@ def checked_windows(taps: Sequence[int], stride: PerAxis, padding: Padding, dila
             raise ValueError(f"an axis's padding must be a number or (left, right), but got {item}")
         sides.append([_size("padding", side, 0) for side in pair])
     left, right = [pair[0] for pair in sides], [pair[1] for pair in sides]
-    taps = per_axis("the window's size", list(taps), rank, 1)
-    windows = Windows(taps, per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1), left, right)
+    kernel_size = per_axis("the window's size", list(kernel_size), rank, 1)
+    windows = Windows(
+        kernel_size, per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1), left, right
+    )
     for axis in range(rank):
         _size("a dilated window's span", windows.span(axis), 1)
     return windows

@@ -1,7 +1,9 @@
-"""A convolution's geometry, stated once: `pixel = position * stride + tap * dilation - left`, on each axis.
+"""A convolution's geometry on each axis, where a *tap* is an index into the filter:
 
-`column_view` is that equation as a view. Reading through it is unfold, and adding through it is fold or backward-data.
-Adding needs atomics, so `Cells` and `Phases` solve it the other way: for the positions and taps that reach a pixel.
+    input_index = output_index * stride + tap * dilation - left
+
+`im2col_view` is that equation as a view: a gather through it is unfold, and a scatter-add is fold or dgrad. Scattering
+needs atomics, so `SubPixel` and `Polyphase` invert it: they list the outputs and taps that reach a given input.
 """
 
 import math
@@ -16,98 +18,101 @@ Number = TypeVar("Number", Index, int)
 
 
 class Axis(NamedTuple):
-    """The right padding is whatever makes `positions` windows fit."""
-
-    pixels: int
-    positions: int
-    taps: int
+    input_size: int
+    output_size: int
+    kernel_size: int
     stride: int
     dilation: int
-    left: int
+    left: int  # padding
 
     @property
     def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
+        return (self.kernel_size - 1) * self.dilation + 1
 
     @property
     def right(self) -> int:
-        """Negative if the last pixels are in no window."""
-        return (self.positions - 1) * self.stride + self.span - self.left - self.pixels
+        """The padding that `output_size` implies. Negative if the last inputs are in no window."""
+        return (self.output_size - 1) * self.stride + self.span - self.left - self.input_size
 
-    def pixel(self, position: Number, tap: Number) -> Number:
-        return position * self.stride + tap * self.dilation - self.left
+    def input_index(self, output_index: Number, tap: Number) -> Number:
+        return output_index * self.stride + tap * self.dilation - self.left
 
 
 def as_axes(*fields: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(map(Axis._make, zip(*fields, strict=True)))
 
 
-def column_view(samples: int, channels: int, axes: Sequence[Axis]) -> View:
-    """An image as `[samples, channels * taps, positions]`. Embed's offset does the padding."""
+def im2col_view(samples: int, channels: int, axes: Sequence[Axis]) -> View:
+    """The input as `[N, C * prod(kernel_size), prod(output_size)]`. Embed's offset does the padding."""
     rank = len(axes)
-    windows = [Embed((axis.taps, axis.positions), (axis.dilation, axis.stride), -axis.left) for axis in axes]
-    view = View((samples, channels, *(axis.pixels for axis in axes))).transform(PassThrough(), PassThrough(), *windows)
+    windows = [Embed((axis.kernel_size, axis.output_size), (axis.dilation, axis.stride), -axis.left) for axis in axes]
+    view = View((samples, channels, *(axis.input_size for axis in axes)))
+    view = view.transform(PassThrough(), PassThrough(), *windows)
     view = view.permute(0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2))
     return view.transform(PassThrough(), Merge(1 + rank), Merge(rank))
 
 
-class Cells(NamedTuple):
-    """An axis cut into cells of `hop * stride` pixels, its *slots*. All slots of a cell read the same few positions.
+class SubPixel(NamedTuple):
+    """As in a sub-pixel (depth-to-space) convolution: the input is cut into *cells* of whole strides.
 
-    A slot may have no tap for one of those *reads*. Its weight is then zero.
+    All inputs of a cell read the same few outputs, one at each *step*. The weight is zero for an input that no tap
+    joins to that output.
     """
 
     axis: Axis
-    hop: int
-    shift: int  # slots of the first cell that lie before the first pixel
+    strides_per_cell: int
+    shift: int  # how far the first cell starts before the input
 
     @classmethod
-    def of(cls, axis: Axis, hop: int = 1) -> "Cells":
-        """Cells that start with a window need the fewest reads, and cells that start with the image are the fewest."""
-        return min(cls(axis, hop, 0), cls(axis, hop, axis.left % axis.stride), key=lambda cells: cells.reads)
+    def of(cls, axis: Axis, strides_per_cell: int = 1) -> "SubPixel":
+        """Aligning cells with the windows may save a step. If not, align them with the input, which may save a cell."""
+        candidates = (cls(axis, strides_per_cell, shift) for shift in (0, axis.left % axis.stride))
+        return min(candidates, key=lambda candidate: candidate.steps)
 
     @property
-    def slots(self) -> int:
-        return self.hop * self.axis.stride
+    def cell_size(self) -> int:
+        return self.strides_per_cell * self.axis.stride
 
     @property
-    def count(self) -> int:  # type: ignore[override]
-        return ceil_div(self.axis.pixels + self.shift, self.slots)
+    def cells(self) -> int:
+        return ceil_div(self.axis.input_size + self.shift, self.cell_size)
 
     @property
-    def reads(self) -> int:
-        if self.slots == 1:
-            return self.axis.taps
-        return self._first_read + (self.axis.span - 1 + self.shift - self.axis.left) // self.axis.stride + 1
+    def steps(self) -> int:
+        if self.cell_size == 1:
+            return self.axis.kernel_size
+        return self._first_output + (self.axis.span - 1 + self.shift - self.axis.left) // self.axis.stride + 1
 
     @property
-    def _first_read(self) -> int:
-        return (self.slots - 1 - self.shift + self.axis.left) // self.axis.stride
+    def _first_output(self) -> int:
+        """That cell 0 reads at step 0. Later steps go backwards."""
+        return (self.cell_size - 1 - self.shift + self.axis.left) // self.axis.stride
 
-    def pixel(self, cell: Index, slot: Index) -> Index:
-        return cell * self.slots + slot - self.shift
+    def input_index(self, cell: Index, offset: Index) -> Index:
+        return cell * self.cell_size + offset - self.shift
 
-    def cell_and_slot(self, trace: Trace, pixel: Index) -> list[Index]:
-        return trace.digits(pixel + self.shift, (self.count, self.slots))
+    def cell_and_offset(self, trace: Trace, input_index: Index) -> list[Index]:
+        return trace.digits(input_index + self.shift, (self.cells, self.cell_size))
 
-    def position(self, cell: Index, read: Index) -> Index:
-        return cell * self.hop + self._first_read - read * (self.axis.dilation if self.slots == 1 else 1)
+    def output_index(self, cell: Index, step: Index) -> Index:
+        distance = self.axis.dilation if self.cell_size == 1 else 1
+        return cell * self.strides_per_cell + self._first_output - step * distance
 
-    def tap(self, trace: Trace, slot: Index, read: Index) -> Index:
-        if self.slots == 1:
-            return read
+    def tap(self, trace: Trace, offset: Index, step: Index) -> Index:
+        if self.cell_size == 1:
+            return step
         axis = self.axis
-        distance = slot - self.shift + axis.left + (read - self._first_read) * axis.stride
-        tap, between = trace.digits(distance, (axis.taps, axis.dilation))
+        distance = offset - self.shift + axis.left + (step - self._first_output) * axis.stride
+        tap, between = trace.digits(distance, (axis.kernel_size, axis.dilation))
         trace.within(between, 1)
         return tap
 
 
-class Phases(NamedTuple):
-    """An axis dealt into `stride` phases. The pixels of one phase have the same taps, so no weight is zero.
+class Polyphase(NamedTuple):
+    """The input is split into `stride` phases. All inputs of a phase use the same taps, so no weight is zero.
 
-    With `g = gcd(stride, dilation)`, phase `p` has the taps from `p` on, `period = stride / g` apart. It has none if
-    `p >= period`.
+    With `period = stride / gcd(stride, dilation)`, phase `p` uses tap `p + step * period` at each *step*. It uses none
+    if `p >= period`. A *cell* holds one input of each phase.
     """
 
     axis: Axis
@@ -117,24 +122,24 @@ class Phases(NamedTuple):
         return self.axis.stride // math.gcd(self.axis.stride, self.axis.dilation)
 
     @property
-    def count(self) -> int:  # type: ignore[override]
-        return ceil_div(self.axis.pixels, self.axis.stride)
+    def cells(self) -> int:
+        return ceil_div(self.axis.input_size, self.axis.stride)
 
-    def pixel(self, trace: Trace, cell: Index, phase: Index) -> Index:
-        return cell * self.axis.stride + self._first_pixel(trace, phase)[1]
+    def input_index(self, trace: Trace, cell: Index, phase: Index) -> Index:
+        return cell * self.axis.stride + self._first_input(trace, phase)[1]
 
-    def position(self, trace: Trace, cell: Index, phase: Index, read: Index) -> Index:
-        step = self.axis.dilation * self.period // self.axis.stride
-        return cell - self._first_pixel(trace, phase)[0] - read * step
+    def output_index(self, trace: Trace, cell: Index, phase: Index, step: Index) -> Index:
+        distance = self.axis.dilation * self.period // self.axis.stride
+        return cell - self._first_input(trace, phase)[0] - step * distance
 
-    def tap(self, phase: Index, read: Index) -> Index:
-        return phase + read * self.period
+    def tap(self, phase: Index, step: Index) -> Index:
+        return phase + step * self.period
 
-    def _first_pixel(self, trace: Trace, phase: Index) -> tuple[Index, Index]:
-        """The pixel that position 0 reaches with the phase's first tap, as a multiple of the stride and a rest."""
+    def _first_input(self, trace: Trace, phase: Index) -> tuple[Index, Index]:
+        """The input that output 0 reaches with the phase's first tap, as `divmod(input_index, stride)`."""
         axis = self.axis
         gap, tap = trace.digits(phase, (axis.stride // self.period, self.period))
-        lead = ceil_div(axis.left, axis.stride)  # keeps what is divided from being negative
-        pixel = gap + axis.pixel(Index({}, lead), tap)
-        cells, rest = trace.digits(pixel, (pixel.bounds[1] // axis.stride + 1, axis.stride))
+        lead = ceil_div(axis.left, axis.stride)  # keeps the dividend from being negative
+        index = gap + axis.input_index(Index({}, lead), tap)
+        cells, rest = trace.digits(index, (index.bounds[1] // axis.stride + 1, axis.stride))
         return cells - lead, rest

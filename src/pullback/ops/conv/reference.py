@@ -1,4 +1,4 @@
-"""The three passes in torch's own convolutions: the CPU path, and the forward and weight gradient of dense layers."""
+"""The three passes in torch's own convolutions: for CPUs and float64, and for fprop and wgrad unless depthwise."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from pullback.ops.conv.call import Convolution
 
 
 def _extra_padding(call: Convolution) -> list[int] | None:
-    """For `F.pad`. None if torch's own padding, which is the same on both sides, gives the same positions."""
+    """For `F.pad`. None if torch's own padding, which is the same on both sides, gives the same output."""
     if all(0 <= axis.left - axis.right < axis.stride for axis in call.axes):
         return None
     return [side for axis in reversed(call.axes) for side in (axis.left, axis.right)]
@@ -27,7 +27,7 @@ def _settings(call: Convolution, is_padded: bool) -> tuple[Any, ...]:
     return strides, padding, dilations, False, [0] * len(padding), call.groups
 
 
-def _summable(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     """Some of torch's CPU kernels sum in 16 bits."""
     return tensor.float() if tensor.is_cpu and tensor.itemsize == 2 else tensor
 
@@ -37,30 +37,30 @@ def _convolve(data: Tensor, *arguments: Any) -> Tensor:
         return torch.convolution(data, *arguments)
 
 
-def _padded_image(call: Convolution) -> tuple[Tensor, tuple[Any, ...]]:
+def _padded_input(call: Convolution) -> tuple[Tensor, tuple[Any, ...]]:
     sides = _extra_padding(call)
-    return _summable(call.image if sides is None else _pad(call.image, sides)), _settings(call, sides is not None)
+    return _upcast(call.input if sides is None else _pad(call.input, sides)), _settings(call, sides is not None)
 
 
-def forward(call: Convolution) -> Tensor:
-    image, settings = _padded_image(call)
-    bias = None if call.bias is None else _summable(call.bias)
-    return _convolve(image, _summable(call.weight), bias, *settings)
+def fprop(call: Convolution) -> Tensor:
+    input, settings = _padded_input(call)
+    bias = None if call.bias is None else _upcast(call.bias)
+    return _convolve(input, _upcast(call.weight), bias, *settings)
 
 
-def backward_weight(call: Convolution) -> Tensor:
-    image, settings = _padded_image(call)
+def wgrad(call: Convolution) -> Tensor:
+    input, settings = _padded_input(call)
     gradients = torch.ops.aten.convolution_backward(
-        _summable(call.responses), image, call.weight.to(image.dtype), None, *settings, [False, True, False]
+        _upcast(call.output), input, call.weight.to(input.dtype), None, *settings, [False, True, False]
     )
     dweight: Tensor = gradients[1]
     return dweight
 
 
-def backward_data(call: Convolution) -> Tensor:
-    """Every pixel that a window covers, padding included; then cut to the image."""
+def dgrad(call: Convolution) -> Tensor:
+    """A transposed convolution over the padded input, which is then cropped."""
     strides, padding, dilations, _, output_padding, groups = _settings(call, is_padded=True)
-    responses, weight = _summable(call.responses), _summable(call.weight)
-    covered = _convolve(responses, weight, None, strides, padding, dilations, True, output_padding, groups)
-    image = _pad(covered, [-side for axis in reversed(call.axes) for side in (axis.left, axis.right)])
-    return image if call.bias is None else image + call.bias.view(-1, *[1] * len(call.axes))
+    output, weight = _upcast(call.output), _upcast(call.weight)
+    covered = _convolve(output, weight, None, strides, padding, dilations, True, output_padding, groups)
+    input = _pad(covered, [-side for axis in reversed(call.axes) for side in (axis.left, axis.right)])
+    return input if call.bias is None else input + call.bias.view(-1, *[1] * len(call.axes))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pullback.ops.block_layout.checks import check_compressed, check_dense, describe
 from pullback.ops.block_layout.layout import BlockLayout, check_layout
-from pullback.ops.sparse import ops as autograd
+from pullback.ops.sparse import ops
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Softmax
 from pullback.runtime.checks import as_flag, check_device, check_float_dtype, check_tensor, checked_alike
 from pullback.runtime.ops import narrowed, widened
@@ -58,7 +58,7 @@ def sparse_softmax(
         masks.append(_dense_term(name, term, x, layout))
     causal = as_flag("causal", causal) or layout.causal
     call = Softmax(x, biases, compressed_biases, masks, checked_scale(scale), causal)
-    return autograd.softmax(call, layout._handle)
+    return ops.softmax(call, layout._handle)
 
 
 @planned
@@ -89,27 +89,29 @@ def sparse_matmul(
 
     heads, rows, columns = layout.shape
     if mode == "sdd":
-        first = _factor("a", a, layout, rows, "K", trans_a, mode)
-        second = _factor("b", b, layout, columns, first.shape[-1], not trans_b, f"{mode} and a of {list(a.shape)}")
-        made, shape = SPARSE, [layout.count, layout.block_size, layout.block_size]
+        first = _dense_operand("a", a, layout, rows, "K", trans_a, mode)
+        second = _dense_operand(
+            "b", b, layout, columns, first.shape[-1], not trans_b, f"{mode} and a of {list(a.shape)}"
+        )
+        result_index, shape = SPARSE, [layout.count, layout.block_size, layout.block_size]
     else:
         # dds is dsd with everything transposed.
-        first, made = (a, RIGHT if trans_a else LEFT) if mode == "dsd" else (b, LEFT if trans_b else RIGHT)
+        first, result_index = (a, RIGHT if trans_a else LEFT) if mode == "dsd" else (b, LEFT if trans_b else RIGHT)
         check_compressed("a" if mode == "dsd" else "b", first, layout)
-        kept, summed = (rows, columns) if made == LEFT else (columns, rows)
+        kept, summed = (rows, columns) if result_index == LEFT else (columns, rows)
         name, dense, transposed = ("b", b, trans_b) if mode == "dsd" else ("a", a, not trans_a)
-        second, shape = _factor(name, dense, layout, summed, "K", transposed, mode), [heads, kept]
+        second, shape = _dense_operand(name, dense, layout, summed, "K", transposed, mode), [heads, kept]
     if a.shape[0] != b.shape[0]:
         if a.shape[0] != 1 and b.shape[0] != 1:
             raise ValueError(f"b must have a's batch size or 1, but a is {list(a.shape)} and b is {list(b.shape)}")
         batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
         first, second = first.expand(batch, -1, -1, -1), second.expand(batch, -1, -1, -1)
-    result = autograd.multiply(widened(first), widened(second), layout._handle, made, shape, mode == "dds")
+    result = ops.matmul(widened(first), widened(second), layout._handle, result_index, shape, mode == "dds")
     result = narrowed(result, a.dtype)
     return result.mT if mode == "dds" else result
 
 
-def _factor(
+def _dense_operand(
     name: str, dense: Tensor, layout: BlockLayout, length: int, width: int | str, transposed: bool, mode: str
 ) -> Tensor:
     """A dense operand as `[B, H, length, width]`."""

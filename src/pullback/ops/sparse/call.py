@@ -19,8 +19,8 @@ class Softmax(NamedTuple):
     causal: bool
 
 
-class Product(NamedTuple):
-    """`sparse = left @ right.mT` at the stored blocks, or one of its two gradients: whichever `made` names.
+class Matmul(NamedTuple):
+    """`sparse = left @ right.mT` at the stored blocks (sdd), or a gradient of it (dsd): the field at `result_index`.
 
     Every mode is one of these, with its dense tensors transposed as views.
     """
@@ -28,7 +28,15 @@ class Product(NamedTuple):
     sparse: Tensor
     left: Tensor  # [B, H, M, K]
     right: Tensor  # [B, H, N, K]
-    made: int
+    result_index: int
+
+    @property
+    def result(self) -> Tensor:
+        return (self.sparse, self.left, self.right)[self.result_index]
+
+    @property
+    def is_empty(self) -> bool:
+        return self.sparse.numel() == 0 or self.left.numel() == 0
 
 
 SPARSE, LEFT, RIGHT = range(3)
@@ -39,7 +47,7 @@ def empty_like_compressed(x: Tensor) -> Tensor:
 
 
 def empty_product(first: Tensor, second: Tensor, shape: Sequence[int], transposed: bool) -> Tensor:
-    """`shape` is without the batch, and without K unless the result is sparse. `transposed` is its order in memory."""
+    """`shape` is without the batch, and without K unless the result is sparse. `transposed` means column-major."""
     batch, width = second.shape[0], second.shape[-1]
     if len(shape) == 3:
         return empty(first, (batch, *shape))

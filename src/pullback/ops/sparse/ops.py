@@ -1,6 +1,6 @@
 """The operators, their fakes and their derivatives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,15 +8,16 @@ from torch import Tensor
 
 from pullback.ops.block_layout.compression import sum_into_dense
 from pullback.ops.block_layout.structure import structure_of
-from pullback.ops.sparse import reference
-from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Product, Softmax, empty_like_compressed, empty_product
+from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Matmul, Softmax, empty_like_compressed, empty_product
+from pullback.ops.sparse.dispatch import DISPATCHER, run
 from pullback.runtime._torch_compat import is_exporting
 from pullback.runtime.autograd_nodes import apply
-from pullback.runtime.dispatch import Paths
+from pullback.runtime.dispatch import Route
 from pullback.runtime.ops import (
     define_operator,
     differentiable,
     narrowed,
+    needs_gradient,
     refuse_derivative,
     separate,
     track_through,
@@ -25,8 +26,6 @@ from pullback.runtime.ops import (
     with_plans,
 )
 from pullback.runtime.plan import opaque
-
-_PATHS = Paths(reference, "sparse")
 
 
 def _digest(layout: Tensor, *_: Any) -> bytes:
@@ -37,8 +36,16 @@ def _softmax(layout: Tensor, *arguments: Any) -> Tensor:
     call = Softmax(*arguments)
     y = empty_like_compressed(call.x)
     if y.numel() > 0:
-        _PATHS.of(y).softmax(call, y, opaque(structure_of, layout))
+        run("softmax", y, call, y, opaque(structure_of, layout))
     return y
+
+
+def _explain_softmax(layout: Tensor, *arguments: Any) -> Iterator[Route]:
+    call = Softmax(*arguments)
+    if call.x.numel() > 0:
+        yield DISPATCHER.explain("softmax", call.x, call)
+        if any(map(needs_gradient, (call.x, *call.biases, *call.compressed_biases))):
+            yield DISPATCHER.explain("softmax_backward", call.x, empty_like_compressed(call.x))
 
 
 def _empty_gradients(
@@ -54,7 +61,7 @@ def _softmax_backward(
     dx, *dbiases = gradients = _empty_gradients(layout, y, dy, biases, compressed_biases, scale)
     if y.numel() == 0:
         return [gradient.zero_() for gradient in gradients]
-    dscores = _PATHS.of(y).softmax_backward(y, dy, dx, scale, bool(dbiases), opaque(structure_of, layout))
+    dscores = run("softmax_backward", y, y, dy, dx, scale, bool(dbiases), opaque(structure_of, layout))
     for dbias in dbiases[: len(biases)]:
         opaque(sum_into_dense, dbias, dscores, opaque(structure_of, layout))
     for dbias in dbiases[len(biases) :]:
@@ -68,6 +75,7 @@ _softmax_operator = define_operator(
     f"(Tensor layout, Tensor x, {_BIASES}, Tensor[] masks, float scale, bool causal) -> Tensor",
     with_plans(_softmax, _digest),
     lambda layout, x, *_: empty_like_compressed(x),
+    explain=_explain_softmax,
 )
 _softmax_backward_operator = define_operator(
     "sparse_softmax_backward",
@@ -113,69 +121,91 @@ track_through(_softmax_operator, _tracked)
 
 def softmax(call: Softmax, layout: Tensor) -> Tensor:
     biases = [[widened(bias) for bias in own] for own in (call.biases, call.compressed_biases)]
-    run = _softmax_operator if is_exporting() else _tracked
-    return narrowed(run(layout, widened(call.x), *biases, list(call.masks), call.scale, call.causal), call.x.dtype)
+    function = _softmax_operator if is_exporting() else _tracked
+    y = function(layout, widened(call.x), *biases, list(call.masks), call.scale, call.causal)
+    return narrowed(y, call.x.dtype)
 
 
-def _empty_product(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: Any) -> Tensor:
-    return empty_product(first, second, *form)
+def _fake_matmul(first: Tensor, second: Tensor, layout: Tensor, result_index: int, *result_format: Any) -> Tensor:
+    return empty_product(first, second, *result_format)
 
 
-def _multiply(first: Tensor, second: Tensor, layout: Tensor, made: int, *form: Any) -> Tensor:
-    """`first` and `second` are the two tensors of a `Product` that are not made, in its order."""
-    tensors, result = [first, second], empty_product(first, second, *form)
-    tensors.insert(made, result)
-    call = Product(tensors[SPARSE], tensors[LEFT], tensors[RIGHT], made)
-    if call.sparse.numel() == 0 or call.left.numel() == 0:
-        result.zero_()
+def _matmul_of(first: Tensor, second: Tensor, result_index: int, *result_format: Any) -> Matmul:
+    """`first` and `second` are its two operands, in the order of its fields."""
+    tensors = [first, second]
+    tensors.insert(result_index, empty_product(first, second, *result_format))
+    return Matmul(tensors[SPARSE], tensors[LEFT], tensors[RIGHT], result_index)
+
+
+def _matmul(first: Tensor, second: Tensor, layout: Tensor, *rest: Any) -> Tensor:
+    call = _matmul_of(first, second, *rest)
+    if call.is_empty:
+        call.result.zero_()
     else:
-        _PATHS.of(result).multiply(call, opaque(structure_of, layout))
-    return result
+        run("matmul", call.result, call, opaque(structure_of, layout))
+    return call.result
+
+
+def _explain_matmul(first: Tensor, second: Tensor, layout: Tensor, *rest: Any) -> Iterator[Route]:
+    if not (call := _matmul_of(first, second, *rest)).is_empty:
+        yield DISPATCHER.explain("matmul", first, call)
+        for operand, index in zip((first, second), _operand_indices(call.result_index), strict=True):
+            if needs_gradient(operand):
+                route = DISPATCHER.explain("matmul", first, call._replace(result_index=index))
+                yield route._replace(operation=f"{route.operation}_backward")
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    first, second, layout, ctx.made, *_ = inputs
-    ctx.forms = [_form_of(own, place) for own, place in zip((first, second), _given(ctx.made), strict=True)]
-    # Each factor serves only the other's gradient.
+    first, second, layout, ctx.result_index, *_ = inputs
+    ctx.formats = [
+        _format_of(own, place) for own, place in zip((first, second), _operand_indices(ctx.result_index), strict=True)
+    ]
+    # Each operand is needed only for the other's gradient.
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None, layout)
 
 
-def _given(made: int) -> list[int]:
-    return [place for place in (SPARSE, LEFT, RIGHT) if place != made]
+def _operand_indices(result_index: int) -> list[int]:
+    return [place for place in (SPARSE, LEFT, RIGHT) if place != result_index]
 
 
-def _form_of(tensor: Tensor, place: int) -> tuple[list[int], bool]:
-    """A gradient lies in memory as its tensor does, so that undoing the caller's transpose is free."""
+def _format_of(tensor: Tensor, place: int) -> tuple[list[int], bool]:
+    """A gradient is row- or column-major as its tensor is, so that undoing the caller's transpose is free."""
     if place == SPARSE:
         return list(tensor.shape[1:]), False
     return list(tensor.shape[1:3]), bool(tensor.stride(-2) < tensor.stride(-1))
 
 
-def _product_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """Of any of the three products, they are the other two."""
-    *factors, layout = ctx.saved_tensors
-    tensors = dict(zip(_given(ctx.made), factors, strict=True)) | {ctx.made: gradient}
+def _matmul_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients of any of the three GEMMs are the other two."""
+    *operands, layout = ctx.saved_tensors
+    tensors = dict(zip(_operand_indices(ctx.result_index), operands, strict=True)) | {ctx.result_index: gradient}
     gradients = [
-        multiply(*[tensors[other] for other in _given(place)], layout, place, *form) if wanted else None
-        for place, form, wanted in zip(_given(ctx.made), ctx.forms, ctx.needs_input_grad, strict=False)
+        matmul(*[tensors[other] for other in _operand_indices(place)], layout, place, *result_format)
+        if wanted
+        else None
+        for place, result_format, wanted in zip(
+            _operand_indices(ctx.result_index), ctx.formats, ctx.needs_input_grad, strict=False
+        )
     ]
     return *gradients, None, None, None, None
 
 
-def _product_tangent(tensors: Sequence[Tensor], tangents: Sequence[Tensor | None], settings: Sequence[Any]) -> Any:
+def _matmul_tangent(tensors: Sequence[Tensor], tangents: Sequence[Tensor | None], settings: Sequence[Any]) -> Any:
     first, second, layout = tensors
     pairs = [(a, b) for a, b in ((tangents[0], second), (first, tangents[1])) if a is not None and b is not None]
-    return sum(multiply(*pair, layout, *settings) for pair in pairs)
+    return sum(matmul(*pair, layout, *settings) for pair in pairs)
 
 
-multiply = differentiable(
+matmul = differentiable(
     define_operator(
         "sparse_matmul",
+        # Exported programs store the names of the arguments.
         "(Tensor first, Tensor second, Tensor layout, int made, SymInt[] shape, bool transposed) -> Tensor",
-        with_plans(_multiply, lambda first, second, *rest: _digest(*rest)),
-        _empty_product,
+        with_plans(_matmul, lambda first, second, *rest: _digest(*rest)),
+        _fake_matmul,
+        explain=_explain_matmul,
     ),
     _remember,
-    _product_gradients,
-    _product_tangent,
+    _matmul_gradients,
+    _matmul_tangent,
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pullback.ops.block_layout.compression import as_blocks
 from pullback.ops.block_layout.structure import Structure, places_of
-from pullback.ops.sparse.call import LEFT, SPARSE, Product, Softmax
+from pullback.ops.sparse.call import LEFT, SPARSE, Matmul, Softmax
 
 ELEMENTS_PER_CHUNK = 2**22
 
@@ -47,33 +47,33 @@ def softmax_backward(
 
 
 def _over_rows(values: Tensor, structure: Structure, reduction: str) -> Tensor:
-    """From a value for each row of each block, that of the whole row."""
+    """Reduce a value for each row of each block over the whole row, and give it back to each block."""
     head, row, _ = structure.tables(values.device, places_of)
     index = (head * structure.rows + row)[:, None].expand_as(values)
     rows = values.new_zeros((len(values), structure.heads * structure.rows, structure.block))
     return rows.scatter_reduce_(1, index, values, reduction, include_self=False).gather(1, index)[..., None]
 
 
-def multiply(call: Product, structure: Structure) -> None:
+def matmul(call: Matmul, structure: Structure) -> None:
     block, (head, row, column) = structure.block, structure.tables(call.sparse.device, places_of)
     batch, width = len(call.left), call.left.shape[-1]
     left, right = (dense.unflatten(2, (-1, block)) for dense in (call.left, call.right))
     step = max(1, ELEMENTS_PER_CHUNK // (batch * block * max(block, width)))
     chunks = [slice(start, start + step) for start in range(0, structure.count, step)]
     with torch.autocast(call.sparse.device.type, enabled=False):
-        if call.made == SPARSE:
+        if call.result_index == SPARSE:
             for own in chunks:
                 first, second = _widened(left[:, head[own], row[own]]), _widened(right[:, head[own], column[own]])
                 call.sparse[:, own] = first @ second.mT
             return
         out, stationary, given, streamed = (
-            (left, row, right, column) if call.made == LEFT else (right, column, left, row)
+            (left, row, right, column) if call.result_index == LEFT else (right, column, left, row)
         )
-        sparse = call.sparse if call.made == LEFT else call.sparse.mT
+        sparse = call.sparse if call.result_index == LEFT else call.sparse.mT
         total = out.new_zeros(out.shape, dtype=torch.promote_types(out.dtype, torch.float32))
         for own in chunks:
-            products = _widened(sparse[:, own]) @ _widened(given[:, head[own], streamed[own]])
-            total.flatten(1, 2).index_add_(1, head[own] * out.shape[2] + stationary[own], products)
+            partials = _widened(sparse[:, own]) @ _widened(given[:, head[own], streamed[own]])
+            total.flatten(1, 2).index_add_(1, head[own] * out.shape[2] + stationary[own], partials)
         out.copy_(total)
 
 

@@ -1,78 +1,109 @@
-"""(convolution, GPU) -> the form of the products, and launch configurations."""
+"""(convolution, GPU) -> the form of the implicit GEMM, and launch configurations."""
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
 
-from pullback.ops.conv.call import Convolution
-from pullback.ops.conv.geometry import Phases
-from pullback.ops.conv.products import Products, ways_of
+from pullback.ops.conv.call import DGRAD, FPROP, Convolution
+from pullback.ops.conv.geometry import Axis, Polyphase, SubPixel
+from pullback.ops.conv.memory_format import is_channels_last
+from pullback.ops.conv.triton.implicit_gemm import ImplicitGemm
 from pullback.runtime.device import INTERPRETER, Gpu
 from pullback.runtime.sizes import ceil_div, next_power_of_two, round_up
 
-LOAD_COST = 96  # loading a tile's rows takes as long as multiplying them by this many columns
-STRIDED_STORE_COST = 256  # and storing an element apart from its neighbours, as this many steps of depth
+LOAD_COST = 96  # loading a tile of A takes as long as its MMA with this many more columns
+STRIDED_STORE_COST = 256  # an uncoalesced store of an element takes as long as this much more K
+
+MOST_UNROLLED_TAPS, LARGEST_UNROLLED_STRIDE = 32, 8
+NO_AXIS = Axis(1, 1, 1, 1, 1, 0)
 
 
-class ProductTiles(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+class GemmConfig(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
     stages: int
 
 
-def choose_products(call: Convolution, channels_last: bool) -> Products:
+def choose_gemm(call: Convolution) -> ImplicitGemm:
     channels, filters = call.weight.shape[1], call.weight.shape[0] // call.groups
-    bundlings = [count for count in range(1, 65) if call.groups % count == 0 and (count - 1) * filters < 64]
+    return _cheapest_gemm(call.axes, call.groups, channels, filters, is_channels_last(call.input))
+
+
+@functools.lru_cache(maxsize=16)  # the configuration and the launcher both ask
+def _cheapest_gemm(
+    axes: tuple[Axis, ...], groups: int, channels: int, filters: int, channels_last: bool
+) -> ImplicitGemm:
+    mergeable = [count for count in range(1, 65) if groups % count == 0 and (count - 1) * filters < 64]
     candidates = [
-        Products(ways, call.groups, channels, filters, bundled, channels_last)
-        for ways in itertools.product(*map(ways_of, call.axes))
-        for bundled in bundlings
+        ImplicitGemm(splits, groups, channels, filters, merged, channels_last)
+        for splits in itertools.product(*map(_splits_of, axes))
+        for merged in mergeable
     ]
     return min(candidates, key=_cost)
 
 
-def _cost(products: Products) -> float:
-    """For each element of the image, in multiplications."""
-    columns = min(max(next_power_of_two(products.columns), 32), 128)
-    depth = round_up(products.depth, 32)
-    work = math.prod(products.taps) * depth * ceil_div(products.columns, columns) * (columns + LOAD_COST)
-    elements = products.channels * math.prod(products.slots) * math.prod(products.phases)
-    last = products.ways[-1]
-    run = products.channels if products.channels_last else 1
-    is_strided = isinstance(last, Phases) and last.axis.stride > 1 and run < 16
-    return work / elements + is_strided * STRIDED_STORE_COST * min(last.axis.stride, 16) / run
+def _splits_of(axis: Axis) -> list[SubPixel | Polyphase]:
+    counts = [strides for strides in (1, 2, 4, 8) if 1 < strides * axis.stride <= 32]
+    return [Polyphase(axis), *(SubPixel.of(axis, strides) for strides in counts)]
 
 
-def product_tiles(products: Products, itemsize: int, gpu: Gpu) -> ProductTiles:
+def _cost(gemm: ImplicitGemm) -> float:
+    """In multiplications, for each element of the result."""
+    block_n = min(max(next_power_of_two(gemm.n), 32), 128)
+    work = math.prod(gemm.kernel_size) * round_up(gemm.k, 32) * ceil_div(gemm.n, block_n) * (block_n + LOAD_COST)
+    elements = gemm.channels * math.prod(gemm.cell_sizes) * math.prod(gemm.phases)
+    last = gemm.splits[-1]
+    contiguous = gemm.channels if gemm.channels_last else 1
+    is_strided = isinstance(last, Polyphase) and last.axis.stride > 1 and contiguous < 16
+    return work / elements + is_strided * STRIDED_STORE_COST * min(last.axis.stride, 16) / contiguous
+
+
+def gemm_config(call: Convolution, gpu: Gpu) -> GemmConfig:
+    gemm = choose_gemm(call)
     if gpu == INTERPRETER:
-        return ProductTiles(16, max(16, products.interleaved), 16, 4, 1)
-    columns, itemsize = min(max(next_power_of_two(products.columns), 16), 128), gpu.operand_size(itemsize)
-    depth = min(max(next_power_of_two(products.depth), 16), 128 // itemsize)
-    whole_depth = products.depth * math.prod(products.taps) // math.prod(products.phases)
-    if whole_depth <= depth:  # in one step, nothing would be loaded ahead
-        depth = max(depth // 2, 16)
-    tiles = ProductTiles(128, columns, depth, 8 if columns == 128 and whole_depth >= 768 else 4, 3)
-    while (tiles.rows + tiles.columns) * tiles.depth * itemsize * tiles.stages > gpu.shared_memory:
-        tiles = tiles._replace(stages=tiles.stages - 1)
-    return tiles
+        return GemmConfig(16, max(16, gemm.interleaved), 16, 4, 1)
+    block_n, itemsize = min(max(next_power_of_two(gemm.n), 16), 128), gpu.operand_size(call.input.itemsize)
+    block_k = min(max(next_power_of_two(gemm.k), 16), 128 // itemsize)
+    whole_k = gemm.k * math.prod(gemm.kernel_size) // math.prod(gemm.phases)
+    if whole_k <= block_k:  # a mainloop of one step would prefetch nothing
+        block_k = max(block_k // 2, 16)
+    config = GemmConfig(128, block_n, block_k, 8 if block_n == 128 and whole_k >= 768 else 4, 3)
+    while (config.block_m + config.block_n) * config.block_k * itemsize * config.stages > gpu.shared_memory:
+        config = config._replace(stages=config.stages - 1)
+    return config
 
 
-class StencilTiles(NamedTuple):
+class DepthwiseConfig(NamedTuple):
     pixels: int
     channels: int
     vector: int
-    rows: int  # of the unrolled axis, that each thread works on
+    rows: int  # of the unrolled axis, for each thread
     warps: int
 
 
-def stencil_tiles(channels: int, channels_last: bool, taps: int, extent: int, gpu: Gpu) -> StencilTiles:
-    """`taps` are those of the unrolled axis, and `extent` is the rows that blocks are cut from."""
+def depthwise_axes(call: Convolution, kind: int) -> tuple[bool, int | None]:
+    """Whether threads lie along the channels, and which spatial axis is unrolled.
+
+    Otherwise they lie along the last axis, so that one is not unrolled.
+    """
+    axes, channels_last = call.axes, is_channels_last(call.output if kind == FPROP else call.input)
+    place = len(axes) - 2 if len(axes) > 1 else 0 if channels_last else None
+    if place is None or axes[place].kernel_size > MOST_UNROLLED_TAPS or axes[place].stride > LARGEST_UNROLLED_STRIDE:
+        return channels_last, None
+    return channels_last, place
+
+
+def depthwise_config(call: Convolution, kind: int, gpu: Gpu) -> DepthwiseConfig:
     if gpu == INTERPRETER:
-        return StencilTiles(32, 4, 2, 3, 4)
-    # A thread's registers go to a vector of four channels if it can have one and the taps are few; else to more rows.
-    held, heights = (4, (8, 7)) if channels_last and taps <= 8 else (2, (16, 14, 8, 7))
-    rows = min(heights, key=lambda rows: ceil_div(extent, rows) * (rows + taps // 2))
+        return DepthwiseConfig(32, 4, 2, 3, 4)
+    channels, (channels_last, place) = call.groups, depthwise_axes(call, kind)
+    axis = NO_AXIS if place is None else call.axes[place]
+    extent = axis.input_size if kind == DGRAD else axis.output_size
+    # A thread's registers go to a vector of four channels if it can have one and the filter is small; else to rows.
+    per_thread, heights = (4, (8, 7)) if channels_last and axis.kernel_size <= 8 else (2, (16, 14, 8, 7))
+    rows = min(heights, key=lambda rows: ceil_div(extent, rows) * (rows + axis.kernel_size // 2))
     width = min(next_power_of_two(channels), 64 if channels % 64 == 0 else 32) if channels_last else 1
-    return StencilTiles(128 * held // width, width, held if channels_last else 1, rows, warps=4)
+    return DepthwiseConfig(128 * per_thread // width, width, per_thread if channels_last else 1, rows, warps=4)

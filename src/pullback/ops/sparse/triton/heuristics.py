@@ -1,4 +1,4 @@
-"""(layout, GPU) -> how each kernel is launched."""
+"""(call, GPU) -> launch configurations."""
 
 from typing import Any, NamedTuple
 
@@ -6,15 +6,15 @@ from pullback.runtime.device import Gpu
 from pullback.runtime.sizes import next_power_of_two
 
 
-class SoftmaxTiles(NamedTuple):
+class SoftmaxConfig(NamedTuple):
     elements: int  # that a program holds at once
     warps: int
 
 
-class MatmulTiles(NamedTuple):
-    tile: int
-    step: int
-    width: int  # along the axis that the layout does not describe
+class MatmulConfig(NamedTuple):
+    tile: int  # stationary
+    step: int  # streamed
+    width: int  # along the dense axis, which the layout does not describe
     warps: int = 4
     stages: int = 3
     most_steps: int = 0  # if not 0, in place of `most_steps_for`
@@ -24,17 +24,17 @@ class MatmulTiles(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-def softmax_tiles(gpu: Gpu) -> SoftmaxTiles:
-    return SoftmaxTiles(1024, 1) if gpu.backend == "interpreter" else SoftmaxTiles(4096, 4)
+def softmax_config(gpu: Gpu) -> SoftmaxConfig:
+    return SoftmaxConfig(1024, 1) if gpu.backend == "interpreter" else SoftmaxConfig(4096, 4)
 
 
-def matmul_tiles(makes_sparse: bool, width: int, itemsize: int, gpu: Gpu) -> MatmulTiles:
+def matmul_config(is_sdd: bool, width: int, itemsize: int, gpu: Gpu) -> MatmulConfig:
     width = max(next_power_of_two(width), 16)
     if gpu.backend == "interpreter":
-        return MatmulTiles(32, 32, min(width, 32))
-    if gpu.operand_size(itemsize) > 2:  # exact products use no matrix unit
-        return MatmulTiles(32, 32, min(width, 32 if makes_sparse else 64), stages=2)
-    if makes_sparse:  # cutting a walk that only stores costs nothing
-        return MatmulTiles(64, 64, min(width, 128), stages=2, most_steps=8)
-    # Half the stages go to fetching where the tiles lie.
-    return MatmulTiles(64, 64, min(width, 128), stages=5 if gpu.is_hopper else 2)
+        return MatmulConfig(32, 32, min(width, 32))
+    if gpu.operand_size(itemsize) > 2:  # IEEE fp32 uses no tensor cores
+        return MatmulConfig(32, 32, min(width, 32 if is_sdd else 64), stages=2)
+    if is_sdd:  # its mainloop has no accumulator, so splitting it needs no combine
+        return MatmulConfig(64, 64, min(width, 128), stages=2, most_steps=8)
+    # Half the pipeline's stages go to prefetching the tiles' indices.
+    return MatmulConfig(64, 64, min(width, 128), stages=5 if gpu.is_hopper else 2)

@@ -1,0 +1,123 @@
+"""A depthwise layer's wgrad.
+
+    dweight[channel, tap] = sum(doutput[pixel, channel] * input[pixel, tap, channel] for each output pixel)
+
+A program accumulates a tile of channels, for as many taps as its registers hold. The pixels are split over programs, as
+in split-K, and the partial sums are added in order, so the result is deterministic.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from pullback.coords._index import Index, Indices, Trace
+from pullback.coords._triton.operand import Operand, store, tile_columns, tile_rows
+from pullback.ops.conv.call import WGRAD, Convolution
+from pullback.ops.conv.triton.heuristics import DepthwiseConfig
+from pullback.ops.conv.triton.stencil import Stencil, load_block, load_row, locate_rows
+from pullback.ops.conv.triton.transpose import in_format
+from pullback.runtime.device import current_gpu
+from pullback.runtime.launch import launch
+from pullback.runtime.plan import empty
+from pullback.runtime.sizes import ceil_div
+
+MOST_ACCUMULATORS = 16  # tiles, in a program's registers
+PROGRAMS_PER_SM = 8
+
+_SIZES = ["input_rows", "input_stride", "doutput_rows", "doutput_stride", "channel_tiles", "pixel_tiles", "splits"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def pullback_conv_depthwise_wgrad(
+    input: Operand,
+    input_rows: tl.tensor,
+    input_stride: tl.tensor,
+    doutput: Operand,
+    doutput_rows: tl.tensor,
+    doutput_stride: tl.tensor,
+    partials: Operand,
+    channel_tiles: tl.tensor,
+    pixel_tiles: tl.tensor,
+    splits: tl.tensor,
+    STEP_GROUPS: tl.constexpr,
+    STEPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    """A program takes `STEPS` taps of the looped axes, and all those of the unrolled one."""
+    PIXELS: tl.constexpr = CONFIG.pixels
+    CHANNELS: tl.constexpr = CONFIG.channels
+    ROWS: tl.constexpr = BLOCK.rows
+    KERNEL_SIZE: tl.constexpr = BLOCK.kernel_size
+    channels, rest = tile_columns(tl.program_id(0) % channel_tiles, CHANNELS, False), tl.program_id(0) // channel_tiles
+    # Programs that read the same pixels run together, and share them in L2.
+    split, first_step = rest // STEP_GROUPS, rest % STEP_GROUPS * STEPS
+    blocks = tl.cdiv(doutput_rows, ROWS)
+
+    totals = ()
+    for _ in tl.static_range(STEPS * KERNEL_SIZE):
+        totals += (tl.zeros([PIXELS, CHANNELS], tl.float32),)
+    for work_tile in range(split, pixel_tiles * blocks, splits):
+        block, pixels = work_tile % blocks, tile_rows(work_tile // blocks, PIXELS, input.is_int64 or doutput.is_int64)
+        own_rows = locate_rows(doutput, (pixels, channels), doutput_rows, doutput_stride)
+        gradients = ()
+        for row in tl.static_range(ROWS):
+            gradients += (load_row(own_rows, block * ROWS + row, doutput.is_transposed),)
+        updated = ()
+        for step in tl.static_range(STEPS):
+            rows = locate_rows(input, (pixels, channels, first_step + step), input_rows, input_stride)
+            values = load_block(rows, block, BLOCK, input.is_transposed)
+            for tap in tl.static_range(KERNEL_SIZE):
+                total = totals[step * KERNEL_SIZE + tap]
+                for row in tl.static_range(ROWS):
+                    total += gradients[row] * values[BLOCK.reads[tap * ROWS + row]]
+                updated += (total,)
+        totals = updated
+
+    for step in tl.static_range(STEPS):
+        for tap in tl.static_range(KERNEL_SIZE):
+            store(
+                partials,
+                (0, channels, split, first_step + step, tap),
+                tl.sum(totals[step * KERNEL_SIZE + tap], 0, keep_dims=True),
+            )
+
+
+def depthwise_wgrad(call: Convolution, config: DepthwiseConfig) -> None:
+    stencil = Stencil.of(call, WGRAD, config)
+    input, doutput = call.input, in_format(call.output, stencil.channels_last)
+    extents = [len(input), *(axis.output_size for axis in stencil.looped)]
+    kernel_size = [axis.kernel_size for axis in stencil.looped]
+    block = stencil.block(of_input=False)
+    step_groups = ceil_div(math.prod(kernel_size), min(max(MOST_ACCUMULATORS // block.kernel_size, 1), 9))
+    steps = ceil_div(math.prod(kernel_size), step_groups)
+
+    def in_input(trace: Trace, pixel: Index, channel: Index, step: Index) -> Indices:
+        sample, *own = trace.digits(pixel, extents)
+        triples = zip(stencil.looped, own, trace.digits(step, kernel_size), strict=True)
+        return sample, channel, *stencil.joined([axis.input_index(at, tap) for axis, at, tap in triples])
+
+    def in_output(trace: Trace, pixel: Index, channel: Index) -> Indices:
+        sample, *own = trace.digits(pixel, extents)
+        return sample, channel, *stencil.joined(own)
+
+    def in_partials(trace: Trace, _: Index, channel: Index, split: Index, step: Index, tap: Index) -> Indices:
+        return split, channel, 0, *stencil.joined(trace.digits(step, kernel_size), tap)
+
+    channel_tiles, pixel_tiles = ceil_div(call.groups, config.channels), ceil_div(math.prod(extents), config.pixels)
+    work_tiles = pixel_tiles * ceil_div(stencil.unrolled.output_size, block.rows)
+    splits = min(ceil_div(PROGRAMS_PER_SM * current_gpu().sms, channel_tiles * step_groups), work_tiles)
+    partials = empty(input, (splits, *call.weight.shape), torch.float32)
+    launch(
+        pullback_conv_depthwise_wgrad,
+        channel_tiles * splits * step_groups,
+        *(stencil.operand(input, extents, [steps * step_groups], in_input), *stencil.rows_of(input)),
+        *(stencil.operand(doutput, extents, (), in_output), *stencil.rows_of(doutput)),
+        stencil.operand(partials, (), (splits, steps * step_groups, block.kernel_size), in_partials, has_rows=False),
+        *(channel_tiles, pixel_tiles, splits, step_groups, steps, block, config),
+        num_warps=config.warps,
+        num_stages=1,
+    )
+    call.weight.copy_(partials.sum(0))
