@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from oracle import formula
 
+import pullback
 from pullback.compat.deepspeed import (
     BigBirdSparsityConfig,
     DenseSparsityConfig,
@@ -17,7 +18,7 @@ from pullback.compat.deepspeed import (
     MatMul,
     Softmax,
     SparseSelfAttention,
-    _corners,
+    _layout_cache,
 )
 
 LAYOUT = torch.tensor([[[1, 0, 1], [0, 1, 0]], [[0, 0, 0], [1, 1, 0]]])
@@ -219,7 +220,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("inference", [False, True])
 def test_changes_of_the_master_layout_take_effect(change, inference, monkeypatch):
-    monkeypatch.setattr(_corners.Corners, "_differs_on_host", lambda *_: False)  # as on a GPU
+    monkeypatch.setattr(_layout_cache.LayoutCache, "_differs_on_host", lambda *_: False)  # as on a GPU
     with torch.inference_mode(inference):
         module = diagonal_attention()
         assert probe(module) == [7.5, 7.5]
@@ -280,9 +281,9 @@ def test_built_on_meta_and_loaded():
 
 def test_layouts_are_built_once_and_bounded(monkeypatch):
     module = diagonal_attention()
-    monkeypatch.setattr(_corners, "MAX_LENGTHS", 2)
-    monkeypatch.setattr(_corners, "BlockLayout", build := mock.Mock(wraps=_corners.BlockLayout))
-    monkeypatch.setattr(_corners, "checked_blocks", read := mock.Mock(wraps=_corners.checked_blocks))
+    monkeypatch.setattr(_layout_cache, "MAX_LENGTHS", 2)
+    monkeypatch.setattr(_layout_cache, "BlockLayout", build := mock.Mock(wraps=_layout_cache.BlockLayout))
+    monkeypatch.setattr(_layout_cache, "checked_blocks", read := mock.Mock(wraps=_layout_cache.checked_blocks))
     builds = []
     for length in (16, 32, 16, 48, 16, 32):
         probe(module, length=length)
@@ -303,11 +304,33 @@ def test_ddps_broadcast_of_buffers_causes_no_read(process_group):
     module.unused = torch.nn.Parameter(torch.zeros(1))
     wrapper = torch.nn.parallel.DistributedDataParallel(module)
     probe(wrapper)
-    with mock.patch.object(_corners, "checked_blocks", wraps=_corners.checked_blocks) as read:
+    with mock.patch.object(_layout_cache, "checked_blocks", wraps=_layout_cache.checked_blocks) as read:
         assert probe(wrapper) == probe(wrapper) == [7.5, 7.5]
         read.assert_not_called()
     module.master_layout.fill_(1)
     assert probe(wrapper) == [15.5, 15.5]
+
+
+def test_one_write_is_not_taken_for_ddps_broadcast(process_group, monkeypatch):
+    """Releases of torch differ in whether that broadcast moves a buffer's version."""
+    monkeypatch.setattr(_layout_cache.LayoutCache, "_differs_on_host", lambda *_: False)  # as on a GPU
+    module = diagonal_attention()
+    module.unused = torch.nn.Parameter(torch.zeros(1))
+    wrapper = torch.nn.parallel.DistributedDataParallel(module)
+    assert probe(wrapper) == probe(wrapper) == [7.5, 7.5]
+    module.master_layout.fill_(1)
+    assert probe(wrapper) == [15.5, 15.5]
+
+
+def test_explain_neither_broadcasts_nor_changes_the_module(process_group):
+    with torch.inference_mode():
+        module = diagonal_attention()
+    master = module.master_layout
+    with mock.patch.object(dist, "broadcast") as broadcast:
+        pullback.explain(module, *torch.zeros(3, 1, 2, 32, 4))
+        assert not broadcast.called and module.master_layout is master and not module._corners.layouts
+        assert probe(module) == [7.5, 7.5]
+        broadcast.assert_called_once()
 
 
 def test_compiled(fresh_compiler):

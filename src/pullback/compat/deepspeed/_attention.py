@@ -8,14 +8,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pullback.compat.deepspeed._configs import SparsityConfig, whole_blocks
-from pullback.compat.deepspeed._corners import Corners
 from pullback.compat.deepspeed._counted import counting_writes
+from pullback.compat.deepspeed._layout_cache import LayoutCache, build_layout
 from pullback.compat.deepspeed._operators import MatMul, Softmax
 from pullback.compat.deepspeed._terms import Scores, biases_and_masks, check_modes
 from pullback.ops.attention.api import attention
-from pullback.ops.block_layout.checks import check_extent, checked_block_size
+from pullback.ops.block_layout.checks import check_extent, checked_block_size, checked_blocks
 from pullback.ops.block_layout.layout import BlockLayout
+from pullback.runtime._torch_compat import graph_break
 from pullback.runtime.checks import check_tensor, checked_alike
+from pullback.runtime.explain import is_explaining
 
 # DeepSpeed's default, though it cannot make a layout.
 NO_PATTERN = SparsityConfig(num_heads=4)
@@ -46,7 +48,7 @@ class SparseSelfAttention(nn.Module):
         check_extent("max_seq_length", (getattr(sparsity_config, "num_heads", 1), side, side), block)
         self.sparsity_config = sparsity_config
         self.key_padding_mask_mode, self.attn_mask_mode = key_padding_mask_mode, attn_mask_mode
-        self._corners = Corners()
+        self._corners = LayoutCache()  # pickled modules hold it under this name
         self._need_layout_synchronization = True
         self.register_buffer("master_layout", sparsity_config.make_layout(max_seq_length))
 
@@ -76,19 +78,19 @@ class SparseSelfAttention(nn.Module):
         elif length in self._corners.layouts and not self._awaits_first_rank():
             layout = self._corners.layouts[length]
         else:
-            torch._dynamo.graph_break(msg="SparseSelfAttention needs one uncompiled call for each length")
+            graph_break("SparseSelfAttention needs one uncompiled call for each length")
             layout = torch.compiler.disable(self._block_layout)(length, query.device)
         return attention(query, key, value, layout=layout, bias=biases, mask=masks)
 
     def get_layout(self, L: int) -> Tensor:
-        """The corner for length `L`, as a new tensor on the CPU."""
+        """The blocks for length `L`, as a new tensor on the CPU."""
         self._check_length("L", L)
-        return self._current_corners(L, self.master_layout.device).blocks(L)
+        return self._current_cache(L, self.master_layout.device).blocks(L)
 
     def get_ops(self, H: int, L: int) -> tuple[MatMul, MatMul, Softmax]:
         """`query @ key.mT`, `weights @ value` and the softmax, for a subclass that needs the weights."""
         self._check_length("L", L)
-        return self._current_corners(L, self.master_layout.device).operators(L)
+        return self._current_cache(L, self.master_layout.device).operators(L)
 
     def transpose_key_for_scores(self, x: Tensor, L: int) -> Tensor:
         """Keys may also come as `[B, H, D, L]`."""
@@ -122,9 +124,12 @@ class SparseSelfAttention(nn.Module):
             raise ValueError(f"{name} must be at most max_seq_length, {longest}, but got {length}")
 
     def _block_layout(self, length: int, device: torch.device) -> BlockLayout:
-        return self._current_corners(length, device).layout(length)
+        if is_explaining():  # it must not broadcast, or change the buffer or the cache
+            block = self.sparsity_config.block
+            return build_layout(checked_blocks(self.master_layout, block, "master_layout"), block, length)
+        return self._current_cache(length, device).layout(length)
 
-    def _current_corners(self, length: int, device: torch.device) -> Corners:
+    def _current_cache(self, length: int, device: torch.device) -> LayoutCache:
         if self._awaits_first_rank():
             # On the inputs' device: the buffer may have stayed on the CPU, which NCCL does not serve.
             received = self.master_layout.to(device, copy=True, memory_format=torch.contiguous_format)
@@ -132,7 +137,7 @@ class SparseSelfAttention(nn.Module):
             # In place, since DDP keeps hold of a module's buffers.
             self._corners.read(self._versioned_master().copy_(received), self.sparsity_config.block)
             self._need_layout_synchronization = False
-        self._corners.follow(self._versioned_master(), self.sparsity_config.block, length)
+        self._corners.refresh(self._versioned_master(), self.sparsity_config.block, length)
         return self._corners
 
     def _awaits_first_rank(self) -> bool:
@@ -143,7 +148,7 @@ class SparseSelfAttention(nn.Module):
         return master
 
     # A compiled forward does not look at the buffer, so assigning and loading take effect at once.
-    def _renew_corners(self) -> None:
+    def _reload_cache(self) -> None:
         if self._corners.layouts and not self.master_layout.is_meta:
             self._corners.read(self._versioned_master(), self.sparsity_config.block)
 
@@ -152,7 +157,7 @@ class SparseSelfAttention(nn.Module):
             check_tensor(name, value)
         super().__setattr__(name, value)
         if name == "master_layout":
-            self._renew_corners()
+            self._reload_cache()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseSelfAttention":
         """`to_empty` keeps the pattern, for no initialiser would put it back."""
@@ -165,4 +170,4 @@ class SparseSelfAttention(nn.Module):
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)
-        self._renew_corners()
+        self._reload_cache()

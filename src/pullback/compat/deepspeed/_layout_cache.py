@@ -1,4 +1,4 @@
-"""The top-left corners of a module's `master_layout`, kept until its contents change."""
+"""The block layout for each sequence length, cut from a module's `master_layout` and kept until that changes."""
 
 import weakref
 from typing import Any
@@ -6,23 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from pullback.compat.deepspeed._operators import MatMul, Softmax
 from pullback.ops.block_layout.checks import checked_blocks
 from pullback.ops.block_layout.layout import BlockLayout
 from pullback.ops.block_layout.structure import Array
+from pullback.runtime._torch_compat import version_of, writes_by_ddp
+from pullback.runtime.pickles import pickled_as
 
 MAX_LENGTHS = 64
-# Before each forward, DDP overwrites every buffer with rank 0's. Later releases of torch do not count that as a write.
-DDP_COUNTS_AS_A_WRITE = (
-    torch.__version__ < "2.16"
-    and "_unsafe_preserve_version_counter" not in DistributedDataParallel._sync_buffers.__code__.co_names
-)
 
 
-class Corners:
-    """It holds the master's contents on the host, so that a new length does not wait for the GPU either."""
+@pickled_as("pullback.compat.deepspeed._corners.Corners")
+class LayoutCache:
+    """It keeps a host copy of the master layout, so that not even a new length waits for the GPU."""
 
     def __init__(self) -> None:
         self.layouts: dict[int, BlockLayout] = {}  # by length, the most recently used last
@@ -34,20 +31,21 @@ class Corners:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module has another buffer, so it starts afresh."""
-        return Corners, ()
+        return LayoutCache, ()
 
-    def follow(self, master: Tensor, block: int, length: int) -> None:
+    def refresh(self, master: Tensor, block: int, length: int) -> None:
         """Read `master` if it may have changed."""
-        writes = master._version - self._version
-        is_written = writes > 0 and writes != _writes_by_ddp()
+        writes = version_of(master) - self._version
+        # DDP broadcasts every buffer before each forward. To read it after that would be a host wait in every step.
+        is_written = writes > 0 and writes != writes_by_ddp()
         if self._identity != _identity_of(master, block) or is_written or self._differs_on_host(master, length):
             self.read(master, block)
-        self._version = master._version
+        self._version = version_of(master)
 
     def _differs_on_host(self, master: Tensor, length: int) -> bool:
-        """Nothing counts a write through NumPy, and here looking waits for no GPU."""
+        """A write through NumPy leaves the version as it was, and on the CPU comparing costs no wait."""
         side = length // self._block
-        return master.is_cpu and bool((master[..., :side, :side].bool().numpy() != self._corner(length)).any())
+        return master.is_cpu and bool((master[..., :side, :side].bool().numpy() != self._top_left(length)).any())
 
     def read(self, master: Tensor, block: int) -> None:
         blocks = checked_blocks(master, block, "master_layout")
@@ -59,7 +57,7 @@ class Corners:
                 for length in self.layouts
                 if length % block == 0 and length <= min(blocks.shape[1:]) * block
             }
-        self._identity, self._version = _identity_of(master, block), master._version
+        self._identity, self._version = _identity_of(master, block), version_of(master)
 
     def layout(self, length: int) -> BlockLayout:
         kept = self.layouts.pop(length, None)
@@ -73,28 +71,26 @@ class Corners:
             if len(self._operators) >= MAX_LENGTHS:
                 del self._operators[next(iter(self._operators))]
             blocks, block = self.blocks(length), self._block
-            products = MatMul(blocks, block, "sdd", trans_b=True), MatMul(blocks, block, "dsd")
-            self._operators[length] = *products, Softmax(blocks, block)
+            matmuls = MatMul(blocks, block, "sdd", trans_b=True), MatMul(blocks, block, "dsd")
+            self._operators[length] = *matmuls, Softmax(blocks, block)
         return self._operators[length]
 
     def blocks(self, length: int) -> Tensor:
-        return torch.from_numpy(self._corner(length).astype(np.int64))
+        return torch.from_numpy(self._top_left(length).astype(np.int64))
 
-    def _corner(self, length: int) -> Array:
+    def _top_left(self, length: int) -> Array:
         return self._blocks[:, : length // self._block, : length // self._block]
 
     def _build(self, length: int) -> BlockLayout:
-        corner = self._corner(length)
-        # Heads that are all alike share their look-up tables.
-        return BlockLayout(corner[:1] if (corner == corner[0]).all() else corner, self._block)
+        return build_layout(self._blocks, self._block, length)
+
+
+def build_layout(master: Array, block: int, length: int) -> BlockLayout:
+    blocks = master[:, : length // block, : length // block]
+    # Heads that are all alike share their look-up tables.
+    return BlockLayout(blocks[:1] if (blocks == blocks[0]).all() else blocks, block)
 
 
 def _identity_of(master: Tensor, block: int) -> object:
     """`.to()` and assigning to `.data` change it; writes change the version instead."""
     return id(master), weakref.ref(master.untyped_storage()), block
-
-
-def _writes_by_ddp() -> int:
-    """In this step. Reading the buffer after each of them would wait for the GPU in every forward."""
-    wrapper = DistributedDataParallel._get_active_ddp_module() if DDP_COUNTS_AS_A_WRITE else None
-    return int(wrapper is not None and wrapper.will_sync_module_buffers())
