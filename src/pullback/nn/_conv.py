@@ -17,6 +17,10 @@ THIN_OUTPUT = 32
 
 
 class _Conv(ConvNd):
+    def forward(self, input: Tensor) -> Tensor:
+        """As torch's. `pullback.explain` takes only a module whose forward is ours."""
+        return self._conv_forward(input, self.weight, self.bias)
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":

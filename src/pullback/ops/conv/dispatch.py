@@ -14,8 +14,8 @@ DISPATCHER = Dispatcher("conv", {"triton": "pullback.ops.conv.triton.backend"}, 
 
 def run(kind: int, call: Convolution) -> Tensor:
     result = call.result(kind)
-    # The dispatcher raises on an accelerator where Triton cannot run, but a pass that is torch's anyway works there.
-    if kind == DGRAD or call.is_depthwise or result.is_cpu or (result.is_cuda and has_triton()):
+    # The dispatcher raises without Triton, or on another accelerator. A pass that is torch's anyway works there.
+    if kind == DGRAD or call.is_depthwise or ((result.is_cuda or result.is_cpu) and has_triton()):
         choice = DISPATCHER.choose(PASSES[kind], result, call)
         if choice.backend != PYTORCH:
             choice.run(call, choice.config)

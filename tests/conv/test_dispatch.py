@@ -1,0 +1,150 @@
+"""Which backend each pass gets, and what `pullback.explain` says of it."""
+
+from unittest import mock
+
+import pytest
+import torch
+from conv.launches import check_explained, launches_of
+from conv_oracle import check_convolution, check_dgrad, laid_out
+
+import pullback
+from pullback import coords, functional
+from pullback.coords._dispatch import DISPATCHER as COORDS
+from pullback.ops.conv.dispatch import DISPATCHER
+from pullback.runtime.device import Gpu
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.real_plans
+
+COPY = "pullback_coords_copy"
+VIEW = coords.View((5,)).transform(coords.Embed((3, 2), (1, 1)))
+
+
+def leaf(device, *shape, dtype=torch.float32):
+    return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
+
+
+def backends(routes):
+    return [f"{route.operation}: {route.backend}" for route in routes]
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("name", "groups", "expected"),
+    [
+        ("conv", 1, ["conv fprop: pytorch", "conv dgrad: triton", "conv wgrad: pytorch"]),
+        ("conv", 2, ["conv fprop: triton", "conv dgrad: triton", "conv wgrad: triton"]),
+        ("conv_transpose", 1, ["conv dgrad: triton", "conv wgrad: pytorch", "conv fprop: pytorch"]),
+        ("conv_transpose", 2, ["conv dgrad: triton", "conv wgrad: triton", "conv fprop: triton"]),
+    ],
+    ids=["dense", "depthwise", "transposed", "transposed depthwise"],
+)
+def test_convolutions(kernel_device, name, groups, expected, rank, last):
+    x, w = laid_out(leaf(kernel_device, 1, 2, *[3] * rank), last), leaf(kernel_device, 2, 2 // groups, *[2] * rank)
+    routes = check_explained(getattr(functional, f"{name}{rank}d"), x, w, groups=groups, helpers=[COPY])
+    assert backends(routes) == expected
+
+
+def test_only_the_gradients_that_are_needed(kernel_device):
+    x, layer = leaf(kernel_device, 1, 2, 4, 4), pullback.nn.Conv2d(2, 2, 3, groups=2, device=kernel_device)
+
+    def passes(function, *args):
+        return [route.operation.split()[1] for route in check_explained(function, *args, helpers=[COPY])]
+
+    assert passes(layer, x.detach()) == ["fprop", "wgrad"]
+    with torch.no_grad():
+        assert passes(layer, x) == ["fprop"]
+    assert passes(layer.requires_grad_(False), x) == ["fprop", "dgrad"]
+    assert passes(layer, x[:0]) == []
+    assert passes(pullback.conv_backward_data, x.detach(), leaf(kernel_device, 2, 3, 1, 1).detach(), (4, 4)) == [
+        "dgrad"
+    ]
+
+
+def test_modules_that_pad_or_transpose(kernel_device):
+    x = leaf(kernel_device, 1, 2, 4)
+    padded = pullback.nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular", groups=2, device=kernel_device)
+    assert len(check_explained(padded, x, helpers=[COPY])) == 3
+    up = pullback.nn.ConvTranspose1d(2, 3, 3, stride=2, device=kernel_device)
+    assert check_explained(up, x[0], output_size=[10], helpers=[COPY])[0].kernels == ("pullback_conv_dgrad",)
+
+
+def test_a_spectral_norm_is_not_advanced():
+    layer = torch.nn.utils.parametrizations.spectral_norm(pullback.nn.Conv1d(2, 2, 3))
+    with pytest.raises(TypeError, match="no parametrizations"):
+        pullback.explain(layer, torch.zeros(1, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "arguments", "expected"),
+    [
+        (functional.unfold, (1, 2, 4, 4), (2,), ["conv unfold", "conv fold"]),
+        (functional.fold, (1, 4, 4), (3, 2), ["conv fold", "conv unfold"]),
+        (coords.gather, (5,), (VIEW,), ["coords gather", "coords scatter_add"]),
+        (coords.scatter_add, (3, 2), (VIEW,), ["coords scatter_add", "coords gather"]),
+    ],
+    ids=["unfold", "fold", "gather", "scatter_add"],
+)
+def test_copies(kernel_device, function, shape, arguments, expected):
+    x = leaf(kernel_device, *shape)
+    assert backends(check_explained(function, x, *arguments)) == [f"{name}: triton" for name in expected]
+    assert backends(check_explained(function, x.detach().int(), *arguments)) == [f"{expected[0]}: triton"]
+    with COORDS.override("pytorch"):
+        assert backends(check_explained(function, x, *arguments)) == [f"{name}: pytorch" for name in expected]
+
+
+def test_a_deterministic_scatter_add_is_torchs(kernel_device, deterministic):
+    forward, backward = check_explained(coords.gather, leaf(kernel_device, 5), VIEW)
+    assert (forward.backend, backward.backend) == ("triton", "pytorch")
+    assert "atomically" in backward.refusals["triton"]
+
+
+def test_the_report_for_a_gpu_that_is_not_here(monkeypatch):
+    for module in ("runtime.device", "ops.conv.triton.backend"):
+        monkeypatch.setattr(f"pullback.{module}.current_gpu", lambda: Gpu("cuda", 90, 232448, 132))
+    x, w = (leaf("meta", *shape, dtype=torch.bfloat16) for shape in ((128, 256, 14, 14), (256, 256, 3, 3)))
+    assert repr(pullback.explain(functional.conv2d, laid_out(x, True), w, padding=1)).splitlines() == [
+        "conv fprop: pytorch",
+        "  not triton: its fprop is for depthwise layers only",
+        "conv dgrad: triton (pullback_conv_dgrad)",
+        "  config: GemmConfig(block_m=128, block_n=128, block_k=64, warps=8, stages=3)",
+        "conv wgrad: pytorch",
+        "  not triton: its wgrad is for depthwise layers only",
+    ]
+
+
+def test_float64_and_cpus_are_torchs():
+    for dtype, reason in ((torch.float32, "the tensors are on the CPU"), (torch.float64, "the tensors are float64")):
+        x, w = leaf("cpu", 1, 2, 4, dtype=dtype), leaf("cpu", 2, 1, 3, dtype=dtype)
+        routes = pullback.explain(functional.conv1d, x, w, groups=2) + pullback.explain(functional.unfold, x, (2,))
+        assert [(route.backend, route.refusals) for route in routes] == [("pytorch", {"triton": reason})] * 5
+
+
+def test_a_dense_forward_needs_no_triton(kernel_device):
+    x, w = torch.randn(1, 2, 4, device=kernel_device), torch.randn(3, 2, 3, device=kernel_device)
+    with mock.patch("pullback.runtime.dispatch.has_triton", lambda: False):
+        with mock.patch("pullback.ops.conv.dispatch.has_triton", lambda: False):
+            y = functional.conv1d(x, w)
+        torch.testing.assert_close(y, torch.nn.functional.conv1d(x, w))
+        with pytest.raises(RuntimeError, match="need Triton"):
+            pullback.conv_backward_data(y, w, (4,))
+
+
+def test_an_override_forces_the_backend(kernel_device, without_cudnn):
+    with DISPATCHER.override("pytorch"):
+        assert not launches_of(check_convolution, kernel_device, (1, 2, 5), 2, (3,), groups=2)[1]
+    with DISPATCHER.override("triton"), pytest.raises(NotImplementedError, match="depthwise layers only"):
+        check_convolution(kernel_device, (1, 2, 5), 2, (3,))
+
+
+def test_an_override_forces_the_config(kernel_device):
+    from pullback.ops.conv.triton.heuristics import DepthwiseConfig, GemmConfig
+
+    for config, check, groups, count in (
+        (GemmConfig(32, 32, 16, 2, 1), check_dgrad, 1, 1),
+        (DepthwiseConfig(64, 1, 1, 2, 2), check_convolution, 2, 3),
+    ):
+        with DISPATCHER.override("triton", lambda *_, config=config: config):
+            _, launched = launches_of(check, kernel_device, (1, 2, 5, 4), 2, (3, 2), groups=groups)
+        assert [arguments[-1] for name, arguments in launched if name != COPY] == [config] * count
