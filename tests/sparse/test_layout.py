@@ -1,4 +1,4 @@
-"""BlockLayout: patterns, conversions, and the walks that kernels take."""
+"""BlockLayout: patterns, conversions, and the schedules that kernels take."""
 
 import copy
 import gc
@@ -160,13 +160,13 @@ def test_small_blocks_keep_their_saving(by_column):
 
 @settings(max_examples=150)
 @given(st.data())
-def test_walks_visit_each_stored_element_once(data):
+def test_schedules_visit_each_stored_element_once(data):
     block, tile, step = (data.draw(st.sampled_from([16, 32, 64, 128])) for _ in range(3))
     rows, columns, group = data.draw(st.integers(1, 9)), data.draw(st.integers(1, 9)), data.draw(st.integers(1, 2))
     layout = random_layout(2, rows, columns, block, data.draw(st.sampled_from([0, 0.2, 0.9])))
     by_column, most_steps = data.draw(st.booleans()), data.draw(st.integers(1, 5))
-    cut = schedule.Tiling(by_column, tile, step, most_steps, layout.shape[1:], group=group)
-    tables = schedule.build_schedule(structure_of(layout._handle), cut)
+    tiling = schedule.Tiling(by_column, tile, step, most_steps, layout.shape[1:], group=group)
+    tables = schedule.build_schedule(structure_of(layout._handle), tiling)
 
     expected = mask_of(layout, "cpu")[:, ::16, ::16].numpy()
     expected, stationary_run, streamed_run = (

@@ -87,10 +87,9 @@ def _pass_tangent(kind: int, tensors: Sequence[Any], tangents: Sequence[Any], se
 
 def _define_pass(kind: int, name: str) -> Callable[..., Tensor]:
     schema = f"(Tensor first, Tensor second, {_REST}) -> Tensor"
-    compute, explain, *rules = (
-        functools.partial(function, kind) for function in (_compute, _explain_pass, _pass_gradients, _pass_tangent)
-    )
-    operator = define_operator(name, schema, with_plans(compute), empty_result, explain=explain)
+    compute, explain = with_plans(functools.partial(_compute, kind)), functools.partial(_explain_pass, kind)
+    operator = define_operator(name, schema, compute, empty_result, explain=explain)
+    rules = (functools.partial(rule, kind) for rule in (_pass_gradients, _pass_tangent))
     return differentiable(operator, _remember_pass, *rules)
 
 

@@ -157,20 +157,18 @@ def _explain_matmul(first: Tensor, second: Tensor, layout: Tensor, *rest: Any) -
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     first, second, layout, ctx.result_index, *_ = inputs
-    ctx.formats = [
-        _format_of(own, place) for own, place in zip((first, second), _operand_indices(ctx.result_index), strict=True)
-    ]
+    ctx.formats = list(map(_format_of, (first, second), _operand_indices(ctx.result_index)))
     # Each operand is needed only for the other's gradient.
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None, layout)
 
 
 def _operand_indices(result_index: int) -> list[int]:
-    return [place for place in (SPARSE, LEFT, RIGHT) if place != result_index]
+    return [index for index in (SPARSE, LEFT, RIGHT) if index != result_index]
 
 
-def _format_of(tensor: Tensor, place: int) -> tuple[list[int], bool]:
+def _format_of(tensor: Tensor, index: int) -> tuple[list[int], bool]:
     """A gradient is row- or column-major as its tensor is, so that undoing the caller's transpose is free."""
-    if place == SPARSE:
+    if index == SPARSE:
         return list(tensor.shape[1:]), False
     return list(tensor.shape[1:3]), bool(tensor.stride(-2) < tensor.stride(-1))
 
@@ -178,14 +176,11 @@ def _format_of(tensor: Tensor, place: int) -> tuple[list[int], bool]:
 def _matmul_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of any of the three GEMMs are the other two."""
     *operands, layout = ctx.saved_tensors
-    tensors = dict(zip(_operand_indices(ctx.result_index), operands, strict=True)) | {ctx.result_index: gradient}
+    indices = _operand_indices(ctx.result_index)
+    tensors = dict(zip(indices, operands, strict=True)) | {ctx.result_index: gradient}
     gradients = [
-        matmul(*[tensors[other] for other in _operand_indices(place)], layout, place, *result_format)
-        if wanted
-        else None
-        for place, result_format, wanted in zip(
-            _operand_indices(ctx.result_index), ctx.formats, ctx.needs_input_grad, strict=False
-        )
+        matmul(*[tensors[other] for other in _operand_indices(index)], layout, index, *own_format) if wanted else None
+        for index, own_format, wanted in zip(indices, ctx.formats, ctx.needs_input_grad, strict=False)
     ]
     return *gradients, None, None, None, None
 
