@@ -5,11 +5,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from pullback.ops.block_layout.checks import check_compressed, check_dense, describe
+from pullback.ops.block_layout.checks import check_compressed
 from pullback.ops.block_layout.layout import BlockLayout, check_layout
 from pullback.ops.sparse import ops
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Softmax
-from pullback.runtime.checks import as_flag, check_device, check_float_dtype, check_tensor, checked_alike
+from pullback.ops.sparse.checks import broadcasts, dense_operand, dense_term, with_four_axes
+from pullback.runtime.checks import as_flag, check_device, check_float_dtype, checked_alike
 from pullback.runtime.ops import narrowed, widened
 from pullback.runtime.plan import planned
 from pullback.runtime.softmax_checks import check_bias, check_bool, checked_scale, named_terms
@@ -48,14 +49,14 @@ def sparse_softmax(
     for name, term in named_terms("bias", bias):
         check_bias(name, term)
         check_device(name, term.device, "x's", x.device)
-        if term.ndim in (3, 4) and term.shape[-3:] == x.shape[1:] and _broadcasts(term, x.shape):
-            compressed_biases.append(_with_four_axes(term))
+        if term.ndim in (3, 4) and term.shape[-3:] == x.shape[1:] and broadcasts(term, x.shape):
+            compressed_biases.append(with_four_axes(term))
         else:
-            biases.append(_dense_term(name, term, x, layout, f", or be compressed like x, {list(x.shape)}"))
+            biases.append(dense_term(name, term, x, layout, f", or be compressed like x, {list(x.shape)}"))
     for name, term in named_terms("mask", mask):
         check_bool(name, term)
         check_device(name, term.device, "x's", x.device)
-        masks.append(_dense_term(name, term, x, layout))
+        masks.append(dense_term(name, term, x, layout))
     causal = as_flag("causal", causal) or layout.causal
     call = Softmax(x, biases, compressed_biases, masks, checked_scale(scale), causal)
     return ops.softmax(call, layout._handle)
@@ -89,8 +90,8 @@ def sparse_matmul(
 
     heads, rows, columns = layout.shape
     if mode == "sdd":
-        first = _dense_operand("a", a, layout, rows, "K", trans_a, mode)
-        second = _dense_operand(
+        first = dense_operand("a", a, layout, rows, "K", trans_a, mode)
+        second = dense_operand(
             "b", b, layout, columns, first.shape[-1], not trans_b, f"{mode} and a of {list(a.shape)}"
         )
         result_index, shape = SPARSE, [layout.count, layout.block_size, layout.block_size]
@@ -100,7 +101,7 @@ def sparse_matmul(
         check_compressed("a" if mode == "dsd" else "b", first, layout)
         kept, summed = (rows, columns) if result_index == LEFT else (columns, rows)
         name, dense, transposed = ("b", b, trans_b) if mode == "dsd" else ("a", a, not trans_a)
-        second, shape = _dense_operand(name, dense, layout, summed, "K", transposed, mode), [heads, kept]
+        second, shape = dense_operand(name, dense, layout, summed, "K", transposed, mode), [heads, kept]
     if a.shape[0] != b.shape[0]:
         if a.shape[0] != 1 and b.shape[0] != 1:
             raise ValueError(f"b must have a's batch size or 1, but a is {list(a.shape)} and b is {list(b.shape)}")
@@ -109,31 +110,3 @@ def sparse_matmul(
     result = ops.matmul(widened(first), widened(second), layout._handle, result_index, shape, mode == "dds")
     result = narrowed(result, a.dtype)
     return result.mT if mode == "dds" else result
-
-
-def _dense_operand(
-    name: str, dense: Tensor, layout: BlockLayout, length: int, width: int | str, transposed: bool, mode: str
-) -> Tensor:
-    """A dense operand as `[B, H, length, width]`."""
-    check_dense(name, dense, layout, (width, length) if transposed else (length, width), f" in mode {mode}")
-    return dense.mT if transposed else dense
-
-
-def _broadcasts(term: Tensor, shape: Sequence[int]) -> bool:
-    return term.ndim <= 4 and all(
-        term.shape[axis] == 1 or term.shape[axis] == shape[axis] for axis in range(-term.ndim, 0)
-    )
-
-
-def _with_four_axes(term: Tensor) -> Tensor:
-    return term[(None,) * (4 - term.ndim)]
-
-
-def _dense_term(name: str, term: Tensor, x: Tensor, layout: BlockLayout, otherwise: str = "") -> Tensor:
-    check_tensor(name, term)
-    shape = [x.shape[0], *layout.shape]
-    if not _broadcasts(term, shape):
-        raise ValueError(
-            f"{name} must broadcast to {shape} to fit {describe(layout)}{otherwise}, but got {list(term.shape)}"
-        )
-    return _with_four_axes(term)
