@@ -86,3 +86,11 @@ def test_other_code_is_refused(function):
 def test_meta_tensors_need_a_gpu_to_stand_for():
     with pytest.raises(RuntimeError, match="but there is no GPU"):
         pullback.explain(pullback.attention, *inputs("meta"))
+
+
+def test_what_would_change_something_is_refused():
+    tables = pullback.nn.EmbeddingTables({"a": pullback.nn.Table(5, 4)})
+    optimizer = pullback.optim.SGD(tables, lr=0.1)
+    for function in (optimizer.step, tables.load_state_dict, pullback.nn.swap_convolutions, pullback.BlockLayout):
+        with pytest.raises(TypeError, match="function must be one of pullback's"):
+            pullback.explain(function)

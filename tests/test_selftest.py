@@ -172,6 +172,7 @@ def test_a_failed_family_raises_at_every_call(stand_in, monkeypatch):
         with pytest.raises(RuntimeError, match="attention kernels failed"):
             pullback.attention(*make_qkv("cuda", (1, 1), 16))
     assert runs() == 1
+    monkeypatch.setattr("pullback.coords._dispatch.DISPATCHER._is_tested", False)
     with pytest.raises(RuntimeError, match="coords kernels failed"):
         pullback.functional.unfold(torch.ones(1, 1, 4, 4, device="cuda"), 2)
 

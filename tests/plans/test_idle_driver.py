@@ -48,4 +48,5 @@ def test_embeddings_reach_the_driver(idle):
 
 
 def test_launch_hooks_see_warm_launches(idle):
-    assert idle(idle_launches.hooked_names, plan_workloads.sparse) == ["softmax_kernel", "softmax_backward_kernel"] * 2
+    names = ["pullback_sparse_softmax_fwd", "pullback_sparse_softmax_bwd"]
+    assert idle(idle_launches.hooked_names, plan_workloads.sparse) == names * 2

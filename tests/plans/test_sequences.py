@@ -39,8 +39,8 @@ CASES = {
         {"bounds_on_gpu": True},
         {"pullback_attn_bwd_dq", "pullback_attn_check_cu_seqlens"},
     ),
-    "convolution": ("convolution", [8, 9, 16, 17, 30, 5], {}, {"depthwise_kernel", "move_kernel"}),
-    "sparse": ("sparse", SHORT, {}, {"softmax_kernel", "to_dense_kernel"}),
+    "convolution": ("convolution", [8, 9, 16, 17, 30, 5], {}, {"pullback_conv_depthwise", "pullback_coords_copy"}),
+    "sparse": ("sparse", SHORT, {}, {"pullback_sparse_softmax_fwd", "pullback_sparse_matmul_dsd"}),
 }
 
 

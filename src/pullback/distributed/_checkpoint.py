@@ -149,9 +149,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise TypeError("model must be sharded with fully_shard, but holds a FullyShardedDataParallel")
-    inner = (
-        model.module if isinstance(model, DistributedDataParallel) else dict(model.named_children()).get(COMPILED_CHILD)
-    )
+    inner = dict(model.named_children()).get("module" if isinstance(model, DistributedDataParallel) else COMPILED_CHILD)
     return model if inner is None else _unwrapped(inner)
 
 

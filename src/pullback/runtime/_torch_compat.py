@@ -29,6 +29,8 @@ else:
     is_exporting = torch.compiler.is_exporting
 
 
+_DDP_WRITES_BUFFERS = torch.__version__.startswith("2.11.")
+
 _C: Any = torch._C
 _compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback
 
@@ -39,6 +41,8 @@ enabling_modes = _C._EnableTorchFunction  # they are off within `__torch_dispatc
 without_top_mode = torch.overrides._pop_mode_temporarily
 below_autograd = _C._AutoDispatchBelowAutograd
 DispatchMode = TorchDispatchMode
+ConvNd = torch.nn.modules.conv._ConvNd
+ConvTransposeNd = torch.nn.modules.conv._ConvTransposeNd
 tree_map_only = _pytree.tree_map_only
 # Under which names torch.compile and activation checkpointing hold the module that they wrap.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
@@ -58,6 +62,28 @@ def is_fake(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it and its views have been written in place."""
+    return tensor._version
+
+
+def writes_by_ddp() -> int:
+    """How far DDP's broadcast before the running forward moved each buffer's version. Since torch 2.12 it does not."""
+    wrapper = active_ddp() if _DDP_WRITES_BUFFERS else None
+    return int(wrapper is not None and wrapper.will_sync_module_buffers())
+
+
+def graph_break(message: str) -> None:
+    torch._dynamo.graph_break(msg=message)
+
+
+def bsr_operators() -> Any:
+    """torch's Triton kernels for BSR tensors."""
+    from torch.sparse import _triton_ops
+
+    return _triton_ops
 
 
 def is_view_operator(operator: Any) -> bool:

@@ -164,23 +164,3 @@ class Dispatcher:
 @functools.lru_cache(maxsize=1024)
 def _log_once(text: str) -> None:
     _log.debug("%s", text)
-
-
-def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    return why_no_kernels(device, dtype) is None
-
-
-class Paths:
-    def __init__(self, reference: Any, family: str) -> None:
-        self._reference, self._family = reference, family
-        self._kernels: Any = None
-
-    def of(self, tensor: Any) -> Any:
-        if not runs_kernels(tensor.device, tensor.dtype):
-            without_plan("runs in PyTorch")
-            return self._reference
-        if self._kernels is None:
-            with unrecorded():
-                selftest.require(self._family, tensor.device)
-                self._kernels = importlib.import_module(f"pullback.ops.{self._family}.triton.backend")
-        return self._kernels

@@ -1,10 +1,14 @@
 """`pullback.explain`: run a call's checks on tensors without memory, and ask its family's dispatcher."""
 
+import contextvars
+import functools
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from pullback.runtime import _torch_compat as compat
 from pullback.runtime.device import has_gpu, launching_on
@@ -12,6 +16,14 @@ from pullback.runtime.dispatch import Route
 from pullback.runtime.ops import routes_of
 from pullback.runtime.plan import device_of
 from pullback.runtime.trees import leaves, mapped
+
+# Where the functions that only compute live.
+_OPERATIONS = (
+    *("pullback.ops.", "pullback.functional", "pullback.coords.", "pullback.compat.flash_attn"),
+    *("pullback.compat.deepspeed._operators", "pullback.compat.deepspeed._evoformer"),
+)
+
+_explaining = contextvars.ContextVar("explaining", default=False)
 
 
 class Explanation(list[Route]):
@@ -25,17 +37,17 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     It launches nothing and changes nothing. Bad arguments raise as they would in the call.
 
     Args:
-        function: One of pullback's functions or modules.
+        function: One of pullback's operations, such as `pullback.attention`, or one of its modules.
         args: Its arguments. Tensors on the meta device stand for tensors on the current GPU.
 
     Returns:
         A list that prints as a report. Each pass has an `operation`, its `backend`, its main `kernels`, their
         `config`, and `refusals`: for each faster backend, the reason why it does not run.
     """
-    _check_function(function)
+    call = _checked(function)
     with _Withholding() as withheld:
-        # A module's hooks are its user's code, which might keep what it is shown.
-        (function.forward if isinstance(function, torch.nn.Module) else function)(*args, **kwargs)
+        (context := contextvars.copy_context()).run(_explaining.set, True)
+        context.run(call, *args, **kwargs)
         routes = Explanation()
         for operator, arguments in list(withheld.calls):
             if (device := device_of(leaves(arguments))).type == "meta" and not has_gpu():
@@ -45,14 +57,28 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     return routes
 
 
-def _check_function(function: object) -> None:
-    """Other code might keep a tensor without memory, as a model keeps its cache of keys."""
-    code = type(function).forward if isinstance(function, torch.nn.Module) else function
-    if not callable(function) or str(getattr(code, "__module__", "")).partition(".")[0] != "pullback":
-        raise TypeError(
-            f"function must be one of pullback's functions or modules, but got {getattr(code, '__qualname__', code)!r}"
-            ". For a whole model, run a step with the logger 'pullback.dispatch' at level DEBUG"
-        )
+def is_explaining() -> bool:
+    """For a module whose forward keeps state."""
+    return _explaining.get()
+
+
+def _checked(function: Any) -> Callable[..., Any]:
+    """Other code might really change something, or keep a tensor without memory, as a model keeps its KV cache."""
+    owner = function.__self__ if inspect.ismethod(function) and function.__name__ == "forward" else function
+    if isinstance(owner, torch.nn.Module) and type(owner).forward.__module__.startswith("pullback."):
+        if any(map(parametrize.is_parametrized, owner.modules())):
+            raise TypeError("function must have no parametrizations, which might keep state as a spectral norm does")
+        if reason := getattr(owner, "_why_not_explained", None):
+            raise NotImplementedError(f"explain communicates with no other rank, but {reason}")
+        return functools.partial(type(owner).forward, owner)  # without its hooks, which are its user's code
+    is_plain = callable(function) and not (inspect.ismethod(function) or inspect.isclass(function))
+    if is_plain and str(getattr(function, "__module__", "")).startswith(_OPERATIONS):
+        return cast(Callable[..., Any], function)
+    raise TypeError(
+        "function must be one of pullback's operations or modules, but got "
+        f"{getattr(function, '__qualname__', type(function).__qualname__)}. "
+        "For a whole model, run a step with the logger 'pullback.dispatch' at level DEBUG"
+    )
 
 
 class _Withholding(compat.DispatchMode):
