@@ -90,6 +90,6 @@ def test_a_family_has_its_files(family):
 
 def test_profiles_show_whose_kernels_they_are():
     calls = (own for _, tree in modules() for own in ast.walk(tree) if isinstance(own, ast.Call))
-    launched = {ast.unparse(own.args[0]) for own in calls if ast.unparse(own.func) == "launch"}
+    launched = {ast.unparse(own.args[0]) for own in calls if ast.unparse(own.func) == "launch" and own.args}
     functions = {own.name for _, tree in modules() for own in tree.body if isinstance(own, ast.FunctionDef)}
     assert len(launched & functions) > 25 and all(own.startswith("pullback_") for own in launched & functions)
