@@ -182,7 +182,7 @@ class FusedLookup(torch.autograd.Function):
 
 
 class _Unkeyed:
-    """Keeps the tables out of a plan's key, which has their `CheckedTables`. Only the PyTorch path reads them."""
+    """Keeps the tables out of a plan's key, which has their `CheckedTables`. Only the `pytorch` backend reads them."""
 
     def __init__(self, tables: Sequence[Tensor]) -> None:
         self.tables = tables

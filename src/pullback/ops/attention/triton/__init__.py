@@ -1,1 +1,1 @@
-"""Attention's portable kernels, in Triton."""
+"""Attention for any GPU, in Triton."""
