@@ -90,7 +90,7 @@ def test_wrong_results_are_not_timed(monkeypatch, capsys):
 
 
 def test_one_broken_workload_does_not_stop_the_others():
-    workloads = [Attention(name, (size, 1, 8, 8), with_flex=False) for name, size in (("broken", -1), ("fine", 2))]
+    workloads = [Attention(name, (size, 1, 8, 8), peers=()) for name, size in (("broken", -1), ("fine", 2))]
     broken, fine = run_all(workloads, torch.device("cpu"), jobs=2)
     assert "negative dimension" in broken.ours.failure
     assert fine.ours.step_ms["python"] > 0

@@ -19,7 +19,7 @@ def look_up(ids):
 
 TOO_LARGE = {
     "q's length must be at most": lambda: pullback.attention(huge(1, 2**30 + 1, 8), huge(1, 1, 8), huge(1, 1, 8)),
-    "v's head size must be 1 to 256": lambda: pullback.attention(huge(1, 1, 8), huge(1, 1, 8), huge(1, 1, 257)),
+    "v's head size must be 1 to 512": lambda: pullback.attention(huge(1, 1, 8), huge(1, 1, 8), huge(1, 1, 513)),
     "length and heads must span at most": lambda: BlockLayout.bigbird(2**27, 128),
     "length and heads must give at most": lambda: BlockLayout.fixed(2**20, 16, heads=16),
     "blocks must give at most": lambda: BlockLayout(huge(3, 2**15, 2**15, dtype=torch.bool), 16),

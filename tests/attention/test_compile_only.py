@@ -172,3 +172,11 @@ def test_long_contexts_keep_their_pace(kind):
 @pytest.mark.parametrize("kind", ["compacted", "packed", "decoding"])
 def test_long_contexts_fit_small_gpus(target, kind):
     assert compile_for(target, meta_launches.attention, size=128, length=4096, **LONG[kind])
+
+
+@pytest.mark.parametrize("target", ["sm_90", *sweep("sm_80", "sm_89", "sm_100", "gfx942")])
+@pytest.mark.parametrize("terms", ["nothing", *sweep("shared")])
+def test_heads_of_512_fit_and_barely_spill(target, terms):
+    kernels = compile_for(target, meta_launches.attention, size=512, **USUAL[terms])
+    assert "pullback_attn_fwd" in [own.name for own in kernels]
+    assert all(own.spilled_bytes <= 128 for own in kernels), kernels

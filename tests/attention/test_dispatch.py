@@ -99,6 +99,10 @@ def test_each_pass_chooses_alone(deterministic):
 def test_what_gets_pytorch(pretend_gpu):
     assert explain(dtype=torch.float64)[0].refusals["triton"] == "the tensors are float64"
     assert backends(length=0) == backends(dtype=torch.float64) == ["pytorch"] * 2
+    pretend_gpu("sm_80")
+    assert backends(size=512, dtype=torch.float32, bias=[meta(16, 8, 1024, 1024)] * 3) == ["triton"] * 2
+    pretend_gpu("sm_89")
+    assert backends(size=512) == ["triton"] * 2 and backends(size=512, dtype=torch.float32) == ["triton", "pytorch"]
     pretend_gpu("sm_75")
     assert backends(size=256, dtype=torch.float32) == ["triton", "pytorch"]
 

@@ -28,7 +28,7 @@ def step(q, k, v, bias, **options):
     return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
 
 
-@pytest.mark.parametrize("size", [16, 32, 48, 64, 96, 128, 144, 256])
+@pytest.mark.parametrize("size", [16, 32, 48, 64, 96, 128, 144, 256, 512])
 @pytest.mark.parametrize("kind", ["plain", "shared", "own", "short"])
 def test_every_config(size, kind):
     length = {"plain": 1000, "shared": 383, "own": 512, "short": 49}[kind]
@@ -38,7 +38,7 @@ def test_every_config(size, kind):
     check_attention(q, k, v, bias=bias, mask=mask, causal=kind == "plain")
 
 
-@pytest.mark.parametrize("size", [32, 64, 128, 256])
+@pytest.mark.parametrize("size", [32, 64, 128, 256, 512])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_every_option_at_once(size, dtype):
     biases = tuple(randn(*shape, 208, 272, dtype=torch.float32) for shape in ((1, 4), (3, 1), (3, 4)))

@@ -101,7 +101,8 @@ def test_causal(device, causal, queries, keys):
 
 
 @pytest.mark.parametrize(
-    ("size", "v_size"), [(1, 1), (8, 8), (24, 24), (48, 48), (33, 7), (64, 80), (144, 144), (16, 256), (256, 256)]
+    ("size", "v_size"),
+    [(1, 1), (8, 8), (24, 24), (48, 48), (33, 7), (64, 80), (144, 144), (16, 256), (256, 256), (320, 288), (512, 512)],
 )
 def test_head_sizes(device, size, v_size):
     bias = torch.randn(1, 35, 35, device=device).half()

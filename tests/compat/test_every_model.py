@@ -54,7 +54,7 @@ def check(model_type):
         with mock.patch.dict(transformers.AttentionInterface._global_mapping, pullback=attend):
             first = outputs(ours, batch), outputs(eager, batch)
     except (NotImplementedError, ValueError) as error:
-        if not re.search('attn_implementation="pullback"|head size must be 1 to 256', str(error)):
+        if not re.search('attn_implementation="pullback"|head size must be 1 to 512', str(error)):
             raise
         raise Refused from error
     texts, arguments = (

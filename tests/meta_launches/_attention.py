@@ -49,6 +49,8 @@ def attention(sm90=None, **arguments):
     for bits, block_mask in zip(call.mask_bits, call.block_masks, strict=True):
         pack_mask(bits.new_empty((*bits.shape[:-2], *call.shape[-2:]), dtype=torch.bool), bits, block_mask)
     outputs, gradients = empty_outputs(call), empty_gradients(call, [True] * (1 + len(call.biases)))
-    with DISPATCHER.override("triton") if sm90 is None else DISPATCHER.override("sm90", nth_config(sm90)):
-        run_pass("forward", call, outputs)
-        run_pass("backward", call, outputs, Cotangents(outputs.out, None), gradients)
+    passes = {"forward": (outputs,), "backward": (outputs, Cotangents(outputs.out, None), gradients)}
+    with DISPATCHER.override("triton", strict=False) if sm90 is None else DISPATCHER.override("sm90", nth_config(sm90)):
+        for name, tensors in passes.items():
+            if DISPATCHER.explain(name, call.q, call.with_structure(), *tensors).backend != "pytorch":
+                run_pass(name, call, *tensors)

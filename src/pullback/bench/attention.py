@@ -30,6 +30,8 @@ class Inputs(NamedTuple):
     window: int | None
     dout: Tensor | None  # None if there is no backward
     layout: pullback.BlockLayout | None
+    mask_as_bias: Tensor | None = None  # what contenders get in place of `mask`
+    dropout: float = 0.0
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -39,7 +41,7 @@ class Inputs(NamedTuple):
     def sides(self) -> tuple[int, int] | None:
         return None if self.window is None else (self.window - 1, 0)
 
-    def band(self) -> Tensor | None:
+    def pattern_mask(self) -> Tensor | None:
         """What causality, the window and the layout keep."""
         if not self.causal and self.layout is None:
             return None
@@ -59,42 +61,56 @@ class Attention:
     name: str
     shape: tuple[int, int, int, int]  # B, H, L, D
     kv_heads: int | None = None
+    keys: int | None = None  # if not L
+    v_size: int | None = None  # if not D
+    dtype: torch.dtype | None = None  # if not the device's usual one
+    transposed: bool = False  # q, k and v lie in memory as [B, L, H, D]
     # [1, H, L, L], [B, H, L, L] or [B, Hkv, 1, L], with its gradient
     bias: Literal["shared", "full", "key"] | None = None
-    key_mask: bool = False  # each sample keeps a random 90 to 100% prefix
+    bias_dtype: torch.dtype | None = None
+    key_mask: bool = False  # each sample keeps a prefix,
+    kept: tuple[float, float] = (0.9, 1.0)  # of a random share between these
+    additive: bool = False  # the key mask comes as a second bias, of 0 and -1e9
+    dropout: float = 0.0
     top_keys: int | None = None  # a mask keeps those with the largest bias
     documents: Sequence[Sequence[int]] = ()  # where each sample is cut; a [B, 1, L, L] mask makes the parts causal
     causal: bool = False
     window: int | None = None  # the keys that a causal query keeps, its own included
     decodes: bool = False  # one query and no backward; the bias is [B, H, 1, L]
     pattern: Pattern | None = None
-    with_flex: bool = True
+    peers: Sequence[Literal["FlexAttention", "cuDNN"]] = ("FlexAttention", "cuDNN")  # besides SDPA
 
     def inputs(self, device: torch.device) -> Inputs:
-        batch, heads, length, size = self.shape
-        kv_heads, queries = self.kv_heads or heads, 1 if self.decodes else length
+        batch, heads, queries, size = self.shape
+        kv_heads, length, queries = self.kv_heads or heads, self.keys or queries, 1 if self.decodes else queries
+        dtype, v_size = self.dtype or float_dtype(device), self.v_size or size
         generator = torch.Generator(device).manual_seed(0)
-        draw = functools.partial(torch.randn, dtype=float_dtype(device), device=device, generator=generator)
+        draw = functools.partial(torch.randn, dtype=dtype, device=device, generator=generator)
         bias = mask = None
         positions = torch.arange(length, device=device)
         if self.bias == "key":
             bias = draw((batch, heads if self.decodes else kv_heads, 1, length))
         elif self.bias is not None:
-            bias = draw((batch if self.bias == "full" else 1, heads, length, length))
+            bias = draw((batch if self.bias == "full" else 1, heads, queries, length), dtype=self.bias_dtype or dtype)
         if self.key_mask:
-            kept = torch.randint(math.ceil(0.9 * length), length + 1, (batch,), device=device, generator=generator)
+            least, most = (math.ceil(share * length) for share in self.kept)
+            kept = torch.randint(least, most + 1, (batch,), device=device, generator=generator)
             mask = positions < kept.view(batch, 1, 1, 1)
         if self.top_keys is not None and bias is not None:
             mask = torch.zeros_like(bias, dtype=torch.bool).scatter_(-1, bias.topk(self.top_keys).indices, True)
         if self.documents:
             document = _document_numbers(self.documents, positions)[:, None, None]
             mask = (document == document.mT) & (positions <= positions[:, None])
+        shapes = (heads, queries, size), (kv_heads, length, size), (kv_heads, length, v_size), (heads, queries, v_size)
         q, k, v, dout = (
-            draw((batch, *sizes, size))
-            for sizes in ((heads, queries), (kv_heads, length), (kv_heads, length), (heads, queries))
+            draw((batch, rows, count, width)).transpose(1, 2) if self.transposed else draw((batch, count, rows, width))
+            for count, rows, width in shapes
         )
+        added = torch.where(mask, 0.0, -1e9).to(dtype) if self.additive and mask is not None else None
         layout = None if self.pattern is None else layout_of(self.pattern, length)
-        x = Inputs(q, k, v, bias, mask, self.causal, self.window, None if self.decodes else dout, layout)
+        x = Inputs(
+            q, k, v, bias, mask, self.causal, self.window, None if self.decodes else dout, layout, added, self.dropout
+        )
         for leaf in x.leaves:
             leaf.requires_grad_()
         return x
@@ -103,27 +119,32 @@ class Attention:
         x = self.inputs(device)
         expected = _expected(x)
         prepared = pullback.prepare_mask(x.mask) if self.documents and x.mask is not None else x.mask
-        contenders = [_contender(OURS, lambda: _ours(x, prepared), x, expected, is_peer=False)]
+        contenders = [_contender(OURS, _ours(x, prepared), x, expected, is_peer=False)]
         if self.documents:
-            contenders.append(_contender(f"{OURS}, bool mask", lambda: _ours(x, x.mask), x, expected, is_peer=False))
+            contenders.append(_contender(f"{OURS}, bool mask", _ours(x, x.mask), x, expected, is_peer=False))
         if self.top_keys is not None:
             whole = x._replace(mask=None)
-            contenders.append(_contender(f"{OURS}, all keys", lambda: _ours(x, None), x, _expected(whole), False))
+            contenders.append(_contender(f"{OURS}, all keys", _ours(x, None), x, _expected(whole), False))
         contenders.append(_contender("SDPA", _sdpa(x), x, expected))
-        if self.with_flex:
+        if "FlexAttention" in self.peers:
             flex = functools.cache(lambda: _flex(x, self.documents, self.pattern))  # spares --no-peers its block mask
-            contenders.append(_contender("FlexAttention", lambda: flex()(), x, expected))
-        if self.with_flex and x.bias is not None:
-            bare = x._replace(bias=None, mask=None)
+            contenders.append(_contender("FlexAttention", lambda dropout: flex()(), x, expected))
+        is_bare = x.bias is None and x.mask is None and not x.dropout
+        if "cuDNN" in self.peers and (x.bias is not None or self.key_mask):
+            bare = x._replace(bias=None, mask=None, mask_as_bias=None, dropout=0.0)
             contenders.append(_on_cudnn(_contender("cuDNN, no bias", _sdpa(bare), bare, _expected(bare), False)))
-        if self.with_flex and x.bias is None and x.mask is None and x.layout is None:
+        if "cuDNN" in self.peers and is_bare and x.layout is None:
             contenders.append(_on_cudnn(_contender("cuDNN", _sdpa(x), x, expected)))
 
-        # Seven products a step. Each input is read by both passes, and each result and gradient crosses once or twice.
-        share = math.prod(float(own.count_nonzero()) / own.numel() for own in (x.band(), x.mask) if own is not None)
-        products, crossings = (2, 1) if self.decodes else (7, 3)
-        traffic = crossings * sum(own.nbytes for own in (x.q, x.q, x.k, x.v, x.bias) if own is not None)
-        return Case(contenders, products * 2 * x.q.numel() * x.k.shape[-2] * (1 if self.key_mask else share), traffic)
+        # A step has four GEMMs over D and three over Dv.
+        # Each input is read by both passes, and each result and gradient crosses once or twice.
+        share = math.prod(
+            float(own.count_nonzero()) / own.numel() for own in (x.pattern_mask(), x.mask) if own is not None
+        )
+        size, v_size, rows = x.q.shape[-1], x.v.shape[-1], math.prod(x.q.shape[:-1])
+        depth, crossings = (size + v_size, 1) if self.decodes else (4 * size + 3 * v_size, 3)
+        traffic = rows * v_size * x.q.itemsize + sum(own.nbytes for own in (x.q, x.k, x.v, x.bias) if own is not None)
+        return Case(contenders, 2 * depth * rows * x.k.shape[-2] * (1 if self.key_mask else share), crossings * traffic)
 
 
 def _document_numbers(cuts: Sequence[Sequence[int]], positions: Tensor) -> Tensor:
@@ -131,23 +152,26 @@ def _document_numbers(cuts: Sequence[Sequence[int]], positions: Tensor) -> Tenso
 
 
 def _contender(
-    name: str, forward: Callable[[], Tensor], x: Inputs, expected: Sequence[Tensor], is_peer: bool = True
+    name: str, attend: Callable[[float], Tensor], x: Inputs, expected: Sequence[Tensor], is_peer: bool = True
 ) -> Contender:
-    def step() -> list[Tensor]:
-        out = forward()
+    """`attend` takes the dropout rate. Contenders drop different weights, so they are checked with none."""
+
+    def step(dropout: float = x.dropout) -> list[Tensor]:
+        out = attend(dropout)
         return [out] if x.dout is None else [out, *torch.autograd.grad(out, x.leaves, x.dout)]
 
     def check() -> None:
         names = ("out", "dq", "dk", "dv", "dbias")[: len(expected)]
-        check_close(names, step(), expected, TOLERANCE[x.q.dtype])
+        check_close(names, step(0.0), expected, TOLERANCE[x.q.dtype])
 
-    return Contender(name, None if x.dout is None else forward, step, check, is_peer)
+    return Contender(name, None if x.dout is None else functools.partial(attend, x.dropout), step, check, is_peer)
 
 
 def _expected(x: Inputs) -> list[Tensor]:
     """The formula in fp32, a few samples and heads at a time."""
-    (batch, heads, queries, size), keys, band = x.q.shape, x.k.shape[-2], x.band()
-    results = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (x.q, *x.leaves)]
+    (batch, heads, queries, size), keys, pattern_mask = x.q.shape, x.k.shape[-2], x.pattern_mask()
+    out = x.q.new_zeros((batch, heads, queries, x.v.shape[-1]), dtype=torch.float32)
+    results = [out, *(torch.zeros_like(leaf, dtype=torch.float32) for leaf in x.leaves)]
     count = max(1, REFERENCE_SCORES // (max(queries, size) * keys))
 
     def part(tensor: Tensor, samples: slice, head: int) -> Tensor:
@@ -158,7 +182,7 @@ def _expected(x: Inputs) -> list[Tensor]:
         parts = [own(tensor).detach().float().requires_grad_() for tensor in x[:4] if isinstance(tensor, Tensor)]
         q, k, v, *bias = parts
         scores = sum(bias, q @ k.mT / math.sqrt(size))
-        for kept in (band, None if x.mask is None else own(x.mask)):
+        for kept in (pattern_mask, None if x.mask is None else own(x.mask)):
             scores = scores if kept is None else scores.where(kept, -math.inf)
         out = scores.softmax(-1) @ v
         gradients = () if x.dout is None else torch.autograd.grad(out, parts, own(x.dout).float())
@@ -167,23 +191,28 @@ def _expected(x: Inputs) -> list[Tensor]:
     return results
 
 
-def _ours(x: Inputs, mask: Masks) -> Tensor:
-    return pullback.attention(x.q, x.k, x.v, bias=x.bias, mask=mask, causal=x.causal, window=x.sides, layout=x.layout)
+def _ours(x: Inputs, mask: Masks) -> Callable[[float], Tensor]:
+    bias, mask = (x.bias, mask) if x.mask_as_bias is None else ((x.bias, x.mask_as_bias), None)
+    return lambda dropout: pullback.attention(
+        x.q, x.k, x.v, bias=bias, mask=mask, causal=x.causal, window=x.sides, layout=x.layout, dropout=dropout
+    )
 
 
-def _sdpa(x: Inputs) -> Callable[[], Tensor]:
-    """It takes one term, or `is_causal`. A band that it needs as a mask is built beforehand."""
+def _sdpa(x: Inputs) -> Callable[[float], Tensor]:
+    """It takes one term, or `is_causal`. A pattern that it needs as a mask is built beforehand."""
     is_causal = x.causal and x.bias is None and x.mask is None and x.window is None and x.layout is None
-    band, grouped = None if is_causal else x.band(), x.k.shape[1] != x.q.shape[1]
+    pattern_mask, grouped = None if is_causal else x.pattern_mask(), x.k.shape[1] != x.q.shape[1]
 
-    def attend() -> Tensor:
-        merged = None if x.bias is None else x.per_query_head(x.bias)
-        for kept in (band, None if x.mask is None else x.per_query_head(x.mask)):
+    def attend(dropout: float) -> Tensor:
+        merged = None if x.bias is None else x.per_query_head(x.bias).to(x.q.dtype)
+        if x.mask_as_bias is not None:
+            merged = x.mask_as_bias if merged is None else merged + x.mask_as_bias
+        for kept in (pattern_mask, None if x.mask is None or x.mask_as_bias is not None else x.per_query_head(x.mask)):
             if kept is not None:
                 merged = kept if merged is None else merged.where(kept, -math.inf if x.bias is not None else False)
         # The only fused kernel that gives a bias its gradient takes no grouped heads.
         k, v = (x.per_query_head(own) if x.bias is not None and x.dout is not None else own for own in (x.k, x.v))
-        return F.scaled_dot_product_attention(x.q, k, v, merged, is_causal=is_causal, enable_gqa=grouped)
+        return F.scaled_dot_product_attention(x.q, k, v, merged, dropout, is_causal, enable_gqa=grouped)
 
     return attend
 

@@ -18,18 +18,18 @@ _DEPTHWISE = Layer("depthwise", (3, 24, 18, 22), 24, 3, groups=24)
 
 CASES: dict[str, list[Workload]] = {
     "attention": [
-        Attention("shared bias", (5, 2, 200, 32), bias="shared", key_mask=True, with_flex=False),
-        Attention("window", (2, 4, 200, 128), kv_heads=2, bias="key", causal=True, window=70, with_flex=False),
-        Attention("documents", (1, 2, 200, 64), bias="full", documents=[(37, 150)], with_flex=False),
-        Attention("layout", (1, 2, 512, 64), pattern="fixed-16", causal=True, with_flex=False),
-        Attention("decoding", (2, 4, 3000, 64), kv_heads=2, bias="key", decodes=True, with_flex=False),
+        Attention("shared bias", (5, 2, 200, 32), bias="shared", key_mask=True, peers=()),
+        Attention("window", (2, 4, 200, 128), kv_heads=2, bias="key", causal=True, window=70, peers=()),
+        Attention("documents", (1, 2, 200, 64), bias="full", documents=[(37, 150)], peers=()),
+        Attention("layout", (1, 2, 512, 64), pattern="fixed-16", causal=True, peers=()),
+        Attention("decoding", (2, 4, 3000, 64), kv_heads=2, bias="key", decodes=True, peers=()),
     ],
     # One for each entry of its table, with more work tiles than a GPU has SMs, so that every pipeline wraps around.
     "sm90": [
-        Attention("head size 32", (75, 4, 330, 32), bias="shared", key_mask=True, with_flex=False),
-        Attention("head size 64", (37, 4, 330, 64), bias="shared", key_mask=True, with_flex=False),
-        Attention("causal", (9, 8, 700, 128), causal=True, with_flex=False),
-        Attention("key bias", (9, 8, 700, 128), kv_heads=4, bias="key", causal=True, with_flex=False),
+        Attention("head size 32", (75, 4, 330, 32), bias="shared", key_mask=True, peers=()),
+        Attention("head size 64", (37, 4, 330, 64), bias="shared", key_mask=True, peers=()),
+        Attention("causal", (9, 8, 700, 128), causal=True, peers=()),
+        Attention("key bias", (9, 8, 700, 128), kv_heads=4, bias="key", causal=True, peers=()),
     ],
     "sparse": [
         Sparse(operation, operation, "fixed-16", (2, 2, 512, 64))

@@ -1,7 +1,8 @@
 """The workloads, as data. They are samples: no kernel knows of them."""
 
 import dataclasses
-from typing import get_args
+import functools
+from typing import Any, get_args
 
 import torch
 
@@ -124,6 +125,43 @@ ATTENTION = _by_name(
     Attention("t5-1000", (16, 12, 1000, 64), bias="shared", key_mask=True),
     Attention("causal-4000", (4, 16, 4000, 128), causal=True),
 )
+_call = functools.partial(Attention, transposed=True, peers=("cuDNN",))
+_paired = functools.partial(_call, bias="shared", key_mask=True)
+
+
+def triangle(length: int, variant: str = "", **options: Any) -> Attention:
+    return _paired(f"call-triangle-{length}{variant}", (length, 4, length, 32), **options)
+
+
+MODEL_CALLS = _by_name(
+    *map(triangle, (128, 256, 320, 448, 512, 640)),
+    triangle(384, "-fp32-bias", bias_dtype=torch.float32),
+    triangle(384, "-additive", additive=True),
+    triangle(384, "-half-hidden", additive=True, kept=(0.5, 0.5)),
+    triangle(256, "-fp32", dtype=torch.float32, peers=()),
+    _paired("call-template", (1024, 4, 256, 16)),
+    _paired("call-extra-msa", (1024, 8, 256, 8)),
+    _call("call-msa-column", (256, 8, 128, 32), key_mask=True),
+    _call("call-single", (1, 16, 384, 24), bias="full", key_mask=True),
+    _paired("call-diffusion", (48, 16, 384, 48)),
+    _paired("call-diffusion-fp32", (48, 16, 384, 48), dtype=torch.float32, peers=()),
+    _call("call-atom-windows", (4608, 4, 32, 32), keys=128, bias="full", key_mask=True),
+    _paired("call-t5", (16, 12, 512, 64), dropout=0.1),
+    _call("call-t5-cross", (16, 12, 128, 64), keys=512, key_mask=True, dropout=0.1),
+    _call("call-beit", (128, 12, 197, 64), bias="shared"),
+    _call("call-swin", (512, 12, 49, 32), bias="shared"),
+    _call("call-sam", (2, 12, 4096, 64), bias="full"),
+    _call("call-bert", (32, 12, 512, 64), key_mask=True, dropout=0.1),
+    _call("call-vit", (128, 12, 197, 64)),
+    _call("call-dit", (32, 16, 1024, 72)),
+    _call("call-gpt2", (16, 12, 1024, 64), causal=True),
+    _call("call-long", (2, 32, 8192, 64), kv_heads=8, causal=True),
+    _call("call-llama", (1, 32, 8192, 128), kv_heads=8, causal=True),
+    _call("call-video", (1, 24, 8192, 128)),
+    _call("call-deepseek", (1, 16, 8192, 192), v_size=128, causal=True),
+    _call("call-gemma", (2, 8, 4096, 256), kv_heads=4, causal=True),
+    _call("call-vae", (4, 1, 4096, 512), peers=()),
+)
 BLOCK_SPARSE = _by_name(
     Attention("bigbird-64", (4, 12, 4096, 64), pattern="bigbird-64"),
     Attention("fixed-16", (4, 16, 4096, 64), pattern="fixed-16", causal=True),
@@ -171,6 +209,7 @@ GROUPS = {
     "model-variants": MODEL_VARIANTS,
     "host": HOST,
     "attention": ATTENTION,
+    "attention-calls": MODEL_CALLS,
     "block-sparse": BLOCK_SPARSE,
     "embeddings": EMBEDDINGS,
     "sharded": SHARDED,
@@ -179,10 +218,10 @@ GROUPS = {
 FULL = {name: workload for group in GROUPS.values() for name, workload in group.items()}
 
 QUICK = _by_name(
-    Attention("attention-shared-bias", (16, 4, 128, 32), bias="shared", key_mask=True, with_flex=False),
-    Attention("attention-causal", (2, 4, 512, 64), causal=True, with_flex=False),
-    Attention("attention-documents", (1, 4, 512, 64), documents=[(100, 300)], with_flex=False),
-    Attention("attention-layout", (1, 4, 1024, 64), pattern="fixed-16", causal=True, with_flex=False),
+    Attention("attention-shared-bias", (16, 4, 128, 32), bias="shared", key_mask=True, peers=()),
+    Attention("attention-causal", (2, 4, 512, 64), causal=True, peers=()),
+    Attention("attention-documents", (1, 4, 512, 64), documents=[(100, 300)], peers=()),
+    Attention("attention-layout", (1, 4, 1024, 64), pattern="fixed-16", causal=True, peers=()),
     Sparse("sparse-softmax", "softmax", "fixed-16", (1, 4, 1024, 64)),
     Sparse("sparse-matmul", "dsd", "fixed-16", (1, 4, 1024, 64)),
     Embedding("embedding-skewed", [10**4] * 4, [16, 32, 64, 128], [20, 10, 5, 1], 1024, 1.05, weighted=True),

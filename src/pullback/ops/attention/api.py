@@ -71,9 +71,9 @@ def attention(
     """`dropout(softmax(cap(scale * q @ k.mT) + bias, over the keys that are kept)) @ v`, without storing the scores.
 
     Args:
-        q: `[..., H, Lq, D]`, with any leading axes and any strides. D is 1 to 256.
+        q: `[..., H, Lq, D]`, with any leading axes and any strides. D is 1 to 512.
         k: `[..., Hkv, Lk, D]`. H is a multiple of Hkv, and neighbouring query heads share a key head.
-        v: `[..., Hkv, Lk, Dv]`. Dv is 1 to 256.
+        v: `[..., Hkv, Lk, Dv]`. Dv is 1 to 512.
         bias: A float tensor, or up to three that are added. Each broadcasts to `[..., H, Lq, Lk]`, and its head axis
             may also be Hkv. Each gets its gradient in its own shape and dtype.
         mask: A bool tensor or what `prepare_mask` returns, or up to three, shaped like a bias. A key is kept where all

@@ -26,7 +26,7 @@ from pullback.runtime.random import draw_seed
 from pullback.runtime.sizes import round_up
 from pullback.runtime.softmax_checks import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 # Kernels count positions in 32 bits, and a tile may reach past the end.
 MAX_LENGTH = 2**30
 

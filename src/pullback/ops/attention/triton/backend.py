@@ -12,7 +12,7 @@ from pullback.ops.attention.triton.bwd_dbias import pullback_attn_bwd_dbias
 from pullback.ops.attention.triton.bwd_dkdv import pullback_attn_bwd_dkdv
 from pullback.ops.attention.triton.bwd_dq import pullback_attn_bwd_dq
 from pullback.ops.attention.triton.fwd import pullback_attn_fwd
-from pullback.ops.attention.triton.heuristics import Configs, configs_for
+from pullback.ops.attention.triton.heuristics import KERNELS, Configs, can_fit, configs_for
 from pullback.ops.attention.varlen import is_on_host, with_cu_seqlens_on_device
 from pullback.runtime.device import current_gpu
 from pullback.runtime.plan import opaque
@@ -26,10 +26,12 @@ SUPPORTED = {
 
 
 def unsupported(operation: str, call: Call, *tensors: Any) -> str | None:
-    is_wide = call.q.itemsize == 4 and min(call.q.shape[-1], call.v.shape[-1]) > 192
-    if operation == "backward" and is_wide and current_gpu().is_before_ampere:
-        return "float32 heads wider than 192 do not fit this GPU's shared memory"
-    return call.refusal(SUPPORTED)
+    if reason := call.refusal(SUPPORTED):
+        return reason
+    traits, needed = traits_of(call, axes_of(call)), KERNELS[:1] if operation == "forward" else KERNELS[1:]
+    if not all(can_fit(kernel, traits, current_gpu()) for kernel in needed):
+        return "heads this wide do not fit this GPU's shared memory"
+    return None
 
 
 def config(operation: str, call: Call, *tensors: Any) -> Configs:

@@ -15,7 +15,7 @@ from pullback.device_lib.exponentials import HIDDEN, LOWEST
 from pullback.device_lib.matrices import Matrices, row_pointers, start_of_row, unravel
 from pullback.ops.attention.call import Outputs
 from pullback.ops.attention.common.params import Setup
-from pullback.ops.attention.triton.heuristics import MOST_SPLITS
+from pullback.ops.attention.triton.heuristics import MOST_SPLITS, WIDE
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import next_power_of_two
 
@@ -63,4 +63,4 @@ def combine(partials: Outputs, outputs: Outputs, setup: Setup) -> None:
     operands = (*map(axes.stacked, partials), *map(axes.matrices, outputs))
     sizes = axes.sizes_of(operands[-1])
     arguments = (*operands, sizes, queries, partials.out.shape[0], v_size, next_power_of_two(v_size))
-    launch(pullback_attn_fwd_combine, math.prod(sizes) * queries, *arguments)
+    launch(pullback_attn_fwd_combine, math.prod(sizes) * queries, *arguments, num_warps=4 if v_size <= WIDE else 8)

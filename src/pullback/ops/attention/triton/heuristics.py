@@ -15,6 +15,7 @@ from pullback.runtime.sizes import ceil_div, next_power_of_two
 from pullback.runtime.symbols import calculated
 
 MOST_SPLITS = 64
+WIDE = 256  # above this head size, a WGMMA's 64 rows of accumulators do not fit in registers
 Kernel = Literal["fwd", "bwd_dq", "bwd_dkdv"]
 KERNELS: tuple[Kernel, ...] = ("fwd", "bwd_dq", "bwd_dkdv")
 
@@ -85,7 +86,7 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
         return Configs(Config(32, 16, matrices), Config(32, 16, matrices), Config(16, 32, matrices))
     traits = traits._replace(itemsize=gpu.operand_size(traits.itemsize))
     size = max(traits.qk_size, traits.v_size)
-    if gpu.is_hopper and traits.itemsize == 2:
+    if gpu.is_hopper and traits.itemsize == 2 and size <= WIDE:
         kinds = ["shared" if traits.shared else "own" if traits.pair_bytes else "nothing"] + ["short"] * traits.short
         configs = next((own for (widest, kind), own in _TUNED.items() if size <= widest and kind in kinds), _WIDEST)
     else:
@@ -93,9 +94,8 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
     if traits.decoded_rows:
         # The mainloop is bound by memory, and wants the most bytes in flight.
         rows = 16 if traits.decoded_rows <= 16 else min(configs.fwd.queries, 64)
-        configs = configs._replace(
-            fwd=Config(rows, 64 if size * traits.itemsize <= 256 else configs.fwd.keys, stages=4)
-        )
+        keys = 64 if size * traits.itemsize <= 256 else configs.fwd.keys
+        configs = configs._replace(fwd=Config(rows, keys, warps=4 if size <= WIDE else 8, stages=4))
     if traits.block:
         configs = _for_layout(configs, traits.block)
     if gpu.backend == "hip":
@@ -140,6 +140,15 @@ def shared_memory(config: Config, kernel: Kernel, traits: Traits) -> int:
     scores = config.queries * config.keys
     terms = max(config.stages - 1, 1) * scores * traits.pair_bytes
     return config.matrices * (stationary + config.stages * streamed + terms) + 4 * scores
+
+
+def can_fit(kernel: Kernel, traits: Traits, gpu: Gpu) -> bool:
+    """Whether the least tiles do. Up to WIDE the estimate errs too high to tell, so the limit is as compiled."""
+    if max(traits.qk_size, traits.v_size) <= WIDE:
+        is_widest = traits.itemsize == 4 and min(traits.qk_size, traits.v_size) > 192
+        return not (gpu.is_before_ampere and is_widest and kernel != "fwd")
+    traits = traits._replace(itemsize=gpu.operand_size(traits.itemsize))
+    return shared_memory(Config(16, 16, stages=1), kernel, traits) <= gpu.shared_memory
 
 
 def fit(config: Config, kernel: Kernel, traits: Traits, gpu: Gpu) -> Config:

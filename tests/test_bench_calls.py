@@ -1,0 +1,45 @@
+"""The benchmark's attention calls from real models, shrunk."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from pullback.bench.workloads import GROUPS
+
+CPU = torch.device("cpu")
+
+
+def shrunk(name):
+    call = GROUPS["attention-calls"][name]
+    _, heads, _, size = call.shape
+    return dataclasses.replace(call, shape=(2, heads, 12, size), keys=call.keys and 20, peers=())
+
+
+@pytest.mark.parametrize("name", GROUPS["attention-calls"])
+def test_ours_and_sdpa_give_the_formula(name):
+    ours, sdpa = shrunk(name).prepare(CPU).contenders
+    ours.check(), sdpa.check()
+
+
+def test_dropout_is_timed_though_it_is_not_checked():
+    for contender in shrunk("call-t5").prepare(CPU).contenders:
+        assert not torch.equal(contender.step()[0], contender.step()[0])
+        assert not torch.equal(contender.forward(), contender.forward())
+
+
+def test_the_inputs_are_as_models_give_them():
+    x = shrunk("call-triangle-384-half-hidden").inputs(CPU)
+    assert x.q.transpose(1, 2).is_contiguous()
+    assert x.mask_as_bias.flatten().tolist() == ([0] * 6 + [-1e9] * 6) * 2
+    assert [own.shape[-1] for own in shrunk("call-deepseek").inputs(CPU)[:3]] == [192, 192, 128]
+
+
+def test_time_per_score(monkeypatch, tmp_path):
+    lengths = pytest.importorskip("pullback.bench.lengths", exc_type=ImportError)
+    monkeypatch.setattr("pullback.bench.timing.device_ms", lambda call, before: 2.0)
+    monkeypatch.setattr("pullback.bench.timing.memory_mib", lambda step: (0, 0))
+    times = lengths.per_score([10, 20], CPU)
+    assert times["pullback"] == times["SDPA"] == {10: 2e9 / 4000, 20: 2e9 / 32000}
+    lengths.draw(times, "CPU", tmp_path / "lengths.png")
+    assert (tmp_path / "lengths.png").read_bytes().startswith(b"\x89PNG")
