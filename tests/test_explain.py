@@ -1,10 +1,13 @@
 """`pullback.explain` tells the truth, and leaves no trace. Each family's own tests cover its routes."""
 
+import logging
+
 import pytest
 import torch
 
 import pullback
 from pullback.compat import deepspeed, flash_attn
+from pullback.ops.attention.dispatch import DISPATCHER
 from pullback.runtime import launch
 
 pytest.importorskip("triton")
@@ -94,3 +97,39 @@ def test_what_would_change_something_is_refused():
     for function in (optimizer.step, tables.load_state_dict, pullback.nn.swap_convolutions, pullback.BlockLayout):
         with pytest.raises(TypeError, match="function must be one of pullback's"):
             pullback.explain(function)
+
+
+def test_cu_seqlens_on_the_host_are_checked():
+    q, cu_seqlens = torch.zeros(7, 1, 8), torch.tensor([0, 7, 3])
+    with pytest.raises(ValueError, match="must not decrease"):
+        pullback.explain(pullback.attention_varlen, q, q, q, cu_seqlens, cu_seqlens, 7, 7)
+
+
+def test_a_compiled_layer_is_explained_by_the_role_of_each_pass():
+    layer = torch.compile(pullback.nn.ConvTranspose2d(2, 2, 3))
+    routes = pullback.explain(layer, torch.zeros(1, 2, 4, 4, requires_grad=True))
+    roles = {"conv dgrad": "forward", "conv wgrad": "weight gradient", "conv fprop": "input gradient"}
+    assert {own.operation: own.role for own in routes} == roles
+
+
+@pytest.mark.real_plans
+def test_the_log_and_an_override_reach_calls_that_have_a_plan(kernel_device, caplog):
+    q = torch.randn(1, 3, 19, 16, device=kernel_device)
+    pullback.attention(q, q, q)
+    with caplog.at_level(logging.DEBUG, "pullback.dispatch"):
+        pullback.attention(q, q, q)
+        with DISPATCHER.override("pytorch"):
+            pullback.attention(q, q, q), pullback.attention(q, q, q)
+    first, second = (own.splitlines() for own in caplog.messages)
+    assert (first[0], second[0]) == ("attention forward: triton (pullback_attn_fwd)", "attention forward: pytorch")
+    assert first[-1] == f"  for torch.float32 [1, 3, 19, 16] on {q.device}"
+
+
+@pytest.mark.real_plans
+def test_logging_choices_keeps_plans_with_symbols(kernel_device, caplog):
+    with caplog.at_level(logging.DEBUG, "pullback.dispatch"), torch.no_grad():
+        for keys in range(33, 41):
+            k = torch.randn(1, 1, keys, 16, device=kernel_device)
+            expected = torch.nn.functional.scaled_dot_product_attention(k[:, :, :1], k, k)
+            torch.testing.assert_close(pullback.attention(k[:, :, :1], k, k), expected, rtol=1e-4, atol=1e-4)
+    assert 0 < len(caplog.messages) < 8

@@ -1,11 +1,10 @@
 """Which backend a call gets, and why not a faster one. None of this needs a GPU."""
 
-import logging
-
 import pytest
 import torch
 
 import pullback
+from pullback.ops.attention import reference
 from pullback.ops.attention.call import Call
 from pullback.ops.attention.dispatch import DISPATCHER
 from pullback.runtime import selftest
@@ -44,7 +43,7 @@ REFUSED = {
     "support softcap": {"softcap": 30.0},
     "support dropout": {"dropout": 0.1},
     "support sinks": {"sinks": meta(8)},
-    "support masks that differ": {"mask": meta(1024, 1024, dtype=torch.bool)},
+    "support per-query": {"mask": meta(1024, 1024, dtype=torch.bool)},
     "support block layouts": {"layout": pullback.BlockLayout.bigbird(1024, 64)},
     "float16 or bfloat16": {"dtype": torch.float32},
     "a multiple of 8": {"size": 100},
@@ -54,7 +53,7 @@ REFUSED = {
     "shared along a batch": {"size": 64, "bias": meta(16, 8, 1024, 1024)},
     "must be 16-bit": {"size": 64, "bias": meta(8, 1024, 1024, dtype=torch.float32)},
     r"must be [..., Hkv or 1, 1, Lk]": {"bias": meta(1024, 1)},
-    "compact masked keys": {"length": 4096, "mask": meta(16, 1, 1, 4096, dtype=torch.bool)},
+    "key compaction": {"length": 4096, "mask": meta(16, 1, 1, 4096, dtype=torch.bool)},
     "three batch and head axes": {"batch": (2, 4, 2, 8)},
     "rows of k contiguous": {"k": meta(1, 8, 1024, 128).expand(16, -1, -1, -1)},
     "rows of q contiguous": {"q": meta(16, 8, 1024, 136)[..., 1:129]},
@@ -138,12 +137,28 @@ def test_a_failed_self_test_turns_sm90_off(monkeypatch):
     assert "self-test" in explain()[0].refusals["sm90"]
 
 
-@pytest.mark.real_plans
-def test_an_override_reaches_calls_that_have_a_plan(kernel_device, monkeypatch, caplog):
-    monkeypatch.undo()  # the pretended GPU
-    monkeypatch.setenv("TRITON_INTERPRET", str(int(kernel_device.type == "cpu")))
-    q = torch.randn(1, 3, 19, 16, device=kernel_device)
-    pullback.attention(q, q, q)
-    with caplog.at_level(logging.DEBUG, "pullback.dispatch"), DISPATCHER.override("pytorch"):
-        pullback.attention(q, q, q), pullback.attention(q, q, q)
-    assert [own.splitlines()[0] for own in caplog.messages] == ["attention forward: pytorch"]
+def test_triton_and_pytorch_have_every_feature():
+    from pullback.ops.attention.triton import backend
+
+    assert backend.SUPPORTED == reference.SUPPORTED == set(Call._field_defaults)
+    assert len(torch.ops.pullback.attention_forward.default._schema.arguments) == len(Call._fields)
+
+
+def test_a_feature_that_no_backend_lists_raises(monkeypatch):
+    monkeypatch.setattr(reference, "SUPPORTED", reference.SUPPORTED - {"softcap"})
+    with pytest.raises(NotImplementedError, match="no backend for this call supports softcap"):
+        pullback.attention(*torch.randn(3, 1, 4, 8), softcap=2.0)
+
+
+def test_split_kv_and_compaction_are_reported():
+    decoding = explain(batch=(1, 8), length=65536, q=meta(1, 8, 1, 128))
+    assert decoding[0].kernels == ("pullback_attn_fwd", "pullback_attn_fwd_combine")
+    assert all(own.kernels[0] == "pullback_attn_compact_keys" for own in explain(**REFUSED["key compaction"]))
+
+
+def test_meta_tensors_follow_the_gpus_autocast():
+    torch.set_autocast_enabled("cuda", True)  # the context manager turns itself off where there is no GPU
+    try:
+        assert backends(dtype=torch.float32) == ["sm90"] * 2
+    finally:
+        torch.set_autocast_enabled("cuda", False)

@@ -104,12 +104,13 @@ def test_the_report_for_a_gpu_that_is_not_here(monkeypatch):
     for module in ("runtime.device", "ops.conv.triton.backend"):
         monkeypatch.setattr(f"pullback.{module}.current_gpu", lambda: Gpu("cuda", 90, 232448, 132))
     x, w = (leaf("meta", *shape, dtype=torch.bfloat16) for shape in ((128, 256, 14, 14), (256, 256, 3, 3)))
-    assert repr(pullback.explain(functional.conv2d, laid_out(x, True), w, padding=1)).splitlines() == [
-        "conv fprop: pytorch",
+    routes = pullback.explain(functional.conv2d, laid_out(x, True), w, padding=1)
+    assert repr(routes[1].config) == "GemmConfig(block_m=128, block_n=128, block_k=64, warps=8, stages=3)"
+    assert repr(routes).splitlines() == [
+        "conv fprop (forward): pytorch",
         "  not triton: its fprop is for depthwise layers only",
-        "conv dgrad: triton (pullback_conv_dgrad)",
-        "  config: GemmConfig(block_m=128, block_n=128, block_k=64, warps=8, stages=3)",
-        "conv wgrad: pytorch",
+        "conv dgrad (input gradient): triton (pullback_conv_dgrad)",
+        "conv wgrad (weight gradient): pytorch",
         "  not triton: its wgrad is for depthwise layers only",
     ]
 

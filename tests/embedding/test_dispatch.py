@@ -145,7 +145,7 @@ def test_it_says_why_pytorch_runs(dtype, reason):
     tables = holding("cpu", torch.zeros(2, 4), dtype=dtype)
     routes = pullback.explain(tables, *as_batch("cpu", [[0]]))
     assert len(routes) == 3
-    assert all(own[1:] == ("pytorch", (), None, {"triton": f"the tensors are {reason}"}) for own in routes)
+    assert all(own[1:5] == ("pytorch", (), None, {"triton": f"the tensors are {reason}"}) for own in routes)
 
 
 def test_bad_arguments_and_tables_raise_as_in_the_call(device):

@@ -71,7 +71,7 @@ def candidates(kernel: Kernel, shipped: Configs, traits: Traits, gpu: Gpu) -> It
     for config in dict.fromkeys(options):
         configs = shipped._replace(**{kernel: config})
         if (
-            configs.bwd_dkdv.queries <= configs.bwd_dq.queries
+            configs.bwd_dkdv.block_m <= configs.bwd_dq.block_m
             and shared_memory(config, kernel, traits) <= gpu.shared_memory
         ):
             yield configs

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-HIDDEN = tl.constexpr(float("-inf"))
+NEG_INF = tl.constexpr(float("-inf"))
 # Starting from the lowest float, not -inf, spares a row with no key yet the NaN of -inf - -inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 

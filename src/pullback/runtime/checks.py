@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pullback.runtime._torch_compat import is_any_autocast_enabled
+from pullback.runtime.explain import is_explaining
 from pullback.runtime.symbols import Symbol
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -76,7 +77,7 @@ def checked_alike(names: Sequence[str], *given: Tensor) -> Sequence[Tensor]:
 
 
 def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
+    device = "cuda" if tensor.is_meta and is_explaining() else tensor.device.type
     if device in ("cpu", "cuda") and tensor.dtype in FLOAT_DTYPES[:3] and torch.is_autocast_enabled(device):
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor

@@ -14,7 +14,6 @@ The last resort is always `pytorch`, the family's `reference.py`.
 import contextlib
 import functools
 import importlib
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -22,11 +21,9 @@ import torch
 
 from pullback.runtime import selftest
 from pullback.runtime.device import has_triton, interpreting
-from pullback.runtime.plan import forget_plans, unrecorded, without_plan
+from pullback.runtime.plan import choices_log, forget_plans, logs_choices, unrecorded, without_plan
 
 PORTABLE, PYTORCH = "triton", "pytorch"
-
-_log = logging.getLogger("pullback.dispatch")
 
 
 class Placed(Protocol):
@@ -51,11 +48,12 @@ class Route(NamedTuple):
     kernels: tuple[str, ...]
     config: Any
     refusals: dict[str, str]  # why each faster backend does not run
+    role: str = ""  # where the operation's name does not say what it computes for the caller
 
     def __str__(self) -> str:
-        lines = [f"{self.operation}: {self.backend}" + (f" ({', '.join(self.kernels)})" if self.kernels else "")]
-        lines += [f"not {backend}: {reason}" for backend, reason in self.refusals.items()]
-        return "\n  ".join(lines if self.config is None else [*lines, f"config: {self.config}"])
+        role, kernels = (f" ({own})" if own else "" for own in (self.role, ", ".join(self.kernels)))
+        refusals = (f"not {backend}: {reason}" for backend, reason in self.refusals.items())
+        return "\n  ".join([f"{self.operation}{role}: {self.backend}{kernels}", *refusals])
 
 
 class _Override(NamedTuple):
@@ -96,8 +94,10 @@ class Dispatcher:
             with unrecorded():
                 selftest.require(self.family, like.device)
             self._is_tested = True
-        if _log.isEnabledFor(logging.DEBUG):
-            _log_once(str(self._route(operation, choice, arguments)))
+        if logs_choices():
+            with unrecorded():
+                shape = f" {list(like.shape)}" if isinstance(like, torch.Tensor) else ""
+            _log_once(f"{self._route(operation, choice, arguments)}\n  for {like.dtype}{shape} on {like.device}")
         return choice
 
     def explain(self, operation: str, like: Placed, *arguments: Any) -> Route:
@@ -163,4 +163,4 @@ class Dispatcher:
 
 @functools.lru_cache(maxsize=1024)
 def _log_once(text: str) -> None:
-    _log.debug("%s", text)
+    choices_log.debug("%s", text)

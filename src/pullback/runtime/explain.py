@@ -34,7 +34,7 @@ class Explanation(list[Route]):
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Which kernels `function(*args, **kwargs)` and its backward would get, and why not faster ones.
 
-    It launches nothing and changes nothing. Bad arguments raise as they would in the call.
+    It launches nothing and changes nothing. It raises for a bad type, shape or option, as the call would.
 
     Args:
         function: One of pullback's operations, such as `pullback.attention`, or one of its modules.
@@ -42,7 +42,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     Returns:
         A list that prints as a report. Each pass has an `operation`, its `backend`, its main `kernels`, their
-        `config`, and `refusals`: for each faster backend, the reason why it does not run.
+        launch `config`, and `refusals`: for each faster backend, the reason why it does not run.
     """
     call = _checked(function)
     with _Withholding() as withheld:
@@ -65,6 +65,7 @@ def is_explaining() -> bool:
 def _checked(function: Any) -> Callable[..., Any]:
     """Other code might really change something, or keep a tensor without memory, as a model keeps its KV cache."""
     owner = function.__self__ if inspect.ismethod(function) and function.__name__ == "forward" else function
+    owner = getattr(owner, compat.COMPILED_CHILD, owner)
     if isinstance(owner, torch.nn.Module) and type(owner).forward.__module__.startswith("pullback."):
         if any(map(parametrize.is_parametrized, owner.modules())):
             raise TypeError("function must have no parametrizations, which might keep state as a spectral norm does")
@@ -74,9 +75,10 @@ def _checked(function: Any) -> Callable[..., Any]:
     is_plain = callable(function) and not (inspect.ismethod(function) or inspect.isclass(function))
     if is_plain and str(getattr(function, "__module__", "")).startswith(_OPERATIONS):
         return cast(Callable[..., Any], function)
+    named = owner if hasattr(owner, "__qualname__") else type(owner)
     raise TypeError(
         "function must be one of pullback's operations or modules, but got "
-        f"{getattr(function, '__qualname__', type(function).__qualname__)}. "
+        f"{getattr(named, '__module__', None)}.{named.__qualname__}. "
         "For a whole model, run a step with the logger 'pullback.dispatch' at level DEBUG"
     )
 

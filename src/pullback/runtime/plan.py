@@ -13,6 +13,7 @@ Planned code may read its arguments, `current_gpu()` and the settings in the key
 import collections
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -57,6 +58,10 @@ _plans: dict[Hashable, _Plans] = {}
 _lock = threading.Lock()
 forget_plans = _plans.clear
 
+choices_log = logging.getLogger("pullback.dispatch")
+# Part of every key: a choice is logged when it is made, so turning the log on must make it again.
+logs_choices = functools.partial(choices_log.isEnabledFor, logging.DEBUG)
+
 
 def planned(function: Function) -> Function:
     """For a function that users call. Where something watches or transforms torch's calls, it runs as written."""
@@ -82,7 +87,7 @@ def run_planned(
             return run_planned(function, args, kwargs, also)
     held: list[Any] = []
     numbers: list[Any] = []
-    found = [function, also, compat.settings(), *kwargs]
+    found = [function, also, compat.settings(), logs_choices(), *kwargs]
     try:
         _describe((*args, *kwargs.values()), found, held, numbers)
     except (_NoKey, RuntimeError):  # a sparse or nested tensor has no strides

@@ -92,7 +92,7 @@ def attention(
     Returns:
         `[..., H, Lq, Dv]`, or that and the log-sum-exp. A row with no key gives zeros.
     """
-    options = Options(bias, mask, causal, window, scale, softcap, dropout, sinks, layout)
+    options = Options(bias, mask, causal, window, layout, scale, softcap, dropout, sinks)
     out, lse = run(checked_qkv(q, k, v), options, return_lse)
     return out if lse is None else (out, lse)
 
@@ -166,7 +166,7 @@ def attention_varlen(
         zeros, and get zero gradients.
     """
     call = checked_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    out, lse = run(call, Options(bias, mask, causal, window, scale, softcap, dropout, sinks, layout), return_lse)
+    out, lse = run(call, Options(bias, mask, causal, window, layout, scale, softcap, dropout, sinks), return_lse)
     return out.transpose(0, 1) if lse is None else (out.transpose(0, 1), lse.T)
 
 

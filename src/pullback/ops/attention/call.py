@@ -68,11 +68,17 @@ class Call(NamedTuple):
         """As backends take it."""
         return self if self.layout is None else self._replace(layout=opaque(structure_of, self.layout))
 
-    def refusal(self, supported: Collection[str]) -> str | None:
-        """Why kernels that have those features cannot run this call."""
+    def missing_feature(self, supported: Collection[str]) -> str | None:
+        """The first that is not among those, in users' words."""
         for name, default in self._field_defaults.items():
             if name not in supported and _differs(getattr(self, name), default):
-                return f"it does not support {_USERS_WORDS.get(name, name)}"
+                return _USERS_WORDS.get(name, name)
+        return None
+
+    def refusal(self, supported: Collection[str]) -> str | None:
+        """Why kernels that have those features cannot run this call."""
+        if feature := self.missing_feature(supported):
+            return f"it does not support {feature}"
         return "the call has no scores" if self.is_empty else None
 
 
@@ -81,7 +87,7 @@ _USERS_WORDS = {
     "seed": "dropout",
     "cu_seqlens_q": "varlen batches",
     "layout": "block layouts",
-    "mask_bits": "masks that differ between the queries that read a key",
+    "mask_bits": "per-query or per-query-head masks",
 }
 
 

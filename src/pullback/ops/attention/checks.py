@@ -37,17 +37,17 @@ Window = Sequence[int | None] | None
 
 
 class Options(NamedTuple):
-    """The keyword arguments of `attention`, unchecked; and two that only the drop-ins pass."""
+    """The keyword arguments of `attention` in their order, unchecked; and two that only the drop-ins pass."""
 
     bias: Biases = None
     mask: Masks = None
     causal: Causal = False
     window: Window = None
+    layout: BlockLayout | None = None
     scale: float | None = None
     softcap: float | None = None
     dropout: float = 0.0
     sinks: Tensor | None = None
-    layout: BlockLayout | None = None
     slopes: Tensor | None = None  # as in a Call
     deterministic: bool = False
 

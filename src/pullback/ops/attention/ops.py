@@ -24,7 +24,7 @@ from pullback.runtime.ops import (
     with_plans,
 )
 
-# The fields of a `Call`. Saved programs of torch.export hold these names.
+# The fields of a `Call`, by position. Some names differ, because saved programs of torch.export hold these.
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
     "Tensor? key_bounds, Tensor? layout, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, "

@@ -22,6 +22,14 @@ from pullback.ops.block_layout.structure import Structure
 from pullback.runtime.random import random_words, threshold_of
 from pullback.runtime.sizes import ceil_div
 
+# The fields of a `Call` that this file honours.
+SUPPORTED = {
+    *("scale", "softcap", "slopes", "sinks", "biases", "seed", "dropout", "deterministic"),
+    *("key_masks", "mask_bits", "block_masks", "layout", "top_left", "left", "right"),
+    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
+}
+
+
 SCORES_PER_CHUNK = 2**22
 ROWS_TOGETHER = 64  # under a layout; fewer would spend their time in Python
 

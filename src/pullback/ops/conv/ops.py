@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pullback.coords._dispatch import explain_copies
 from pullback.ops.conv import dispatch, im2col
-from pullback.ops.conv.call import Convolution
+from pullback.ops.conv.call import WGRAD, Convolution
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.memory_format import empty_in_format, is_channels_last
 from pullback.runtime.dispatch import Route
@@ -58,7 +58,9 @@ def _explain_pass(kind: int, *arguments: Any) -> Iterator[Route]:
     """A gradient has its tensor's shape and memory format, so one call stands for all three passes."""
     if not (call := _call_of(kind, *arguments)).is_empty:
         gradients = [other for other in range(3) if other != kind and needs_gradient(call.result(other))]
-        yield from (dispatch.explain(own, call) for own in (kind, *gradients))
+        yield dispatch.explain(kind, call)._replace(role="forward")
+        for own in gradients:  # a transposed layer's input gradient is an fprop
+            yield dispatch.explain(own, call)._replace(role="weight gradient" if own == WGRAD else "input gradient")
 
 
 def _remember_pass(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -11,7 +11,7 @@ from pullback.ops.embedding import reference
 from pullback.ops.embedding.tables import CheckedTables
 from pullback.runtime.device import interpreting
 from pullback.runtime.dispatch import PYTORCH, Dispatcher
-from pullback.runtime.plan import without_plan
+from pullback.runtime.plan import logs_choices, without_plan
 
 
 class Target(NamedTuple):
@@ -24,7 +24,7 @@ class Target(NamedTuple):
 class _CachingDispatcher(Dispatcher):
     def run(self, operation: str, checked: CheckedTables, *arguments: Any) -> Any:
         """The choice is cached, because a warm step's backward and update make it outside any launch plan."""
-        key = operation, self._override, checked.is_cpu and interpreting()
+        key = operation, self._override, checked.is_cpu and interpreting(), logs_choices()
         if (choice := checked.choices.get(key)) is None:
             choice = checked.choices[key] = self.choose(operation, checked, checked.schema, checked.memory.dtypes)
         if choice.backend == PYTORCH:

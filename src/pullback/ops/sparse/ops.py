@@ -146,13 +146,20 @@ def _matmul(first: Tensor, second: Tensor, layout: Tensor, *rest: Any) -> Tensor
     return call.result
 
 
+_ROLES = {
+    SPARSE: "sparse operand",
+    LEFT: "operand along the layout's rows",
+    RIGHT: "operand along the layout's columns",
+}
+
+
 def _explain_matmul(first: Tensor, second: Tensor, layout: Tensor, *rest: Any) -> Iterator[Route]:
     if not (call := _matmul_of(first, second, *rest)).is_empty:
         yield DISPATCHER.explain("matmul", first, call)
         for operand, index in zip((first, second), _operand_indices(call.result_index), strict=True):
             if needs_gradient(operand):
                 route = DISPATCHER.explain("matmul", first, call._replace(result_index=index))
-                yield route._replace(operation=f"{route.operation}_backward")
+                yield route._replace(operation=f"{route.operation}_backward", role=f"for the {_ROLES[index]}")
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -124,11 +124,11 @@ def is_repeat(indices: tl.tuple, PLACE: tl.constexpr) -> tl.tensor:
 def keys_in_window(
     problem: Problem, index: tl.tuple, seqlen: SeqlenInfo, starts: tl.tuple, CONFIG: tl.constexpr
 ) -> BlockInfo:
-    first, last = starts[0] + seqlen.diagonal, last_of(starts, CONFIG.queries) + seqlen.diagonal
-    start, clear_start, end, clear_end = 0, 0, seqlen.keys, problem.keys + CONFIG.keys
+    first, last = starts[0] + seqlen.diagonal, last_of(starts, CONFIG.block_m) + seqlen.diagonal
+    start, clear_start, end, clear_end = 0, 0, seqlen.keys, problem.keys + CONFIG.block_n
     if problem.left is not None:
         start = tl.minimum(keys_before(problem, index, seqlen, first - problem.left), tl.maximum(seqlen.keys - 1, 0))
-        start = start // CONFIG.keys * CONFIG.keys
+        start = start // CONFIG.block_n * CONFIG.block_n
         clear_start = keys_before(problem, index, seqlen, last - problem.left)
     if problem.right is not None:
         end = keys_before(problem, index, seqlen, last + problem.right + 1)
@@ -149,8 +149,8 @@ def key_range(
     """The keys for a tile of queries."""
     start, end, clear_start, clear_end, edge = keys_in_window(problem, indices[0], seqlen, starts, CONFIG)
     if problem.schedule is not None:
-        start, end = 0, field_of(problem.schedule, indices[0], work_id, STEPS) * CONFIG.keys
-    SCAN_STEP: tl.constexpr = 2048 if CONFIG.queries == 16 else 512  # decoding has little work to hide a scan behind
+        start, end = 0, field_of(problem.schedule, indices[0], work_id, STEPS) * CONFIG.block_n
+    SCAN_STEP: tl.constexpr = 2048 if CONFIG.block_m == 16 else 512  # decoding has little work to hide a scan behind
     SCANNED_BIASES: tl.constexpr = 0 if problem.key_biases_everywhere else len(problem.key_biases)
     if len(problem.key_masks) + SCANNED_BIASES > 0:
         first_touched = tl.full([SCAN_STEP], seqlen.keys, tl.int32)
@@ -159,7 +159,7 @@ def key_range(
             passed = step + tl.arange(0, SCAN_STEP)
             keys = passed
             if problem.schedule is not None:
-                RUN: tl.constexpr = run_length(problem.schedule.block, CONFIG.keys)
+                RUN: tl.constexpr = run_length(problem.schedule.block, CONFIG.block_n)
                 entries = problem.schedule.entries + field_of(problem.schedule, indices[0], work_id, FIRST_ENTRY)
                 keys = start_of(tl.load(entries + passed // RUN, passed < end, other=0)) + passed % RUN
                 keys = tl.where(passed < end, keys, seqlen.keys)
@@ -181,10 +181,10 @@ def query_range(
     problem: Problem, indices: tl.tuple, seqlen: SeqlenInfo, starts: tl.tuple, CONFIG: tl.constexpr
 ) -> BlockInfo:
     """The queries for a tile of keys."""
-    key, last_key = tile_of(starts, CONFIG.keys), tl.minimum(last_of(starts, CONFIG.keys), seqlen.keys - 1)
+    key, last_key = tile_of(starts, CONFIG.block_n), tl.minimum(last_of(starts, CONFIG.block_n), seqlen.keys - 1)
     first = position_of(problem, indices[0], seqlen, starts[0]) - seqlen.diagonal
     last = position_of(problem, indices[0], seqlen, last_key) - seqlen.diagonal
-    start, clear_start, end, clear_end = 0, 0, seqlen.queries, problem.queries + CONFIG.queries
+    start, clear_start, end, clear_end = 0, 0, seqlen.queries, problem.queries + CONFIG.block_m
     if problem.right is not None:
         start, clear_start = tl.maximum(first - problem.right, 0), last - problem.right
     if problem.left is not None:
@@ -192,11 +192,11 @@ def query_range(
     if problem.schedule is not None:
         start, end = 0, 2**30  # each head's mainloop has its own end
     elif len(problem.key_masks) > 0:
-        kept = tl.full([CONFIG.keys], False, tl.int1)
+        kept = tl.full([CONFIG.block_n], False, tl.int1)
         for m in tl.static_range(len(indices)):
-            kept |= kept_keys(problem, indices[m], seqlen, key, CONFIG.keys)
+            kept |= kept_keys(problem, indices[m], seqlen, key, CONFIG.block_n)
         start = tl.where(tl.max(kept.to(tl.int32), 0) > 0, start, seqlen.queries)
-    start = tl.minimum(start, seqlen.queries - 1) // CONFIG.queries * CONFIG.queries
+    start = tl.minimum(start, seqlen.queries - 1) // CONFIG.block_m * CONFIG.block_m
     return BlockInfo(start, tl.maximum(end, start + 1), clear_start, clear_end, starts[0])
 
 
@@ -289,10 +289,10 @@ def along_keys(vector: tl.tensor, BY_KEY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def keys_of_tile(coord: TileCoord, CONFIG: tl.constexpr) -> tl.tensor:
-    return rows_from(tile_of(coord.key_starts, CONFIG.keys), CONFIG.keys)
+    return rows_from(tile_of(coord.key_starts, CONFIG.block_n), CONFIG.block_n)
 
 
 @triton.jit
 def positions_of(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
     keys = position_of(problem, coord.matrix, coord.seqlen, keys_of_tile(coord, CONFIG))
-    return along_queries(rows_from(coord.query, CONFIG.queries), BY_KEY), along_keys(keys, BY_KEY)
+    return along_queries(rows_from(coord.query, CONFIG.block_m), BY_KEY), along_keys(keys, BY_KEY)

@@ -1,4 +1,4 @@
-"""Lists made on the device: of the tiles that a block mask leaves, or of the keys that key-only masks leave.
+"""Lists made on the device: of the tiles that dense masks leave, or of the keys that key-only masks leave.
 
 A list is one row of ints, for one stationary tile. Its places alternate:
 

@@ -13,11 +13,11 @@ from pullback.ops.attention.common.params import Problem
 
 
 @triton.jit
-def dropout_stream(problem: Problem, index: tl.tuple) -> tl.tuple:
+def dropout_rng(problem: Problem, index: tl.tuple) -> tl.tuple:
     if problem.dropout is None:
         return ()
     else:
-        return open_stream(problem.dropout.seed, offset_of(index, problem.streams))
+        return open_stream(problem.dropout.seed, offset_of(index, problem.rngs))
 
 
 @triton.jit
@@ -27,12 +27,12 @@ def dropout_gain(problem: Problem) -> tl.tensor:
 
 @triton.jit
 def drop(
-    tile: tl.tensor, problem: Problem, coord: TileCoord, stream: tl.tuple, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
+    tile: tl.tensor, problem: Problem, coord: TileCoord, rng: tl.tuple, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
     """Zero the dropped entries. The gain on the others is left to the caller, who can apply it once at the end."""
     if problem.dropout is not None:
         queries, keys = positions_of(problem, coord, CONFIG, BY_KEY)
         threshold = tl.cast(problem.dropout.threshold, tl.uint32) * 2
-        words = random_words([along_queries(part, BY_KEY) for part in stream], queries, keys)
+        words = random_words([along_queries(part, BY_KEY) for part in rng], queries, keys)
         tile = tl.where(words >= threshold, tile, 0.0)
     return tile

@@ -81,7 +81,7 @@ def dot_transposed(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rowwise_dot(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
-    """The diagonal of a @ b.T. In float32 it is rounded just as `all_products` is, so that the two can cancel."""
+    """The diagonal of a @ b.T. In float32 it is rounded just as `dot_transposed` is, so that the two can cancel."""
     if a[0].dtype == tl.float32:
         rows = tl.arange(0, a[0].shape[0])
         return tl.sum(tl.where(rows[:, None] == rows[None, :], dot_transposed(a, b, TF32), 0.0), 1)

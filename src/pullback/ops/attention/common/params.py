@@ -32,10 +32,10 @@ class Dropout(NamedTuple):
 class Varlen(NamedTuple):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
-    queries: int  # in all the sequences
-    keys: int
+    total_q: int
+    total_k: int
     numbering: Strides  # from an index to its sequence
-    block: tl.constexpr  # to which each sequence's LSE and delta are padded
+    lse_padding: tl.constexpr  # to which each sequence's LSE and delta are padded
 
 
 class Problem(NamedTuple):
@@ -61,7 +61,7 @@ class Problem(NamedTuple):
     key_masks: tuple[Matrices, ...]  # the same for a group's heads too, so a hidden key is hidden from all its readers
     kept_keys: Matrices | None  # their list, which replaces the key masks; see triton/key_compaction.py
     dropout: Dropout | None
-    streams: Strides  # these number the matrices, each of which has a random stream of its own
+    rngs: Strides  # these number the matrices, each of which has its own stream of random bits
     # The constants come last, as in Matrices.
     top_left: tl.constexpr
     key_biases_everywhere: tl.constexpr  # or else they are read only on the edge; see block_info.py
@@ -177,7 +177,7 @@ class Setup(NamedTuple):
             key_masks=tuple(map(axes.term, call.key_masks)),
             kept_keys=None,
             dropout=dropout,
-            streams=() if dropout is None else axes.counting(),
+            rngs=() if dropout is None else axes.counting(),
             top_left=tl.constexpr(call.top_left),
             key_biases_everywhere=tl.constexpr(bool(key_biases) and (self.is_long or self.traits.decoded_rows > 0)),
             qk_size=tl.constexpr(call.q.shape[-1]),

@@ -1,7 +1,7 @@
 """Score modifications, forward and backward: scale, softcap, ALiBi and biases.
 
 A new one goes into `apply_score_mod`, and its derivative into `score_mod_backward`. CONTRIBUTING.md lists the rest.
-Tiles are `[queries, keys]`, or `[keys, queries]` under `BY_KEY`.
+Tiles are `[queries, keys]`, or transposed under `BY_KEY`, as in bwd_dkdv.
 """
 
 import triton
@@ -30,8 +30,8 @@ def load_for_head(values: Matrices, index: tl.tuple) -> tl.tensor:
 def _load_term(
     term: Matrices, problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
 ) -> tl.tensor:
-    key, shape = tile_of(coord.key_starts, CONFIG.keys), (problem.queries, problem.keys)
-    tile = load_tile(term, coord.matrix, coord.query, key, shape, CONFIG.queries, CONFIG.keys)
+    key, shape = tile_of(coord.key_starts, CONFIG.block_n), (problem.queries, problem.keys)
+    tile = load_tile(term, coord.matrix, coord.query, key, shape, CONFIG.block_m, CONFIG.block_n)
     return tl.trans(tile) if BY_KEY else tile
 
 
@@ -41,9 +41,9 @@ def load_staged(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY
     index, query, key, tiles = coord.matrix, coord.query, coord.key_starts[0], ()
     for n in tl.static_range(len(problem.staged_biases)):
         if BY_KEY:
-            tiles += (load_fragments(problem.staged_biases[n], index, (key, query), CONFIG.keys, CONFIG.queries),)
+            tiles += (load_fragments(problem.staged_biases[n], index, (key, query), CONFIG.block_n, CONFIG.block_m),)
         else:
-            tiles += (load_fragments(problem.staged_biases[n], index, (query, key), CONFIG.queries, CONFIG.keys),)
+            tiles += (load_fragments(problem.staged_biases[n], index, (query, key), CONFIG.block_m, CONFIG.block_n),)
     return tiles
 
 
@@ -56,7 +56,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _share_of_cap(qk: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+def _softcap_tanh(qk: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     return _tanh(qk * (scale / softcap))
 
 
@@ -81,7 +81,7 @@ def apply_score_mod(
     if problem.softcap is None:
         tile, factor = qk, problem.scale
     else:
-        tile, factor = _share_of_cap(qk, problem.scale, problem.softcap), problem.softcap
+        tile, factor = _softcap_tanh(qk, problem.scale, problem.softcap), problem.softcap
     terms = ()
     if problem.slopes is not None:
         queries, keys = positions_of(problem, coord, CONFIG, BY_KEY)
@@ -133,6 +133,6 @@ def _key_biases(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY
 def score_mod_backward(dscores: tl.tensor, qk: tl.tensor, problem: Problem) -> tl.tensor:
     """The gradient of the scaled q @ k.T. A bias's is `dscores` itself. CSE takes the tanh from `apply_score_mod`."""
     if problem.softcap is not None:
-        share = _share_of_cap(qk, problem.scale, problem.softcap)
-        dscores *= 1 - share * share
+        tanh = _softcap_tanh(qk, problem.scale, problem.softcap)
+        dscores *= 1 - tanh * tanh
     return dscores

@@ -36,9 +36,9 @@ def load_seqlens(problem: Problem, indices: tl.tuple) -> tl.tuple:
     if problem.varlen is not None:
         varlen = problem.varlen
         number = offset_of(indices[0], varlen.numbering)
-        query_start, queries = _sequence(varlen.cu_seqlens_q, number, varlen.queries, problem.queries)
-        key_start, keys = _sequence(varlen.cu_seqlens_k, number, varlen.keys, problem.keys)
-        indices = (indices[0] + (query_start, key_start, query_start // varlen.block + number),)
+        query_start, queries = _sequence(varlen.cu_seqlens_q, number, varlen.total_q, problem.queries)
+        key_start, keys = _sequence(varlen.cu_seqlens_k, number, varlen.total_k, problem.keys)
+        indices = (indices[0] + (query_start, key_start, query_start // varlen.lse_padding + number),)
     diagonal = 0 if problem.top_left else keys - queries
     if problem.kept_keys is not None:
         keys = rank_of(problem.kept_keys, indices[0], 0, problem.keys)

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pullback.device_lib.exponentials import HIDDEN, LOG2_E, exp_below
+from pullback.device_lib.exponentials import LOG2_E, NEG_INF, exp_below
 from pullback.device_lib.matrices import Matrices, row_pointers, rows_from
 from pullback.ops.attention.call import Cotangents, Outputs
 from pullback.ops.attention.common.batch_axes import Axes
@@ -74,18 +74,18 @@ def softmax_backward(
     stats: LseDelta,
     problem: Problem,
     coord: TileCoord,
-    stream: tl.tuple,
+    rng: tl.tuple,
     CONFIG: tl.constexpr,
     BY_KEY: tl.constexpr,
 ) -> tl.tuple:
-    """From q @ k.T and dout @ v.T: the weights after dropout, less its gain, and the gradient of the scores."""
+    """From q @ k.T and dout @ v.T: the weights after dropout, without its 1 / (1 - p); and the scores' gradient."""
     scores = apply_mask(apply_score_mod(qk, staged, problem, coord, CONFIG, BY_KEY), problem, coord, CONFIG, BY_KEY)
     weights = weights_of(scores, along_queries(stats.row_max, BY_KEY), along_queries(stats.log2_sum, BY_KEY))
     delta = along_queries(stats.delta, BY_KEY)
     if problem.dropout is None:
         return weights, weights * (dweights - delta)
     else:
-        dropped = drop(weights, problem, coord, stream, CONFIG, BY_KEY)
+        dropped = drop(weights, problem, coord, rng, CONFIG, BY_KEY)
         return dropped, dropped * (dweights * problem.dropout.gain) - weights * delta
 
 
@@ -100,7 +100,7 @@ def compute_lse_delta(
     delta = rowwise_dot(load_rows(saved.out, index, query, present, problem.v_size), dout, problem.tf32)
     if saved.dlse is not None:
         delta -= tl.load(row_pointers(saved.dlse, index, 0, queries), present, other=0)
-    empty = log_sum == HIDDEN
+    empty = log_sum == NEG_INF
     return LseDelta(row_max, tl.where(empty, 0.0, log_sum * LOG2_E), tl.where(empty, 0.0, delta))
 
 

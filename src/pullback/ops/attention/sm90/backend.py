@@ -124,7 +124,7 @@ def _unsupported_biases(setup: Setup) -> str | None:
 def _unsupported_shape(setup: Setup) -> str | None:
     call, sizes = setup.call, setup.axes.sizes
     if setup.compacts:
-        return "it does not compact masked keys, as long calls do"
+        return "key masks on 2,048 or more tokens use the triton backend's key compaction"
     if (matrices := math.prod(sizes[axis] for axis in three_axes(sizes) if axis is not None)) != math.prod(sizes):
         return "TMA takes at most three batch and head axes"
     sums = [4 * bias.numel() for bias in call.biases if is_pair_term(bias)]

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from pullback.device_lib.exponentials import HIDDEN, LOWEST
+from pullback.device_lib.exponentials import LOWEST, NEG_INF
 from pullback.ops.attention.common.softmax import online_softmax, weights_of
 from pullback.ops.attention.sm90.mask import mask_keys, mask_window, zero_hidden_keys
 from pullback.ops.attention.sm90.mma import (
@@ -137,7 +137,7 @@ def bwd_dq(
         terms = ()
         for m in gl.static_range(len(qs)):
             pointers, present = _vector(smem, params, work, m, STEP, 1)
-            row_max = gl.load(pointers, present, other=-HIDDEN)[:, None]
+            row_max = gl.load(pointers, present, other=-NEG_INF)[:, None]
             log2_sum = gl.load(pointers + params.vector_steps[1], present, other=0)[:, None]
             terms += ((row_max, log2_sum, gl.load(pointers + 2 * params.vector_steps[1], present, other=0)[:, None]),)
         strip = (queued(smem.queue, queue_slot, SUMS) + work.row // ROWS * params.sum_steps[1]) // 16 * 16
@@ -193,7 +193,7 @@ def bwd_dkdv(
         key_terms = ()
         for m in gl.static_range(len(ks) * (params.vectors is not None)):
             pointers, present = _vector(smem, params, work, m, STEP, 1)
-            key_terms += (gl.load(pointers, present, other=HIDDEN),)
+            key_terms += (gl.load(pointers, present, other=NEG_INF),)
         for head in range(params.heads):
             key_sums = [thread_sums(zeros(STEP)) for _ in ks]
             turn = pass_over(smem.streamed, turn, work.before)
@@ -227,7 +227,7 @@ def bwd_dkdv(
             for m in gl.static_range(len(ks) * (params.sums is not None)):
                 at_head = queued(smem.queue, queue_slot, SUMS) + m * params.sum_steps[0] + head * params.sum_steps[1]
                 pointers = params.sums + (at_head + work.row + gl.arange(0, ROWS, row_layout(STEP)))
-                gl.store(pointers, row_sums(key_sums[m], STEP), key_terms[m] != HIDDEN)
+                gl.store(pointers, row_sums(key_sums[m], STEP), key_terms[m] != NEG_INF)
 
         dks, dvs = [own[0] * params.scale for own in sums], [own[1] for own in sums]
         epilogue(

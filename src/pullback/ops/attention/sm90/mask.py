@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from pullback.device_lib.exponentials import HIDDEN
+from pullback.device_lib.exponentials import NEG_INF
 from pullback.ops.attention.common.mask import mask_after, mask_before
 from pullback.ops.attention.sm90.mma import by_row, term_in
 from pullback.ops.attention.sm90.params import ROWS, ConsumerParams
@@ -17,9 +17,9 @@ def mask_keys(scores: gl.tensor, smem: SharedStorage, coord: gl.tuple, MATRIX: g
     work, slot, at, edge = coord
     if len(smem.terms) > 0 and at + scores.shape[1] > edge:
         # A matrix past the last has zeros for terms, and would let a hidden NaN into the bias's gradient.
-        kept = term_in(smem, slot, MATRIX, scores.shape[1]) != HIDDEN
+        kept = term_in(smem, slot, MATRIX, scores.shape[1]) != NEG_INF
         kept &= queued(smem.queue, work.queue_slot, MATRICES) > MATRIX
-        scores = gl.where(kept, scores, HIDDEN)
+        scores = gl.where(kept, scores, NEG_INF)
     return scores
 
 
@@ -63,5 +63,5 @@ def zero_hidden_keys(tiles: gl.tuple, key_terms: gl.tuple) -> gl.tuple:
     else:
         kept = ()
         for m in gl.static_range(len(tiles)):
-            kept += (gl.where(by_row(key_terms[m], tiles[m].shape[1]) == HIDDEN, 0.0, tiles[m]),)
+            kept += (gl.where(by_row(key_terms[m], tiles[m].shape[1]) == NEG_INF, 0.0, tiles[m]),)
         return kept

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pullback.device_lib.exponentials import HIDDEN
+from pullback.device_lib.exponentials import NEG_INF
 from pullback.device_lib.matrices import Matrices, row_pointers, unravel
 from pullback.ops.attention.common.block_info import kept_keys
 from pullback.ops.attention.common.head_tiles import load_rows, store_rows
@@ -54,7 +54,9 @@ def pullback_attn_preprocess_keys(
     bias = tl.zeros([KEYS], tl.float32)
     for n in tl.static_range(len(problem.key_biases)):
         bias += tl.load(row_pointers(problem.key_biases[n], index, 0, keys), kept, other=0).to(tl.float32)
-    tl.store(row_pointers(terms, index, 0, keys), tl.where(kept, bias, HIDDEN), keys < tl.cdiv(problem.keys, 128) * 128)
+    tl.store(
+        row_pointers(terms, index, 0, keys), tl.where(kept, bias, NEG_INF), keys < tl.cdiv(problem.keys, 128) * 128
+    )
 
     edge, past_kept = problem.keys, problem.keys
     if len(problem.key_masks) > 0:

@@ -1,4 +1,8 @@
-"""The score modifications that the sm90 kernel has: the scale, a pair bias and a key bias."""
+"""The score modifications that the sm90 kernel has: the scale, a pair bias and a key bias.
+
+All are linear, so there is no `score_mod_backward`. A nonlinear one would multiply `dscores` in `consumers.py`, after
+the biases' gradients have been taken from it.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -12,7 +12,9 @@ from pullback.ops.attention.triton.bwd_dbias import pullback_attn_bwd_dbias
 from pullback.ops.attention.triton.bwd_dkdv import pullback_attn_bwd_dkdv
 from pullback.ops.attention.triton.bwd_dq import pullback_attn_bwd_dq
 from pullback.ops.attention.triton.fwd import pullback_attn_fwd
+from pullback.ops.attention.triton.fwd_combine import pullback_attn_fwd_combine
 from pullback.ops.attention.triton.heuristics import KERNELS, Configs, can_fit, configs_for
+from pullback.ops.attention.triton.key_compaction import pullback_attn_compact_keys
 from pullback.ops.attention.varlen import is_on_host, with_cu_seqlens_on_device
 from pullback.runtime.device import current_gpu
 from pullback.runtime.plan import opaque
@@ -40,13 +42,13 @@ def config(operation: str, call: Call, *tensors: Any) -> Configs:
 
 
 def kernels(operation: str, call: Call, *tensors: Any) -> list[str]:
+    setup = _set_up(call, configs := config(operation, call))
     if operation == "forward":
-        return [pullback_attn_fwd.__name__]
-    is_ordered = sort_bias_gradients(tensors[-1].biases, _set_up(call, config(operation, call))).ordered
-    return [
-        own.__name__
-        for own in (pullback_attn_bwd_dq, *[pullback_attn_bwd_dbias] * bool(is_ordered), pullback_attn_bwd_dkdv)
-    ]
+        main = [pullback_attn_fwd] + [pullback_attn_fwd_combine] * (fwd.splits_of(setup, configs.fwd) > 1)
+    else:
+        is_ordered = bool(sort_bias_gradients(tensors[-1].biases, setup).ordered)
+        main = [pullback_attn_bwd_dq, *[pullback_attn_bwd_dbias] * is_ordered, pullback_attn_bwd_dkdv]
+    return [own.__name__ for own in [pullback_attn_compact_keys] * setup.compacts + main]
 
 
 def forward(call: Call, outputs: Outputs, configs: Configs) -> None:
@@ -61,7 +63,7 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
 
 
 def _set_up(call: Call, configs: Configs) -> Setup:
-    return set_up(call, configs.block, configs.bwd_dq.queries)
+    return set_up(call, configs.padding, configs.bwd_dq.block_m)
 
 
 def _on_device(call: Call) -> Call:

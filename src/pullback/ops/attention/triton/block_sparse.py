@@ -48,7 +48,7 @@ def schedule_layout(
     problem: Problem, setup: Setup, config: Config, length: int, by_key: bool = False
 ) -> tuple[Problem, Work]:
     call, group = setup.call, setup.axes.sizes[0] if by_key else 1
-    tile, step = (config.keys, config.queries) if by_key else (config.queries, config.keys)
+    tile, step = (config.block_n, config.block_m) if by_key else (config.block_m, config.block_n)
     if call.layout is None:
         return problem, Work(by_key, tile, ceil_div(length, tile))
     # Varlen sequences each have a diagonal of their own.

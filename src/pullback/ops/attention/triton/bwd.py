@@ -28,7 +28,7 @@ from pullback.runtime.plan import opaque
 
 def backward(setup: Setup, saved: Saved, gradients: Gradients, configs: Configs) -> None:
     dbiases = sort_bias_gradients(gradients.biases, setup)
-    heights = configs.bwd_dq.queries, configs.bwd_dkdv.keys
+    heights = configs.bwd_dq.block_m, configs.bwd_dkdv.block_n
     staged = [stage(bias, setup, *heights) for bias in setup.call.biases if setup.stages(bias)]
     problem = compacted(setup.problem([upright for upright, _ in staged]), setup)
     lse_delta = empty_lse_delta(setup)

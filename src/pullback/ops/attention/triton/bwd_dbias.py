@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pullback.device_lib.matrices import Matrices, load_tile, store_tile, unravel
 from pullback.ops.attention.common.block_info import Step, TileCoord, keys_in_window, load_keys
-from pullback.ops.attention.common.dropout import dropout_stream
+from pullback.ops.attention.common.dropout import dropout_rng
 from pullback.ops.attention.common.head_tiles import dot_transposed, load_rows
 from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.score_mod import load_staged
@@ -45,11 +45,11 @@ def pullback_attn_bwd_dbias(
     BLOCK: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    tile_counts = (tl.cdiv(problem.keys, CONFIG.keys), tl.cdiv(problem.queries, CONFIG.queries))
+    tile_counts = (tl.cdiv(problem.keys, CONFIG.block_n), tl.cdiv(problem.queries, CONFIG.block_m))
     tile, matrix = unravel(tl.program_id(0), tile_counts)
     own, own_slice = unravel(matrix, own_sizes)
-    key, query = tile[0] * CONFIG.keys, tile[1] * CONFIG.queries
-    dbias, yes = tl.full([CONFIG.queries, CONFIG.keys], 0, tl.float32), tl.full([], True, tl.int1)
+    key, query = tile[0] * CONFIG.block_n, tile[1] * CONFIG.block_m
+    dbias, yes = tl.full([CONFIG.block_m, CONFIG.block_n], 0, tl.float32), tl.full([], True, tl.int1)
 
     for number in range(own_slice, shared_count, slices):
         shared = unravel(number, shared_sizes)[0]
@@ -60,26 +60,29 @@ def pullback_attn_bwd_dbias(
         index = indices[0]
         window = keys_in_window(problem, index, seqlen, (query,), CONFIG)
         is_needed = (query < seqlen.queries) & (window.start <= key) & (key < window.end)
-        present = query + tl.arange(0, CONFIG.queries) < seqlen.queries
+        present = query + tl.arange(0, CONFIG.block_m) < seqlen.queries
         if blocks is not None:
-            rows, columns = (query + tl.arange(0, CONFIG.queries)) // BLOCK, (key + tl.arange(0, CONFIG.keys)) // BLOCK
+            rows, columns = (
+                (query + tl.arange(0, CONFIG.block_m)) // BLOCK,
+                (key + tl.arange(0, CONFIG.block_n)) // BLOCK,
+            )
             shape = (tl.cdiv(problem.queries, BLOCK), tl.cdiv(problem.keys, BLOCK))
             stored = present[:, None] & (
-                load_tile(blocks, index, rows, columns, shape, CONFIG.queries, CONFIG.keys) != 0
+                load_tile(blocks, index, rows, columns, shape, CONFIG.block_m, CONFIG.block_n) != 0
             )
             is_needed &= tl.max(stored.to(tl.int32)) > 0
         if is_needed:
             q = load_rows(problem.q, index, query, present, problem.qk_size)
-            k, v = load_keys(problem, index, seqlen, key, yes, CONFIG.keys)
+            k, v = load_keys(problem, index, seqlen, key, yes, CONFIG.block_n)
             do = load_rows(dout, index, query, present, problem.v_size)
-            stats = load_lse_delta(lse_delta, problem, index, seqlen, query, CONFIG.queries)
+            stats = load_lse_delta(lse_delta, problem, index, seqlen, query, CONFIG.block_m)
 
             # Finding out what this tile has to mask would cost more than applying every mask.
             coord = TileCoord(index, seqlen, query, (key,), Step((key,), (), yes, yes), yes)
             staged = load_staged(problem, coord, CONFIG, BY_KEY=False)
             qk, dweights = dot_transposed(q, k, problem.tf32), dot_transposed(do, v, problem.tf32)
-            stream = dropout_stream(problem, index)
-            dscores = softmax_backward(qk, dweights, staged, stats, problem, coord, stream, CONFIG, BY_KEY=False)[1]
+            rng = dropout_rng(problem, index)
+            dscores = softmax_backward(qk, dweights, staged, stats, problem, coord, rng, CONFIG, BY_KEY=False)[1]
             dbias += dscores if blocks is None else tl.where(stored, dscores, 0.0)
 
     store_tile(partial_sums, (own_slice,) + own, query, key, (problem.queries, problem.keys), dbias)
@@ -92,7 +95,7 @@ def sum_in_order(
     own_sizes = axes.sizes_of(axes.matrices(dbias))
     shared_sizes = tuple(size // own for size, own in zip(axes.sizes, own_sizes, strict=True))
     shared_count = math.prod(shared_sizes)
-    programs = math.prod(own_sizes) * ceil_div(problem.queries, config.queries) * ceil_div(problem.keys, config.keys)
+    programs = math.prod(own_sizes) * ceil_div(problem.queries, config.block_m) * ceil_div(problem.keys, config.block_n)
     # The partial sums take no more memory than one fp32 copy of the bias, or of the queries.
     affordable = max(1, setup.call.q.numel() // dbias.numel())
     slices = min(shared_count, affordable, ceil_div(PROGRAMS_PER_SM * current_gpu().sms, programs))

@@ -20,7 +20,7 @@ from pullback.ops.attention.common.block_info import (
     starts_of_work,
     take_step,
 )
-from pullback.ops.attention.common.dropout import dropout_gain, dropout_stream
+from pullback.ops.attention.common.dropout import dropout_gain, dropout_rng
 from pullback.ops.attention.common.head_tiles import (
     add_weighted,
     dot_transposed,
@@ -70,34 +70,34 @@ def pullback_attn_bwd_dkdv(
     CONFIG: tl.constexpr,
 ) -> None:
     kv_indices, work_id, _split = own_work(
-        problem, kv_sizes, problem.keys, interleaved, CONFIG.keys, CONFIG.matrices, BY_KEY=True
+        problem, kv_sizes, problem.keys, interleaved, CONFIG.block_n, CONFIG.matrices, BY_KEY=True
     )
     kv_indices, seqlen = load_seqlens(problem, kv_indices)
     IS_RAGGED: tl.constexpr = (
         problem.varlen is not None or problem.kept_keys is not None or problem.schedule is not None
     )
-    starts = starts_of_work(problem, kv_indices[0], work_id, CONFIG.keys)
+    starts = starts_of_work(problem, kv_indices[0], work_id, CONFIG.block_n)
     if IS_RAGGED and ((starts[0] >= seqlen.keys) | (seqlen.queries == 0)):  # any results start as zeros
         return
-    key = tile_of(starts, CONFIG.keys)
-    keys, on_edge = rows_from(key, CONFIG.keys), tl.full([], True, tl.int1)
+    key = tile_of(starts, CONFIG.block_n)
+    keys, on_edge = rows_from(key, CONFIG.block_n), tl.full([], True, tl.int1)
     inside = keys < seqlen.keys
-    kept = [kept_keys(problem, index, seqlen, key, CONFIG.keys) for index in kv_indices]
-    stationary = [load_keys(problem, index, seqlen, key, on_edge, CONFIG.keys) for index in kv_indices]
+    kept = [kept_keys(problem, index, seqlen, key, CONFIG.block_n) for index in kv_indices]
+    stationary = [load_keys(problem, index, seqlen, key, on_edge, CONFIG.block_n) for index in kv_indices]
     block_info = query_range(problem, kv_indices, seqlen, starts, CONFIG)
-    sums = [(zero_rows(CONFIG.keys, problem.qk_size), zero_rows(CONFIG.keys, problem.v_size)) for _ in kv_indices]
+    sums = [(zero_rows(CONFIG.block_n, problem.qk_size), zero_rows(CONFIG.block_n, problem.v_size)) for _ in kv_indices]
 
     for head in range(problem.sizes[0]):
         indices = [(head,) + index[1:] for index in kv_indices]
-        streams = [dropout_stream(problem, index) for index in indices]
-        key_sums = [tl.full([CONFIG.keys], 0, tl.float32) for _ in indices]
-        mainloop = mainloop_over(problem, indices[0], work_id, block_info, CONFIG.queries)
+        rngs = [dropout_rng(problem, index) for index in indices]
+        key_sums = [tl.full([CONFIG.block_n], 0, tl.float32) for _ in indices]
+        mainloop = mainloop_over(problem, indices[0], work_id, block_info, CONFIG.block_m)
 
-        for passed in range(mainloop.start, mainloop.end, CONFIG.queries):
-            step = take_step(problem, indices[0], work_id, block_info, mainloop, passed, CONFIG.queries)
-            query = tile_of(step.starts, CONFIG.queries)
+        for passed in range(mainloop.start, mainloop.end, CONFIG.block_m):
+            step = take_step(problem, indices[0], work_id, block_info, mainloop, passed, CONFIG.block_m)
+            query = tile_of(step.starts, CONFIG.block_m)
             if len(step.starts) == 1:
-                present = tl.arange(0, CONFIG.queries) < seqlen.queries - query
+                present = tl.arange(0, CONFIG.block_m) < seqlen.queries - query
             else:
                 present = query < seqlen.queries
             advanced, advanced_key_sums = (), ()
@@ -106,12 +106,12 @@ def pullback_attn_bwd_dkdv(
                 coord = TileCoord(indices[m], seqlen, query, starts, step, on_edge)
                 q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
                 do = load_rows(dout, indices[m], query, present, problem.v_size)
-                stats = load_lse_delta(lse_delta, problem, indices[m], seqlen, query, CONFIG.queries)
+                stats = load_lse_delta(lse_delta, problem, indices[m], seqlen, query, CONFIG.block_m)
 
                 qk, dweights = dot_transposed(k, q, problem.tf32), dot_transposed(v, do, problem.tf32)
                 staged = load_staged(problem, coord, CONFIG, BY_KEY=True)
                 weights, dscores = softmax_backward(
-                    qk, dweights, staged, stats, problem, coord, streams[m], CONFIG, BY_KEY=True
+                    qk, dweights, staged, stats, problem, coord, rngs[m], CONFIG, BY_KEY=True
                 )
                 dv_sum = add_weighted(sums[m][1], weights, do, problem.tf32)
                 dk_sum = add_weighted(sums[m][0], score_mod_backward(dscores, qk, problem), q, problem.tf32)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from pullback.device_lib.exponentials import HIDDEN
+from pullback.device_lib.exponentials import NEG_INF
 from pullback.device_lib.matrices import Matrices, row_pointers, rows_from, store_tile, tile_inside, tile_pointers
 from pullback.ops.attention.common.bias_layout import Sums, add_to_sums
 from pullback.ops.attention.common.block_info import (
@@ -25,7 +25,7 @@ from pullback.ops.attention.common.block_info import (
     starts_of_work,
     take_step,
 )
-from pullback.ops.attention.common.dropout import dropout_stream
+from pullback.ops.attention.common.dropout import dropout_rng
 from pullback.ops.attention.common.head_tiles import (
     add_weighted,
     dot_transposed,
@@ -71,8 +71,8 @@ def _row_gradients(
     """Of a bias on a whole row. Moving the row and its sink together would change only the LSE."""
     drows = -_sink_gradients(problem, index, stats)
     if saved.dlse is not None:
-        log_sum = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=HIDDEN)
-        drows += tl.load(row_pointers(saved.dlse, index, 0, queries), log_sum != HIDDEN, other=0)
+        log_sum = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=NEG_INF)
+        drows += tl.load(row_pointers(saved.dlse, index, 0, queries), log_sum != NEG_INF, other=0)
     return drows
 
 
@@ -91,14 +91,14 @@ def pullback_attn_bwd_dq(
     CONFIG: tl.constexpr,
 ) -> None:
     indices, work_id, _split = own_work(
-        problem, problem.sizes, problem.queries, interleaved, CONFIG.queries, CONFIG.matrices, BY_KEY=False
+        problem, problem.sizes, problem.queries, interleaved, CONFIG.block_m, CONFIG.matrices, BY_KEY=False
     )
     indices, seqlen = load_seqlens(problem, indices)
-    starts = starts_of_work(problem, indices[0], work_id, CONFIG.queries)
+    starts = starts_of_work(problem, indices[0], work_id, CONFIG.block_m)
     if (problem.varlen is not None or problem.schedule is not None) and starts[0] >= seqlen.queries:
         return
-    query = tile_of(starts, CONFIG.queries)
-    queries, shape = rows_from(query, CONFIG.queries), (problem.queries, problem.keys)
+    query = tile_of(starts, CONFIG.block_m)
+    queries, shape = rows_from(query, CONFIG.block_m), (problem.queries, problem.keys)
 
     stationary = ()
     for m in tl.static_range(len(indices)):
@@ -106,27 +106,27 @@ def pullback_attn_bwd_dq(
         q = load_rows(problem.q, indices[m], query, present, problem.qk_size)
         dout = load_rows(saved.dout, indices[m], query, present, problem.v_size)
         stationary += ((q, dout, compute_lse_delta(problem, saved, indices[m], query, present, dout)),)
-    streams = [dropout_stream(problem, index) for index in indices]
+    rngs = [dropout_rng(problem, index) for index in indices]
     # To skip the padding, a stored gradient would have to be zeroed first, which costs more.
     block_info = key_range(problem, indices, seqlen, work_id, starts, CONFIG, SKIP_PADDING=len(dbiases.stored) == 0)
-    mainloop = mainloop_over(problem, indices[0], work_id, block_info, CONFIG.keys)
-    dqs = [zero_rows(CONFIG.queries, problem.qk_size) for _ in indices]
+    mainloop = mainloop_over(problem, indices[0], work_id, block_info, CONFIG.block_n)
+    dqs = [zero_rows(CONFIG.block_m, problem.qk_size) for _ in indices]
 
-    for passed in tl.range(mainloop.start, mainloop.end, CONFIG.keys, disable_licm=not HOISTS):
-        step = take_step(problem, indices[0], work_id, block_info, mainloop, passed, CONFIG.keys)
-        key, on_edge = tile_of(step.starts, CONFIG.keys), last_of(step.starts, CONFIG.keys) >= block_info.edge_key
+    for passed in tl.range(mainloop.start, mainloop.end, CONFIG.block_n, disable_licm=not HOISTS):
+        step = take_step(problem, indices[0], work_id, block_info, mainloop, passed, CONFIG.block_n)
+        key, on_edge = tile_of(step.starts, CONFIG.block_n), last_of(step.starts, CONFIG.block_n) >= block_info.edge_key
         advanced, all_dscores = (), ()
         for m in tl.static_range(len(indices)):
             q, dout = stationary[m][:2]
             stats = LseDelta(*stationary[m][2])  # a tuple that grows forgets its members' field names
             coord = TileCoord(indices[m], seqlen, query, step.starts, step, on_edge)
-            k, v = load_keys(problem, indices[m], seqlen, key, on_edge, CONFIG.keys)
+            k, v = load_keys(problem, indices[m], seqlen, key, on_edge, CONFIG.block_n)
 
             # If the shared bias were loaded after the first matrix's MMAs, Triton would lay that one's scores out
             # otherwise than the rest, and compute them twice to add them up.
             staged = load_staged(problem, coord, CONFIG, BY_KEY=False)
             qk, dweights = dot_transposed(q, k, problem.tf32), dot_transposed(dout, v, problem.tf32)
-            dscores = softmax_backward(qk, dweights, staged, stats, problem, coord, streams[m], CONFIG, BY_KEY=False)[1]
+            dscores = softmax_backward(qk, dweights, staged, stats, problem, coord, rngs[m], CONFIG, BY_KEY=False)[1]
             advanced += (add_weighted(dqs[m], score_mod_backward(dscores, qk, problem), k, problem.tf32),)
             all_dscores += (dscores,)
         dqs = advanced
@@ -140,8 +140,8 @@ def pullback_attn_bwd_dq(
         for n in tl.static_range(len(dbiases.summed)):
             add_to_sums(dbiases.summed[n], indices[0], (query, key), dpair, indices[0][1] // CONFIG.matrices)
         for n in tl.static_range(len(dbiases.added)):
-            pointers = tile_pointers(dbiases.added[n], indices[0], query, key, CONFIG.queries, CONFIG.keys)
-            inside = tile_inside(dbiases.added[n], query, key, shape, CONFIG.queries, CONFIG.keys)
+            pointers = tile_pointers(dbiases.added[n], indices[0], query, key, CONFIG.block_m, CONFIG.block_n)
+            inside = tile_inside(dbiases.added[n], query, key, shape, CONFIG.block_m, CONFIG.block_n)
             tl.atomic_add(pointers, dpair, inside, sem="relaxed")
 
     for m in tl.static_range(len(indices)):

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pullback.device_lib.exponentials import HIDDEN, LOWEST
+from pullback.device_lib.exponentials import LOWEST, NEG_INF
 from pullback.device_lib.matrices import Matrices, row_pointers, start_of_row, unravel
 from pullback.ops.attention.call import Outputs
 from pullback.ops.attention.common.params import Setup
@@ -37,14 +37,14 @@ def pullback_attn_fwd_combine(
     digits, matrix = unravel(tl.program_id(0), (queries,))
     index, query = unravel(matrix, sizes)[0], digits[0]
     split, columns = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
-    own_max = tl.load(row_pointers(partial_statistics, (split,) + index, 0, query), split < splits, other=HIDDEN)
-    own_log = tl.load(row_pointers(partial_statistics, (split,) + index, 1, query), split < splits, other=HIDDEN)
+    own_max = tl.load(row_pointers(partial_statistics, (split,) + index, 0, query), split < splits, other=NEG_INF)
+    own_log = tl.load(row_pointers(partial_statistics, (split,) + index, 1, query), split < splits, other=NEG_INF)
     row_max = tl.maximum(tl.max(own_max, 0), LOWEST)
     row_sums = tl.exp(own_max - row_max + own_log)
     row_sum = tl.sum(row_sums, 0)
 
     pointers = start_of_row(partial_out, (split,) + index, query)[:, None] + columns[None, :]
-    values = tl.load(pointers, (own_log != HIDDEN)[:, None] & (columns < V_SIZE)[None, :], other=0)
+    values = tl.load(pointers, (own_log != NEG_INF)[:, None] & (columns < V_SIZE)[None, :], other=0)
     combined = tl.sum(values * row_sums[:, None], 0) / tl.where(row_sum == 0, 1.0, row_sum)
     tl.store(row_pointers(out, index, query, columns), combined, columns < V_SIZE)
     tl.store(row_pointers(statistics, index, 0, query), row_max)

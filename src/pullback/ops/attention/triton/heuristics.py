@@ -21,8 +21,8 @@ KERNELS: tuple[Kernel, ...] = ("fwd", "bwd_dq", "bwd_dkdv")
 
 
 class Config(NamedTuple):
-    queries: int
-    keys: int
+    block_m: int  # queries in a tile
+    block_n: int  # keys
     matrices: int = 1  # in a batch group, for one load of their shared bias
     warps: int = 4
     stages: int = 3
@@ -30,7 +30,7 @@ class Config(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.queries, self.keys
+        return self.block_m, self.block_n
 
     @property
     def options(self) -> dict[str, Any]:
@@ -54,14 +54,14 @@ class Configs(NamedTuple):
         return self.bwd_dq._replace(matrices=1, stages=1, registers=0)
 
     @property
-    def block(self) -> int:
+    def padding(self) -> int:
         """A size that every tile divides."""
-        return max(max(config.queries, config.keys) for config in self)
+        return max(max(config.block_m, config.block_n) for config in self)
 
 
 # For 16-bit inputs on Hopper, by the widest head that each serves and the kind of call; the first match wins.
 # A call is short, or its scores read nothing, a shared bias, or a bias of their own.
-# A config is (queries, keys, matrices, warps, stages, registers).
+# A config is (block_m, block_n, matrices, warps, stages, registers).
 _TUNED = {
     (32, "short"): Configs(Config(64, 32, 2), Config(64, 32, 2, 4, 3, 128), Config(32, 64, 2, 4, 3, 168)),
     (128, "short"): Configs(Config(64, 32), Config(64, 32), Config(32, 64)),
@@ -93,8 +93,8 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
         configs = _safe_configs(next_power_of_two(size) * traits.itemsize, traits.itemsize)
     if traits.decoded_rows:
         # The mainloop is bound by memory, and wants the most bytes in flight.
-        rows = 16 if traits.decoded_rows <= 16 else min(configs.fwd.queries, 64)
-        keys = 64 if size * traits.itemsize <= 256 else configs.fwd.keys
+        rows = 16 if traits.decoded_rows <= 16 else min(configs.fwd.block_m, 64)
+        keys = 64 if size * traits.itemsize <= 256 else configs.fwd.block_n
         configs = configs._replace(fwd=Config(rows, keys, warps=4 if size <= WIDE else 8, stages=4))
     if traits.block:
         configs = _for_layout(configs, traits.block)
@@ -103,21 +103,21 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
         configs = configs._replace(bwd_dkdv=configs.bwd_dkdv._replace(stages=1))
     fwd, dq, dkdv = (fit(config, kernel, traits, gpu) for kernel, config in zip(KERNELS, configs, strict=True))
     # The LSE and delta are padded to the tiles of bwd_dq; see softmax.py.
-    return Configs(fwd, dq, dkdv._replace(queries=min(dkdv.queries, dq.queries)))
+    return Configs(fwd, dq, dkdv._replace(block_m=min(dkdv.block_m, dq.block_m)))
 
 
 def _for_layout(configs: Configs, block: int) -> Configs:
     """A tile of several block rows streams what any of them needs, so it is no larger than one WGMMA."""
-    fwd, dq = (own._replace(queries=64, warps=4) if own.queries > max(block, 64) else own for own in configs[:2])
+    fwd, dq = (own._replace(block_m=64, warps=4) if own.block_m > max(block, 64) else own for own in configs[:2])
     # Short steps fit one more program on an SM, to hide the prologues of short mainloops.
-    return Configs(fwd, dq._replace(keys=min(dq.keys, 32)) if dq.queries <= 64 else dq, configs.bwd_dkdv)
+    return Configs(fwd, dq._replace(block_n=min(dq.block_n, 32)) if dq.block_m <= 64 else dq, configs.bwd_dkdv)
 
 
 def splits_for(programs: int, queries: int, keys: int, config: Config, gpu: Gpu) -> int:
     """For split-KV: enough splits for four programs on an SM, of four steps each."""
     if keys < 4 * queries:
         return 1
-    return calculated(max, calculated(min, round(4 * gpu.sms / programs), keys // (4 * config.keys), MOST_SPLITS), 1)
+    return calculated(max, calculated(min, round(4 * gpu.sms / programs), keys // (4 * config.block_n), MOST_SPLITS), 1)
 
 
 def _safe_configs(row_bytes: int, itemsize: int) -> Configs:
@@ -133,11 +133,11 @@ def shared_memory(config: Config, kernel: Kernel, traits: Traits) -> int:
     """An estimate in bytes that errs high. The compile-only tests check that the heaviest calls fit."""
     qk, v = (sum(tile_widths(size)) * traits.itemsize for size in (traits.qk_size, traits.v_size))
     stationary, streamed = {
-        "fwd": (config.queries * qk, config.keys * (qk + v)),
-        "bwd_dq": (config.queries * (qk + v), config.keys * (qk + v)),
-        "bwd_dkdv": (config.keys * (qk + v), config.queries * (qk + v + 16)),
+        "fwd": (config.block_m * qk, config.block_n * (qk + v)),
+        "bwd_dq": (config.block_m * (qk + v), config.block_n * (qk + v)),
+        "bwd_dkdv": (config.block_n * (qk + v), config.block_m * (qk + v + 16)),
     }[kernel]
-    scores = config.queries * config.keys
+    scores = config.block_m * config.block_n
     terms = max(config.stages - 1, 1) * scores * traits.pair_bytes
     return config.matrices * (stationary + config.stages * streamed + terms) + 4 * scores
 
@@ -158,12 +158,12 @@ def fit(config: Config, kernel: Kernel, traits: Traits, gpu: Gpu) -> Config:
     while shared_memory(config, kernel, traits) > gpu.shared_memory:
         if config.matrices > 1:
             config = config._replace(matrices=1)
-        elif config.stages > 2 or (max(config.queries, config.keys) == 16 and config.stages > 1):
+        elif config.stages > 2 or (max(config.block_m, config.block_n) == 16 and config.stages > 1):
             config = config._replace(stages=config.stages - 1)
-        elif config.keys > 16 and config.keys >= config.queries:
-            config = config._replace(keys=config.keys // 2)
-        elif config.queries > 16:
-            config = config._replace(queries=config.queries // 2)
+        elif config.block_n > 16 and config.block_n >= config.block_m:
+            config = config._replace(block_n=config.block_n // 2)
+        elif config.block_m > 16:
+            config = config._replace(block_m=config.block_m // 2)
         else:
             break  # nothing is smaller, and the estimate errs high
     return config

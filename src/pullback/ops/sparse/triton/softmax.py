@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pullback.device_lib.exponentials import HIDDEN, LOWEST, exp_below
+from pullback.device_lib.exponentials import LOWEST, NEG_INF, exp_below
 from pullback.device_lib.matrices import Matrices, matrices_of, start_of_row, unravel
 from pullback.ops.block_layout.structure import Structure
 from pullback.ops.sparse.call import Softmax
@@ -122,7 +122,7 @@ def _scores(x: Matrices, terms: Terms, work: WorkTile, blocks: tl.tensor, ROWS: 
         kept &= _load_dense(terms.masks[n], work, columns, ROWS) != 0
     if terms.diagonal is not None:
         kept &= columns <= (work.row + terms.diagonal + tl.arange(0, ROWS))[None, :, None]
-    return tl.where(kept, scores, HIDDEN)
+    return tl.where(kept, scores, NEG_INF)
 
 
 @triton.jit
