@@ -18,9 +18,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, the GPU, and which path will run")
     bench = commands.add_parser("bench", help="check and time the kernels beside their peers")
+    quick = ", ".join(QUICK)
     groups = "; ".join(f"{group} ({', '.join(members)})" for group, members in GROUPS.items())
     bench.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"or a group; default: all of {groups}")
-    bench.add_argument("--quick", action="store_true", help="small shapes beside plain PyTorch; needs no GPU")
+    bench.add_argument("--quick", action="store_true", help=f"other, small workloads that need no GPU: {quick}")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="also draw them (.png, .svg or .pdf)")
     bench.add_argument("--jobs", type=int, default=9, help="workloads to compile at once (default: 9)")
@@ -43,7 +44,7 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
         if name not in known:
             parser.error(f"unknown workload {name!r}; choose from {', '.join(known)}")
     if not options.quick and not torch.cuda.is_available():
-        parser.error("the full benchmark needs a GPU; --quick runs anywhere")
+        parser.error("the full benchmark needs a GPU; --quick has small workloads of its own, which run anywhere")
     if options.jobs < 1:
         parser.error(f"--jobs must be at least 1, but got {options.jobs}")
     for flag, path in (("--json", options.json), ("--plot", options.plot)):

@@ -152,9 +152,11 @@ def test_one_rank_alone_can_explain(mesh):
     sharded, batch = ShardedEmbeddingTables({"t": Table(2, 4)}, mesh), as_batch("cpu", [[0]])
     in_fsdp, wrapped = fully_shard(zeros(), mesh=mesh), DDP(zeros())
     if dist.get_rank() == 0:
-        for function, reason in ((sharded, "collective"), (sharded.route, "collective"), (in_fsdp, "all-gathered")):
+        for function, reason in ((sharded, "collective"), (in_fsdp, "all-gathered")):
             with pytest.raises(NotImplementedError, match=reason):
                 pullback.explain(function, *batch)
+        with pytest.raises(TypeError, match="function must be one of"):
+            pullback.explain(sharded.route, *batch)
         assert pullback.explain(wrapped.module, *batch)[-1].operation == "embedding dense_gradient"
         pullback.optim.SGD(wrapped.module)
         last = [own.operation for own in pullback.explain(wrapped.module, *batch)[-2:]]

@@ -7,7 +7,9 @@ import operator
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -15,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pullback
-from pullback.runtime import plan
+from pullback.runtime import ops, plan
 from pullback.runtime.recorder import Recorder
 from pullback.runtime.symbols import calculated
 
@@ -248,3 +250,40 @@ def test_plans_launch_on_their_tensors_device():
     with torch.cuda.device(1):
         expected = step(inputs)
     torch.testing.assert_close(step(inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["unfold", "fold", "gather", "scatter_add"])
+def test_a_lazily_conjugated_tensor_is_read_as_such(kernel_device, name):
+    view = pullback.coords.View((1, 4, 4))
+    function = {
+        "unfold": lambda z: pullback.functional.unfold(z[None], 2),
+        "fold": lambda z: pullback.functional.fold(z, 3, 2),
+        "gather": lambda z: pullback.coords.gather(z, view),
+        "scatter_add": lambda z: pullback.coords.scatter_add(z, view),
+    }[name]
+    z = torch.randn(1, 4, 4, dtype=torch.complex64, device=kernel_device)
+    expected = function(z).conj().resolve_conj()
+    for _ in range(2):
+        assert torch.equal(function(z.conj()), expected)
+
+
+ROW_OF_BLOCKS = pullback.BlockLayout([[1, 0, 1]], 16)
+CHANGING = {
+    "dropout": lambda n: {"dropout": 0.1 + n / 100},
+    "NumPy's scale": lambda n: {"scale": np.float64(0.1 + n / 100), "causal": np.True_},
+    "length under a layout": lambda n: {"layout": ROW_OF_BLOCKS, "window": (40, 0)},
+}
+
+
+@pytest.mark.parametrize("case", CHANGING)
+def test_a_changing_number_goes_warm(kernel_device, case):
+    def attend(n):
+        torch.manual_seed(n)
+        k = torch.randn(1, 1, 33 + n * ("layout" in case), 16, device=kernel_device)
+        return pullback.attention(torch.randn(1, 1, 1, 16, device=kernel_device), k, k, **CHANGING[case](n))
+
+    list(map(attend, range(1, 6)))
+    with mock.patch.object(plan, "_record", None), mock.patch.object(ops, "run_planned", None):
+        warm = [attend(n) for n in (6, 7)]
+    plan.forget_plans()
+    torch.testing.assert_close(warm, [attend(n) for n in (6, 7)], rtol=0, atol=0)

@@ -184,3 +184,11 @@ def test_schedules_visit_each_stored_element_once(data):
                         head, start : start + stationary_run // 16, entry >> 8 : (entry >> 8) + streamed_run // 16
                     ] += 1
     assert np.array_equal(visits, expected)
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 96), st.integers(1, 96), st.integers(-99, 99), st.integers(-99, 99), st.booleans())
+def test_a_coarsened_tiling_has_the_same_schedule(rows, columns, least, most, by_column):
+    structure = structure_of(BlockLayout(np.ones((3, 3)), 32)._handle)
+    tiling = schedule.Tiling(by_column, 32, 16, 3, (rows, columns), (least, most))
+    np.testing.assert_equal(*(tuple(schedule.build_schedule(structure, own)) for own in (tiling, tiling.coarsened())))

@@ -244,7 +244,7 @@ set_grad_enabled = torch._C._set_grad_enabled  # the public one makes an object,
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether its memory does not hold its values, which only the dispatcher puts right."""
-    return tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 
 def is_step_observed(optimizer: torch.optim.Optimizer, ignored: set[Any]) -> bool:

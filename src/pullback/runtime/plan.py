@@ -18,6 +18,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -34,7 +35,8 @@ KEYS_KEPT = 4096
 PLANS_FOR_A_KEY = 64
 SHAPES_BEFORE_SYMBOLS = 4  # so that the stages of a model each get a plan with no arithmetic
 
-_VALUES = {type(None), bool, str, torch.dtype, torch.device}
+_VALUES = {type(None), bool, np.bool_, str, torch.dtype, torch.device}
+_NUMPY_NUMBERS = {np.int32, np.int64, np.float32, np.float64}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -122,7 +124,7 @@ def _describe(items: Sequence[Any], facts: list[Any], held: list[Any], numbers: 
             numbers += (shape := item.shape), item.stride()
             # Triton compiles for the alignment of pointers.
             alignment = pointer % 16 if (pointer := item.data_ptr()) else None
-            facts += len(shape), item.dtype, item.device, item.requires_grad, item.is_neg(), alignment
+            facts += len(shape), item.dtype, item.device, item.requires_grad, item.is_neg(), item.is_conj(), alignment
         elif kind in _VALUES:
             facts += kind, item
         elif kind is int or kind is float:
@@ -136,6 +138,9 @@ def _describe(items: Sequence[Any], facts: list[Any], held: list[Any], numbers: 
             own, tensors = item._plan_key()
             facts += kind, own, len(tensors)
             _describe(tensors, facts, held, numbers)
+        elif kind in _NUMPY_NUMBERS:
+            facts.append(kind)
+            numbers.append(item.item())
         else:
             raise _NoKey
 
@@ -150,9 +155,11 @@ def launches_on(device: torch.device) -> bool:
 
 
 def _can_record(device: torch.device, held: Sequence[Any]) -> bool:
-    """Only the dispatcher knows what to do with a lazily negated tensor, or with autograd's zeros with no memory."""
+    """Only the dispatcher knows what to do with a lazily negated or conjugated tensor, or one with no memory."""
     tensors = (own for own in held if isinstance(own, Tensor))
-    return launches_on(device) and not any(own.is_neg() or (own.numel() and not own.data_ptr()) for own in tensors)
+    return launches_on(device) and not any(
+        compat.is_lazy(own) or (own.numel() and not own.data_ptr()) for own in tensors
+    )
 
 
 def _entry(key: Hashable) -> _Plans:
@@ -202,7 +209,7 @@ def _record(
 
 def _introduce(recorder: Recorder, symbols: Iterator[Any], names: list[str], item: Any) -> Any:
     """An argument as the recorded call gets it. This goes in the order of `_describe`."""
-    if type(item) in (int, float):
+    if type(item) in (int, float) or type(item) in _NUMPY_NUMBERS:
         return next(symbols)
     if type(item) in _VALUES:
         return item

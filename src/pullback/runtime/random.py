@@ -6,6 +6,8 @@ tile shape or orientation at a few instructions each. Philox yields four at a ti
 
 import torch
 
+from pullback.runtime.symbols import calculated
+
 WORD = 0xFFFFFFFF
 ROW_STEP = 0x2C1B3C6D
 COLUMN_STEP = 0x4F1BBCDD
@@ -22,7 +24,7 @@ def draw_seed(device: torch.device) -> torch.Tensor:
 def threshold_of(probability: float) -> int:
     """The top 31 bits of a word fall below this with `probability`."""
     # Odd, because Triton would compile anew for a multiple of 16.
-    return int(probability * 2**31) | 1
+    return calculated(int, probability * 2**31) | 1
 
 
 def _scramble(word: torch.Tensor, key: torch.Tensor) -> torch.Tensor:

@@ -146,8 +146,8 @@ def roots_of(numbers: Iterable[Any]) -> frozenset[str]:
     return frozenset().union(*[own.roots for own in numbers if isinstance(own, Symbol) and own.varies])
 
 
-def calculated(function: Callable[..., Any], *numbers: int) -> int:
-    """`min`, `max` or `math.gcd` with no guard, where a plan for each of their outcomes would be a waste."""
+def calculated(function: Callable[..., Any], *numbers: Number) -> int:
+    """`int`, `min`, `max` or `math.gcd` with no guard, where a plan for each of their outcomes would be a waste."""
     result: int = _apply(f"{function.__name__}({', '.join(['{}'] * len(numbers))})", function, *numbers)
     return result
 

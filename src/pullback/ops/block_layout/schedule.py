@@ -17,7 +17,9 @@ import numpy as np
 
 from pullback.ops.block_layout.structure import Array, Structure
 from pullback.runtime.device import Gpu
-from pullback.runtime.sizes import ceil_div, next_power_of_two
+from pullback.runtime.sizes import ceil_div, next_power_of_two, round_up
+from pullback.runtime.symbols import pinned
+from pullback.runtime.trees import mapped
 
 FIRST_ENTRY, STEPS, PART, PARTS, STARTS = range(5)  # STARTS is where each stationary run starts, ascending
 MOST_RUNS = 8
@@ -35,6 +37,14 @@ class Tiling(NamedTuple):
     window: tuple[int | None, int | None] = (None, None)  # the least and the most of column - row that is needed
     group: int = 1  # neighbouring heads that one program takes in turn, with the same stationary tile
     with_blocks: bool = False
+
+    def coarsened(self) -> "Tiling":
+        """Runs start at multiples of 16, so neighbouring lengths can share tables, and a launch plan."""
+        (rows, columns), (least, most) = self.lengths, self.window
+        window = None if least is None else least // 16 * 16, None if most is None else (most - 1) // 16 * 16 + 1
+        lengths = round_up(rows, 16), round_up(columns, 16)
+        coarse: Tiling = mapped(pinned, self._replace(lengths=lengths, window=window))
+        return coarse
 
 
 class Tables(NamedTuple):

@@ -57,7 +57,7 @@ def schedule_layout(
     if structure.heads == 1:
         most_steps, group = ceil_div(most_steps, group), 1
     tiling = Tiling(by_key, tile, step, most_steps, (problem.queries, problem.keys), window, group)
-    tables = structure.tables(setup.call.q.device, build_schedule, tiling)
+    tables = structure.tables(setup.call.q.device, build_schedule, tiling.coarsened())
     schedule = schedule_from(tables, setup.axes.matrices(tables.records), structure.block)
     return problem._replace(schedule=schedule), Work(by_key, tile, schedule.each, tables.parts, tables.most_parts)
 
