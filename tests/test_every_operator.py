@@ -88,3 +88,27 @@ def test_the_handle_of_another_process_is_refused():
         torch.ops.pullback.embedding_forward(
             torch.tensor(0), [tables["t"].weight], [1, 4], torch.float32, *batch, None, []
         )
+
+
+def attend_under_masks(x, bias):
+    return pullback.attention(x, x, x, bias=bias, mask=(bias < 1, bias[0] > -1, bias.mT > -2), window=(70, None))
+
+
+def attend_in_sequences(x, bias):
+    cu_seqlens, rows = torch.tensor([0, x.shape[1]]), x.transpose(0, 1)
+    sequences = cu_seqlens, cu_seqlens, x.shape[1], x.shape[1]
+    return pullback.attention_varlen(rows, rows, rows, *sequences, bias=bias, mask=bias < 1)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("function", [attend_under_masks, attend_in_sequences])
+def test_exported_attention_takes_any_length(device, function, strict):
+    def inputs(length):
+        shapes = (2, length, 8), (length, length)
+        return tuple(torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
+
+    length = torch.export.Dim("length", min=2, max=1000)
+    dynamic = {"inputs": ({1: length}, {0: length, 1: length})}
+    exported = torch.export.export(Calling(function), inputs(6), dynamic_shapes=dynamic, strict=strict).module()
+    for count in (3, 21, 70):
+        assert_same_step(exported, function, inputs(count))

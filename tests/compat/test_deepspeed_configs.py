@@ -161,3 +161,18 @@ def test_a_string_is_no_bool(mode, key):
     with pytest.raises(TypeError, match=f"{key} must be a bool, but got str"):
         sparsity_config_from_json({"sparse_attention": {"mode": mode, key: "false"}}, 2)
     assert [getattr(sparsity_config_from_json({"mode": mode, key: own}, 2), key) for own in (0, 1)] == [False, True]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_as_editors_save_it(tmp_path, encoding):
+    text = json.dumps({"name": "é", "sparse_attention": {"mode": "bigbird", "block": 32}}, indent=1, ensure_ascii=False)
+    (path := tmp_path / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+    config = sparsity_config_from_json(path, 3)
+    assert (type(config), config.block) == (BigBirdSparsityConfig, 32)
+
+
+@pytest.mark.parametrize("contents", [b"", b'{"sparse_attention": {},}', b'{"name": "\xe9"}'])
+def test_bad_json_names_its_file(tmp_path, contents):
+    (path := tmp_path / "config.json").write_bytes(contents)
+    with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
+        sparsity_config_from_json(path, 3)

@@ -341,3 +341,16 @@ def test_a_model_that_cannot_switch_raises_and_stays_as_it_was(model_type):
     with pytest.raises(ValueError, match='does not support attn_implementation="pullback"'):
         model.set_attn_implementation("pullback")
     assert model.config._attn_implementation == "eager"
+
+
+def test_an_exported_llama_takes_any_length():
+    ours, eager = twins(transformers.AutoModel, transformers.LlamaConfig(**SMALL), "cpu")
+
+    def batch(length):
+        padding = (torch.arange(length) < torch.tensor([[length], [length - 1]])).long()
+        return {"input_ids": torch.randint(50, (2, length)), "attention_mask": padding, "use_cache": False}
+
+    length = {1: torch.export.Dim("length", min=2, max=1000)}
+    exported = torch.export.export(ours, (), batch(6), dynamic_shapes=(length, length, None)).module()
+    for given in map(batch, (3, 21, 200)):
+        torch.testing.assert_close(exported(**given).last_hidden_state, eager(**given).last_hidden_state)

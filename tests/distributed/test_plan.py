@@ -75,3 +75,8 @@ def test_ids_are_sorted_by_shard(device, dtype):
     assert routed.bounds_errors.tolist() == unsorted.route(batch, torch.float32).bounds_errors.tolist() == [1, 200, 0]
     assert unsorted.route(batch._replace(offsets=offsets + 9), torch.float32).bounds_errors[-1] == 1
     assert not unsorted.route(Batch(ids[:0], offsets[:1], None, []), torch.float32).bounds_errors.any()
+
+
+def test_too_many_ranks_are_refused_at_once():
+    with pytest.raises(ValueError, match="world_size must be at most 65536, but got 10000000"):
+        Plan(MLPERF, 10**7)

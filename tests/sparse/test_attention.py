@@ -1,9 +1,12 @@
 """Attention under a layout, against float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 from oracle import check_attention, check_varlen, make_qkv, padding_mask, random_layout
 
+import pullback
 from pullback import BlockLayout
 
 
@@ -74,3 +77,19 @@ def test_large_key_bias_does_not_overflow_in_padding(device):
     q, k, v = make_qkv(device, (1, 1), 40, dtype=torch.float32)
     bias = torch.full((40,), 200.0, device=device)
     check_attention(q, k, v, layout=BlockLayout(torch.eye(3), 16), bias=bias)
+
+
+def test_one_layout_at_many_lengths_rebuilds_no_table(kernel_device, monkeypatch):
+    from pullback.ops.attention.triton import block_sparse
+
+    monkeypatch.setattr(block_sparse, "build_schedule", build := mock.Mock(wraps=block_sparse.build_schedule))
+    monkeypatch.setattr(block_sparse, "launch", lambda *_, **__: None)
+    for module in ("fwd", "bwd"):
+        monkeypatch.setattr(f"pullback.ops.attention.triton.{module}.launch", lambda *_, **__: None)
+    layout, counts = BlockLayout.bigbird(256, 128), []
+    for _ in range(2):
+        for length in range(135, 256, 10):
+            q = torch.zeros(1, 1, length, 16, device=kernel_device, requires_grad=True)
+            pullback.attention(q, q, q, layout=layout).sum().backward()
+        counts.append(build.call_count)
+    assert counts[0] == counts[1] >= 16

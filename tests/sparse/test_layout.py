@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import time
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -192,3 +193,19 @@ def test_a_coarsened_tiling_has_the_same_schedule(rows, columns, least, most, by
     structure = structure_of(BlockLayout(np.ones((3, 3)), 32)._handle)
     tiling = schedule.Tiling(by_column, 32, 16, 3, (rows, columns), (least, most))
     np.testing.assert_equal(*(tuple(schedule.build_schedule(structure, own)) for own in (tiling, tiling.coarsened())))
+
+
+def test_a_patterns_memory_follows_its_stored_blocks():
+    tracemalloc.start()
+    try:
+        layout, peak = BlockLayout.bigbird(32768, 16, heads=4), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 50 * layout.count < layout.count / layout.density / 4
+
+
+def test_huge_windows_and_counts_cost_nothing():
+    full = BlockLayout(torch.ones(2, 4, 4), 16)
+    assert BlockLayout.fixed(64, 16, window=10**9, num_patterns=10**9, heads=2) == full
+    assert BlockLayout.sliding_window(64, 16, width=10**30 + 1, heads=2) == full
+    assert BlockLayout.bigbird(64, 16, num_global=10**9, num_random=10**9, heads=2) == full

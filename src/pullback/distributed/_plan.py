@@ -14,6 +14,7 @@ from pullback.runtime.sizes import ceil_div
 Place = int | Literal["rows"]
 BY_ROWS: Place = "rows"
 STATE_BYTES = 4
+MAX_RANKS = 2**16
 SMALL_TABLE = 2**28  # bytes; cutting one multiplies its results, and saves too little to pay for that
 
 
@@ -57,6 +58,8 @@ class Plan(Mapping[str, Place]):
         schema = checked_schema(tables, features, BadIds(reported=True))
         check_float_dtype("dtype", dtype)
         self.world_size = int(_at_least("world_size", as_integer("world_size", world_size), 1))
+        if self.world_size > MAX_RANKS:
+            raise ValueError(f"world_size must be at most {MAX_RANKS}, but got {world_size}")
         self._memory = math.inf if memory is None else _at_least("memory", memory, 0)
         states = int(_at_least("element_states", as_integer("element_states", element_states), 0))
         places, lookups = _by_table("places", places, tables), _by_table("lookups", lookups, tables)

@@ -11,8 +11,6 @@ from pullback.runtime._torch_compat import current_raw_stream
 
 Value = TypeVar("Value")
 
-UPLOADS_KEPT = 32  # by each owner
-
 _immortal: dict[int, object] = {}
 
 
@@ -38,7 +36,8 @@ def upload(values: Sequence[Any], device: torch.device) -> Tensor:
 class Uploads:
     """Remembers what was built for the latest keys."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = 32) -> None:
+        self._most = most
         self._built: OrderedDict[Hashable, tuple[int, Any]] = OrderedDict()
 
     def get(self, key: Hashable, device: torch.device, build: Callable[[], Value]) -> Value:
@@ -51,7 +50,7 @@ class Uploads:
             refuse_first_use_in_capture(device)
             found = self._built[key] = (stream, build())
         self._built.move_to_end(key)
-        if len(self._built) > UPLOADS_KEPT:
+        if len(self._built) > self._most:
             self._built.popitem(last=False)
         if capturing:
             keep_forever(found)

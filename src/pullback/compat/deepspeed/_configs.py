@@ -227,7 +227,7 @@ class LocalSlidingWindowSparsityConfig(SparsityConfig):
 
     def set_sliding_window_layout(self, h: int, layout: Tensor) -> Tensor:
         band = _band(layout, self.num_sliding_window_blocks)
-        return _add(layout, h, np.tril(band) if _is_causal(self.attention) else band)
+        return _add(layout, h, patterns.lower_triangle(band, layout.shape[1]) if _is_causal(self.attention) else band)
 
     def make_layout(self, seq_len: int) -> Tensor:
         return self._layout_from(seq_len, self.set_sliding_window_layout)
@@ -293,8 +293,9 @@ def _band(layout: Tensor, width: int) -> Array:
     return patterns.band(layout.shape[1], width // 2)
 
 
-def _add(layout: Tensor, head: int, blocks: Array) -> Tensor:
-    layout[head].masked_fill_(torch.from_numpy(blocks).to(layout.device), 1)
+def _add(layout: Tensor, head: int, places: Array) -> Tensor:
+    rows, columns = torch.tensor(np.stack(np.divmod(places, layout.shape[1])), device=layout.device)
+    layout[head, rows, columns] = 1
     return layout
 
 
@@ -304,9 +305,7 @@ def _add_random(layout: Tensor, head: int, count: int, causal: bool) -> Tensor:
 
 
 def _add_global(layout: Tensor, head: int, groups: Groups, with_rows: bool, causal: bool = False) -> Tensor:
-    blocks = np.zeros(layout.shape[1:], dtype=bool)
-    patterns.add_global(blocks, groups, with_rows, causal)
-    return _add(layout, head, blocks)
+    return _add(layout, head, patterns.global_blocks(layout.shape[1], groups, with_rows, causal))
 
 
 def _add_crosses(layout: Tensor, head: int, groups: Groups, causal: bool) -> Tensor:

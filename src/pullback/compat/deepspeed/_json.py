@@ -50,7 +50,10 @@ def sparsity_config_from_json(config: str | os.PathLike[str] | Mapping[str, Any]
 
 def _section_of(config: object) -> Mapping[str, Any]:
     if isinstance(config, (str, os.PathLike)):
-        contents = json.loads(Path(config).read_text(encoding="utf-8"))
+        try:
+            contents = json.loads(Path(config).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{config} is not valid JSON: {error}") from None
         if not isinstance(contents, dict) or SECTION not in contents:
             raise ValueError(f"{config} has no {SECTION} section")
         config = contents

@@ -31,7 +31,7 @@ class Call(NamedTuple):
     layout: Any = None  # a handle; for a backend, its structure. See block_layout/structure.py
     biases: Sequence[Tensor] = ()
     key_masks: Sequence[Tensor] = ()  # the same for all queries that read a key head
-    mask_bits: Sequence[Tensor] = ()  # the other masks; see bitmask.py
+    mask_bits: Sequence[Tensor] = ()  # the other masks; see bitmask.py. An exported program leaves them as bools
     block_masks: Sequence[Tensor] = ()
     varlen_shape: Sequence[int] = ()  # (*leading, H, most queries, most keys) in a varlen call
     top_left: bool = False  # where the diagonal is anchored, if not at the bottom right

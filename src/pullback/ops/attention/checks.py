@@ -13,6 +13,7 @@ from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.ops import pack
 from pullback.ops.block_layout.checks import describe
 from pullback.ops.block_layout.layout import BlockLayout, check_layout
+from pullback.runtime._torch_compat import is_exporting
 from pullback.runtime.checks import (
     as_integer,
     as_number,
@@ -110,12 +111,16 @@ def with_options(call: Call, options: Options) -> Call:
         right = 0
     sinks = None if options.sinks is None else checked_sinks(options.sinks, call.q)
 
-    key_masks, packed = [], []
+    key_masks, packed, unpacked = [], [], []
     for tensors in given_masks:
-        if len(tensors) == 1 and _is_key_only(tensors[0], call):
+        if len(tensors) > 1:
+            packed.append(tensors)
+        elif _is_key_only(tensors[0], call):
             key_masks.append(unexpanded(tensors[0]))
+        elif is_exporting():  # torch would guard on whether each of the packed sizes is 1
+            unpacked.append(tensors[0])
         else:
-            packed.append(pack(tensors[0]) if len(tensors) == 1 else tensors)
+            packed.append(pack(tensors[0]))
     return call._replace(
         sinks=sinks,
         slopes=options.slopes,
@@ -123,7 +128,7 @@ def with_options(call: Call, options: Options) -> Call:
         layout=layout,
         biases=biases,
         key_masks=key_masks,
-        mask_bits=[own[0] for own in packed],
+        mask_bits=[own[0] for own in packed] + unpacked,
         block_masks=[own[1] for own in packed],
         top_left=isinstance(options.causal, str),
         left=left,

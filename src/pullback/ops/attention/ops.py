@@ -43,8 +43,16 @@ def _layout_of(*arguments: Any) -> bytes | None:
     return None if (handle := arguments[_LAYOUT]) is None else structure_of(handle).digest
 
 
+def _with_masks_packed(call: Call) -> Call:
+    ready = len(call.block_masks)
+    if not (late := [_pack(unexpanded(mask)) for mask in call.mask_bits[ready:]]):
+        return call
+    bits, block_masks = zip(*late, strict=True)
+    return call._replace(mask_bits=[*call.mask_bits[:ready], *bits], block_masks=[*call.block_masks, *block_masks])
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*arguments)
+    call = _with_masks_packed(Call(*arguments))
     outputs = empty_outputs(call)
     if call.is_varlen:  # some tokens may belong to no sequence
         outputs.out.zero_()
@@ -57,7 +65,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(
     out: Tensor, statistics: Tensor, dout: Tensor, dlse: Tensor | None, wanted: Sequence[bool], *arguments: Any
 ) -> list[Tensor]:
-    call = Call(*arguments)
+    call = _with_masks_packed(Call(*arguments))
     gradients = empty_gradients(call, wanted)
     if call.is_varlen:
         for gradient in gradients.q, gradients.k, gradients.v:

@@ -45,12 +45,14 @@ class BlockLayout:
     _causal = False  # for a pickle that does not say
 
     def __init__(self, blocks: "Tensor | Array | Sequence[Any]", block_size: int, *, causal: bool = False) -> None:
-        self._causal = as_flag("causal", causal)
-        block = checked_block_size(block_size)
+        causal, block = as_flag("causal", causal), checked_block_size(block_size)
         array = checked_blocks(blocks, block)
-        heads, rows, columns = array.shape
-        self._shape, self._block = (heads, rows * block, columns * block), block
-        self._handle = make_handle(array, block)
+        self._store(array.shape, block, np.flatnonzero(array), causal)
+
+    def _store(self, shape: tuple[int, ...], block: int, places: Array, causal: bool) -> None:
+        heads, rows, columns = shape
+        self._causal, self._shape, self._block = causal, (heads, rows * block, columns * block), block
+        self._handle = make_handle(shape, block, places)
 
     def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
         return (structure_of(self._handle).digest, self._causal), (self._handle,)
@@ -103,9 +105,8 @@ class BlockLayout:
         places = [as_integer("each of global_blocks", place) for place in global_blocks]
         if not all(-n <= place < n for place in places):
             raise ValueError(f"each of global_blocks must be {-n} to {n - 1}, but got {places}")
-        blocks = _band(n, width)
-        patterns.add_global(blocks, [(place % n, place % n + 1) for place in places], with_rows=True)
-        return cls._of_heads([blocks] * heads, block_size, causal)
+        crosses = patterns.global_blocks(n, [(place % n, place % n + 1) for place in places], with_rows=True)
+        return cls._of_heads([patterns.union([_band(n, width), crosses])] * heads, n, block_size, causal)
 
     @classmethod
     def bigbird(
@@ -122,10 +123,10 @@ class BlockLayout:
     ) -> "BlockLayout":
         """A band, the first `num_global` rows and columns, and `num_random` blocks a row that each head draws anew."""
         n, generator = _blocks_in(length, block_size, heads), np.random.default_rng(counted("seed", seed, least=0))
-        blocks, num_random = _band(n, width), counted("num_random", num_random, least=0)
-        patterns.add_global(blocks, [(0, counted("num_global", num_global, least=0))], with_rows=True)
+        band, num_random = _band(n, width), counted("num_random", num_random, least=0)
+        crosses = patterns.global_blocks(n, [(0, counted("num_global", num_global, least=0))], with_rows=True)
         drawn = [patterns.random_blocks(n, num_random, causal, generator) for _ in range(heads)]
-        return cls._of_heads([blocks | own for own in drawn], block_size, causal)
+        return cls._of_heads([patterns.union([band, crosses, own]) for own in drawn], n, block_size, causal)
 
     @classmethod
     def fixed(
@@ -149,13 +150,16 @@ class BlockLayout:
             raise ValueError(
                 f"num_global * num_patterns must be at most window, {window}, but got {num_global} * {num_patterns}"
             )
-        kinds = [patterns.fixed(n, window, num_global, pattern, causal) for pattern in range(num_patterns)]
-        return cls._of_heads([kinds[h % num_patterns] for h in range(heads)], block_size, causal)
+        kinds = [patterns.fixed(n, window, num_global, pattern, causal) for pattern in range(min(num_patterns, heads))]
+        return cls._of_heads([kinds[h % num_patterns] for h in range(heads)], n, block_size, causal)
 
     @classmethod
-    def _of_heads(cls, heads: list[Array], block_size: int, causal: bool) -> "BlockLayout":
-        blocks = np.stack(heads)
-        return cls(np.tril(blocks) if as_flag("causal", causal) else blocks, block_size, causal=causal)
+    def _of_heads(cls, heads: list[Array], n: int, block_size: int, causal: bool) -> "BlockLayout":
+        layout, causal = cls.__new__(cls), as_flag("causal", causal)
+        kept = [patterns.lower_triangle(own, n) for own in heads] if causal else heads
+        places = np.concatenate([head * n * n + own for head, own in enumerate(kept)])
+        layout._store((len(heads), n, n), checked_block_size(block_size), places, causal)
+        return layout
 
     def compress(self, dense: Tensor) -> Tensor:
         """The stored blocks of `[B, H, M, N]`. It is differentiable."""

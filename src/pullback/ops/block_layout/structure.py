@@ -9,7 +9,7 @@ So a compiler can pass it along and a backward can save it. Tables last as long 
 
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from pullback.runtime.plan import opaque
 from pullback.runtime.uploads import Uploads
 
 HEADER = 4
+TABLES_KEPT = 256  # three kernels' schedules, on the host and a GPU, for each 16 of a last block's lengths and more
 CPU = torch.device("cpu")
 
 Array = NDArray[Any]
@@ -45,7 +46,7 @@ class Structure:
         self.heads, self.rows, self.columns, self.block = numbers[:HEADER].tolist()
         self.count = len(numbers) - HEADER
         self.places = Places(*np.unravel_index(numbers[HEADER:], (self.heads, self.rows, self.columns)))
-        self._uploads = Uploads()
+        self._uploads = Uploads(TABLES_KEPT)
 
     def tables(self, device: torch.device, build: Callable[..., Tables], *settings: Hashable) -> Tables:
         """`build(self, *settings)`, a named tuple, with its arrays as tensors on `device`."""
@@ -76,10 +77,10 @@ def places_of(structure: Structure) -> Places:
     return structure.places
 
 
-def make_handle(blocks: Array, block: int) -> Tensor:
-    numbers = np.concatenate(([*blocks.shape, block], np.flatnonzero(blocks)))
+def make_handle(shape: Sequence[int], block: int, places: Array) -> Tensor:
+    """`shape` is in blocks."""
     with torch.inference_mode(False):
-        return torch.tensor(numbers, dtype=torch.int64, device=CPU)
+        return torch.tensor(np.concatenate(([*shape, block], places)), dtype=torch.int64, device=CPU)
 
 
 _by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Structure] = weakref.WeakKeyDictionary()
