@@ -25,13 +25,6 @@ def test_gradcheck(device):
     assert torch.autograd.gradcheck(attend, [x.requires_grad_() for x in leaves])
 
 
-def test_second_derivative_raises(device):
-    q, k, v = (x.requires_grad_() for x in make_qkv(device, (1, 1), 5))
-    (dq,) = torch.autograd.grad(pullback.attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        (dq.square().sum() + q.sum()).backward()
-
-
 def test_compiled_with_swapped_axes(device):
     q, k, v = (x.transpose(1, 2) for x in make_qkv(device, (2, 19), 3))
     biases = (torch.randn(3, 19, 19, device=device), torch.randn(2, 1, 1, 19, device=device))

@@ -57,7 +57,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        if torch.compiler.is_compiling() or is_transformed():
+        if torch.compiler.is_compiling() or is_transformed() or torch.is_grad_enabled():
             return ctx.run(ctx.numbers, ctx.saved_tensors, *cotangents)
         return run_planned(ctx.run, (ctx.numbers, ctx.saved_tensors, *cotangents), {})
 

@@ -1,7 +1,6 @@
 """Defining operators; and derivatives for those that are linear in each of their tensors."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from pullback.runtime._torch_compat import (
 from pullback.runtime.autograd_nodes import apply
 from pullback.runtime.device import interpreting, launching_on
 from pullback.runtime.dispatch import Route
+from pullback.runtime.higher_order import Settings
 from pullback.runtime.plan import device_of, is_recording, opaque, run_planned
 from pullback.runtime.trees import leaves, mapped
 
@@ -24,13 +24,6 @@ Function = Callable[..., Any]
 _library = torch.library.Library("pullback", "FRAGMENT")
 _computes: dict[Any, Function] = {}
 _explainers: dict[Any, Callable[..., Iterable[Route]]] = {}
-
-
-@dataclass(frozen=True)
-class _Settings:
-    """The arguments after the tensors, where `torch.func` does not look inside."""
-
-    values: tuple[Any, ...]
 
 
 def define_operator(
@@ -94,6 +87,30 @@ def refuse_derivative(operator: Any, message: str) -> None:
         raise NotImplementedError(message)
 
     torch.library.register_autograd(operator, refuse, lib=_library)
+
+
+def by_sample(operator: Any, size: int, axes: Sequence[Any], *arguments: Any) -> Any:
+    """A rule for `map_through` that makes a call for each sample."""
+
+    def sample(number: int, value: Any, axis: Any) -> Any:
+        if isinstance(value, list):
+            return [sample(number, *own) for own in zip(value, axis or [None] * len(value), strict=True)]
+        return value if axis is None else value.select(axis, number)
+
+    results = [operator(*sample(number, list(arguments), axes)) for number in range(size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results)
+    return type(results[0])(map(torch.stack, zip(*results, strict=True)))
+
+
+def map_through(operator: Any, rule: Function = by_sample) -> None:
+    """For `torch.func.vmap`. `rule(operator, size, axes, *arguments)` gives results with the mapped axis first."""
+
+    def vmap(info: Any, axes: Any, *arguments: Any) -> Any:
+        results = rule(operator, info.batch_size, axes, *arguments)
+        return results, mapped(lambda _: 0, results)
+
+    torch.library.register_vmap(operator, vmap, lib=_library)
 
 
 def track_through(operator: Any, tracked: Function) -> None:
@@ -187,7 +204,7 @@ def differentiable(
         if torch.compiler.is_compiling():
             return operator(*arguments)
         if has_derivative_transform():
-            return Transformable.apply(*arguments[:count], _Settings(arguments[count:]))
+            return Transformable.apply(*arguments[:count], Settings(arguments[count:]))
         return apply(Eager, *arguments) if torch.is_grad_enabled() else untracked(operator, *arguments)
 
     return call

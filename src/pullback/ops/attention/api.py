@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from pullback.ops.attention.autograd import attend
 from pullback.ops.attention.bitmask import PreparedMask, unexpanded
 from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.checks import (
@@ -20,7 +21,7 @@ from pullback.ops.attention.checks import (
     with_options,
 )
 from pullback.ops.attention.dtensor import attend_in_parts, has_dtensor
-from pullback.ops.attention.ops import attend, pack
+from pullback.ops.attention.ops import pack
 from pullback.ops.block_layout.layout import BlockLayout
 from pullback.runtime.checks import as_flag
 from pullback.runtime.plan import planned

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from pullback.ops.attention.autograd import attend
 from pullback.ops.attention.bitmask import PreparedMask
 from pullback.ops.attention.call import Call
 from pullback.ops.attention.checks import Options, check_term, checked_layout, checked_sinks, with_options
-from pullback.ops.attention.ops import attend
 from pullback.ops.block_layout.layout import BlockLayout
 from pullback.runtime.checks import check_tensor
 from pullback.runtime.dtensors import Division, is_dtensor

@@ -1,4 +1,4 @@
-"""The operators, their fakes, and the autograd function that joins the two passes."""
+"""The operators and their fakes."""
 
 import math
 from collections.abc import Sequence
@@ -7,20 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pullback.ops.attention import vmap
 from pullback.ops.attention.bitmask import empty_packed, unexpanded
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.dispatch import MASK_DISPATCHER, explain_passes, run_pass
 from pullback.ops.block_layout.structure import structure_of
-from pullback.runtime._torch_compat import is_exporting
-from pullback.runtime.autograd_nodes import apply
 from pullback.runtime.ops import (
     define_operator,
-    narrowed,
+    map_through,
     refuse_derivative,
-    separate,
-    track_through,
     untracked,
-    widened,
     with_plans,
 )
 
@@ -31,7 +27,6 @@ _CALL = (
     "SymInt[] packed_shape, bool top_left, SymInt? left, SymInt? right, float scale, float? softcap, float p, "
     "bool deterministic"
 )
-_SINGLES, _LISTS = 9, 4  # a call starts with this many tensors, and then lists of them
 _LAYOUT = Call._fields.index("layout") - len(Call._fields)
 _SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wanted"
 # The results take their strides from the inputs', so a compiler may not re-lay those.
@@ -43,7 +38,7 @@ def _layout_of(*arguments: Any) -> bytes | None:
     return None if (handle := arguments[_LAYOUT]) is None else structure_of(handle).digest
 
 
-def _with_masks_packed(call: Call) -> Call:
+def with_masks_packed(call: Call) -> Call:
     ready = len(call.block_masks)
     if not (late := [_pack(unexpanded(mask)) for mask in call.mask_bits[ready:]]):
         return call
@@ -52,7 +47,7 @@ def _with_masks_packed(call: Call) -> Call:
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = _with_masks_packed(Call(*arguments))
+    call = with_masks_packed(Call(*arguments))
     outputs = empty_outputs(call)
     if call.is_varlen:  # some tokens may belong to no sequence
         outputs.out.zero_()
@@ -65,7 +60,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(
     out: Tensor, statistics: Tensor, dout: Tensor, dlse: Tensor | None, wanted: Sequence[bool], *arguments: Any
 ) -> list[Tensor]:
-    call = _with_masks_packed(Call(*arguments))
+    call = with_masks_packed(Call(*arguments))
     gradients = empty_gradients(call, wanted)
     if call.is_varlen:
         for gradient in gradients.q, gradients.k, gradients.v:
@@ -110,7 +105,7 @@ _pack_operator = define_operator(
     empty_packed,
     explain=lambda mask: [MASK_DISPATCHER.explain("pack_mask", mask)],
 )
-_forward_operator = define_operator(
+forward_operator = define_operator(
     "attention_forward",
     f"({_CALL}) -> (Tensor, Tensor)",
     with_plans(_forward, _layout_of),
@@ -118,67 +113,10 @@ _forward_operator = define_operator(
     _TAGS,
     explain=lambda *arguments: explain_passes(Call(*arguments)),
 )
-_backward_operator = define_operator(
+backward_operator = define_operator(
     "attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", with_plans(_backward, _layout_of), _fake_backward, _TAGS
 )
-refuse_derivative(_backward_operator, "pullback.attention has no second derivative")
-
-
-class _Attention(torch.autograd.Function):
-    """It takes a call's tensors in a row, and `counts`, the lengths of their lists."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, options: tuple[Any, ...], counts: tuple[int, ...], return_lse: bool, *tensors: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        ctx.options, ctx.counts = options, counts
-        out, statistics = untracked(_forward_operator, *_regroup(tensors, counts), *options)
-        ctx.save_for_backward(out, statistics, *tensors)
-        return out, statistics if return_lse else None
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor, dstatistics: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, statistics, *tensors = ctx.saved_tensors
-        dlse = None if dstatistics is None else dstatistics.select(-2, 0)  # only their sum is ever used
-        places = [Call._fields.index("sinks"), *range(_SINGLES, _SINGLES + ctx.counts[0])]
-        wanted = [ctx.needs_input_grad[3 + place] for place in places]
-        computed = untracked(
-            _backward_operator, out, statistics, dout, dlse, wanted, *_regroup(tensors, ctx.counts), *ctx.options
-        )
-        filled = [0, 1, 2, *[place for place, want in zip(places, wanted, strict=True) if want]]
-        gradients = dict(zip(filled, computed, strict=True))
-        return None, None, None, *[gradients.get(place) for place in range(len(tensors))]
-
-
-def _regroup(tensors: Sequence[Any], counts: Sequence[int]) -> list[Any]:
-    fields, start = list(tensors[:_SINGLES]), _SINGLES
-    for count in counts:
-        fields.append(list(tensors[start : start + count]))
-        start += count
-    return fields
-
-
-def _in_a_row(call: Call) -> tuple[tuple[Any, ...], tuple[int, ...], list[Any]]:
-    """Its options, the lengths of its lists, and its tensors."""
-    fields: list[Any] = list(call)
-    lists, options = fields[_SINGLES : _SINGLES + _LISTS], tuple(fields[_SINGLES + _LISTS :])
-    tensors = fields[:_SINGLES] + [tensor for own in lists for tensor in own]
-    return options, tuple([len(own) for own in lists]), [widened(x) for x in tensors] if call.q.is_cpu else tensors
-
-
-def _tracked(*arguments: Any) -> Any:
-    options, counts, tensors = _in_a_row(Call(*arguments))
-    return _Attention.apply(options, counts, True, *tensors)
-
-
-track_through(_forward_operator, _tracked)
-
-
-def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    """Differentiable attention for a checked call."""
-    options, counts, tensors = _in_a_row(call)
-    if is_exporting():
-        out, statistics = _forward_operator(*_regroup(tensors, counts), *options)
-    else:
-        out, statistics = apply(_Attention, options, counts, return_lse, *separate(tensors))
-    return narrowed(out, call.q.dtype), statistics.sum(-2) if return_lse else None
+refuse_derivative(backward_operator, "pullback.attention has no second derivative under torch.compile")
+map_through(_pack_operator, vmap.pack_rule)
+map_through(forward_operator, vmap.forward_rule)
+map_through(backward_operator, vmap.backward_rule)

@@ -5,9 +5,10 @@ not grow with Lq * Lk. Under a layout a chunk takes only the keys that some head
 is viewed as `[..., Hkv, group, rows, columns]`.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,23 +100,48 @@ class Span(NamedTuple):
 
 
 def forward(call: Call, outputs: Outputs) -> None:
-    lowest = torch.finfo(call.accumulator_dtype).min
     with torch.autocast(call.q.device.type, enabled=False):
         for span in _spans(call):
-            all_k, all_v = _keys_and_values(span)
-            sinks = _sinks(span)
+            k, v = _keys_and_values(span)
             for chunk in span.chunks():
-                rows, k, v = chunk.rows, all_k[..., chunk.keys, :], all_v[..., chunk.keys, :]
-                scores = _scores(span, chunk, _capped(span, span.of_queries(call.q, rows).to(k.dtype), k))
-                row_max = sinks.clamp(min=lowest).expand(*scores.shape[:-1], 1)
-                if scores.shape[-1] > 0:
-                    row_max = row_max.maximum(scores.amax(-1, keepdim=True))
-                weights = scores.sub_(row_max).exp_()
-                total = weights.sum(-1, keepdim=True) + (sinks - row_max).exp()
-                if call.seed is not None:
-                    weights *= _dropout_factors(span, call.seed, chunk)
-                span.of_queries(outputs.out, rows).copy_(weights @ v / total.masked_fill(total == 0, 1))
-                span.of_queries(outputs.statistics.mT, rows).copy_(torch.cat((row_max, total.log()), -1))
+                out, row_max, total = _attend(span, chunk, k, v)
+                span.of_queries(outputs.out, chunk.rows).copy_(out)
+                span.of_queries(outputs.statistics.mT, chunk.rows).copy_(torch.cat((row_max, total.log()), -1))
+
+
+def _attend(span: Span, chunk: Chunk, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A chunk's output, row max and row sum. It changes nothing in place, so `torch.func` can transform it."""
+    call, sinks, k, v = span.call, _sinks(span), k[..., chunk.keys, :], v[..., chunk.keys, :]
+    scores = _scores(span, chunk, _capped(span, span.of_queries(call.q, chunk.rows).to(k.dtype), k))
+    row_max = sinks.detach().clamp(min=torch.finfo(k.dtype).min).expand(*scores.shape[:-1], 1)
+    if scores.shape[-1] > 0:
+        row_max = row_max.maximum(scores.detach().amax(-1, keepdim=True))
+    weights = (scores - row_max).exp()
+    total = weights.sum(-1, keepdim=True) + (sinks - row_max).exp()
+    if call.seed is not None:
+        weights = weights * _dropout_factors(span, call.seed, chunk)
+    return weights @ v / total.masked_fill(total == 0, 1), row_max, total
+
+
+def pieces(call: Call) -> Iterator[Callable[[Call], tuple[Tensor, Tensor]]]:
+    """For `runtime/higher_order.py`: each chunk's output and LSE, with zeros for all other rows."""
+    rows = call.q.shape[:-1]
+    yield lambda call: (
+        call.q.new_zeros((*rows, call.v.shape[-1])),
+        call.q.new_zeros(rows, dtype=call.accumulator_dtype),
+    )
+
+    def piece(span: Span, chunk: Chunk, call: Call) -> tuple[Tensor, Tensor]:
+        span = span._replace(call=call._replace(slopes=None if call.slopes is None else call.slopes.detach()))
+        out, row_max, total = _attend(span, chunk, *_keys_and_values(span))
+        lse = row_max + total.masked_fill(total == 0, 1).log()  # a row with no key has no derivative
+        first, end = span.queries.start + chunk.rows.start, span.queries.start + chunk.rows.stop
+        out, lse = (
+            F.pad(own.reshape(*rows[:-1], end - first, -1), (0, 0, first, rows[-1] - end)) for own in (out, lse)
+        )
+        return out.to(call.q.dtype), lse.squeeze(-1)
+
+    yield from (functools.partial(piece, span, chunk) for span in _spans(call) for chunk in span.chunks())
 
 
 def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients) -> None:
@@ -186,29 +212,29 @@ def _sinks(span: Span) -> Tensor:
 
 
 def _capped(span: Span, q: Tensor, k: Tensor) -> Tensor:
-    scores, softcap = (q @ k.mT).mul_(span.call.scale), span.call.softcap
-    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+    scores, softcap = q @ k.mT * span.call.scale, span.call.softcap
+    return scores if softcap is None else (scores / softcap).tanh() * softcap
 
 
 def _scores(span: Span, chunk: Chunk, scores: Tensor) -> Tensor:
-    """Apply the biases and masks, in place."""
+    """With the biases and masks."""
     call, (query, key) = span.call, span.positions(chunk)
     diagonal = query + (0 if call.top_left else span.lengths[1] - span.lengths[0])
     for bias in call.biases:
-        scores += span.of_term(bias, chunk)
+        scores = (scores + span.of_term(bias, chunk)).to(scores.dtype)
     if call.slopes is not None:
-        scores -= span.of_sample(call.slopes).to(scores.dtype) * (key - diagonal).abs()
+        scores = scores - span.of_sample(call.slopes).to(scores.dtype) * (key - diagonal).abs()
     for mask in call.key_masks:
-        scores.masked_fill_(~span.of_term(mask, chunk), -math.inf)
+        scores = scores.masked_fill(~span.of_term(mask, chunk), -math.inf)
     for bits in call.mask_bits:
         words = span.of_sample(bits)[..., chunk.rows if varies(bits, -1) else slice(1)]
-        scores.masked_fill_(~unpack(words, key), -math.inf)
+        scores = scores.masked_fill(~unpack(words, key), -math.inf)
     if chunk.stored is not None:
-        scores.masked_fill_(~split_heads(chunk.stored, call), -math.inf)
+        scores = scores.masked_fill(~split_heads(chunk.stored, call), -math.inf)
     if call.left is not None:
-        scores.masked_fill_(key < diagonal - call.left, -math.inf)
+        scores = scores.masked_fill(key < diagonal - call.left, -math.inf)
     if call.right is not None:
-        scores.masked_fill_(key > diagonal + call.right, -math.inf)
+        scores = scores.masked_fill(key > diagonal + call.right, -math.inf)
     return scores
 
 
