@@ -102,11 +102,11 @@ def _attend_unevenly(
     (batch, queries), room = q.shape[:2], k.shape[1]
     numbers = torch.arange(2 * batch + 1, device=q.device)
     spans = torch.stack((layout.starts, layout.ends), 1) + numbers[:batch, None] * room
-    bounds = numbers // 2 * queries, F.pad(spans.flatten(), (1, 0))
+    sequences = numbers // 2 * queries, F.pad(spans.flatten(), (1, 0)), queries, 2 * room
     if slopes is not None and slopes.ndim == 2:
         slopes = slopes[:, None].expand(-1, 2, -1).flatten(0, 1)
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    out, lse, _ = flash_attn_varlen_func(q, k, v, *bounds, queries, 2 * room, *settings, slopes, return_attn_probs=True)
+    out, lse, _ = flash_attn_varlen_func(q, k, v, *sequences, *settings, slopes, return_attn_probs=True)
     return out.unflatten(0, (batch, queries)), lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous()
 
 
