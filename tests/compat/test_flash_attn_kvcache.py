@@ -98,7 +98,6 @@ CASES = {
     "one length": {"cache_seqlens": 33, "queries": 5, "new": 5, "causal": True, "slopes": (B, H), "cache": (5, 48)},
     "nothing cached": {"cache_seqlens": 0, "new": 0},
     "decoding": UNEVEN | {"softmax_scale": 0.4, "softcap": 2.0, "slopes": (H,)},
-    "long decoding": {"cache_seqlens": [700, 3, 1023], "cache": (B, 1024), "dtype": torch.float32},
     "to the last slot": UNEVEN | {"queries": 8, "new": 8, "causal": True, "slopes": (B, H), "dtype": torch.bfloat16},
     "fewer keys than queries": {"cache_seqlens": [40, 0, 7], "queries": 20, "new": 0, "causal": True},
     "window": UNEVEN | {"queries": 6, "new": 2, "window_size": (9, 2)},
@@ -126,6 +125,15 @@ def unreadable(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_matches_each_sequence_alone(device, case):
     check(make_arguments(device, **CASES[case]))
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_split_kv(kernel_device, monkeypatch, queries):
+    asked = []
+    monkeypatch.setattr("pullback.ops.attention.triton.fwd.splits_for", lambda *own: asked.append(own) or 3)
+    sequences = {"cache_seqlens": [200, 3, 299], "cache_leftpad": [70, 0, 1], "cache": (B, 300)}
+    check(make_arguments(kernel_device, queries, dtype=torch.float32, causal=True, slopes=(B, H), **sequences))
+    assert asked
 
 
 def test_a_cache_with_its_heads_first(device):

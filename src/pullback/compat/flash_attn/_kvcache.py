@@ -16,8 +16,6 @@ from pullback.ops.attention.checks import checked_qkv, with_options
 from pullback.runtime.checks import check_device
 from pullback.runtime.explain import is_explaining
 
-_Settings = tuple[float, float | None, bool, Sequence[int], float]  # from dropout_p to softcap
-
 
 @torch.no_grad()
 def flash_attn_with_kvcache(
@@ -81,9 +79,10 @@ def flash_attn_with_kvcache(
                 cache[places] = tokens if is_wrong is None else cache[places].where(is_wrong, tokens)
 
     keys, values = layout.by_sequence(k_cache), layout.by_sequence(v_cache)
-    settings = 0.0, softmax_scale, causal, window_size, softcap
+    settings: dict[str, Any] = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size}
+    settings |= {"softcap": softcap, "return_attn_probs": True}
     if layout.length is not None:
-        results = flash_attn_func(q, keys, values, *settings, alibi_slopes, return_attn_probs=True)[:2]
+        results = flash_attn_func(q, keys, values, alibi_slopes=alibi_slopes, **settings)[:2]
     else:
         results = _attend_unevenly(q, keys, values, layout, settings, alibi_slopes)
     results = results[: 1 + bool(return_softmax_lse)]
@@ -93,7 +92,7 @@ def flash_attn_with_kvcache(
 
 
 def _attend_unevenly(
-    q: Tensor, k: Tensor, v: Tensor, layout: CacheLayout, settings: _Settings, slopes: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, layout: CacheLayout, settings: dict[str, Any], slopes: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The rows, end to end, are a varlen batch in which the unused slots before each sequence count as another one.
 
@@ -106,7 +105,7 @@ def _attend_unevenly(
     if slopes is not None and slopes.ndim == 2:
         slopes = slopes[:, None].expand(-1, 2, -1).flatten(0, 1)
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    out, lse, _ = flash_attn_varlen_func(q, k, v, *sequences, *settings, slopes, return_attn_probs=True)
+    out, lse, _ = flash_attn_varlen_func(q, k, v, *sequences, alibi_slopes=slopes, **settings)
     return out.unflatten(0, (batch, queries)), lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous()
 
 
