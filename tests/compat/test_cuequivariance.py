@@ -103,12 +103,17 @@ def test_warm_calls_see_new_masks(kernel_device):
         qkv, mask = make_qkv(kernel_device, (1, 2, 1), keys, dtype=torch.float32), torch.rand(1, 2, 1, 1, keys) < 0.5
         inputs = *qkv, torch.randn(1, 1, 1, keys, keys, device=kernel_device), mask.to(kernel_device), 0.3
         torch.testing.assert_close(triangle_attention(*inputs), plain_formula(*inputs))
+        lengths = torch.full((1, 2, 1, 1, 1), 4, device=kernel_device)
+        prefix = plain_formula(*inputs[:4], torch.arange(keys, device=kernel_device) < lengths, 0.3)
+        torch.testing.assert_close(triangle_attention(*inputs[:4], scale=0.3, kv_lengths=lengths), prefix)
 
 
 def test_compiles_to_one_graph(fresh_compiler):
     inputs = [x[0] for x in make_inputs("cpu")]
     compiled = torch.compile(triangle_attention, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*inputs), triangle_attention(*inputs))
+    lengths = {"kv_lengths": torch.tensor([37, 0, 5]).view(3, 1, 1, 1)}
+    torch.testing.assert_close(compiled(*inputs[:4], **lengths), triangle_attention(*inputs[:4], **lengths))
 
 
 Q, LENGTHS = torch.ones(2, 2, 4, 5, 8), torch.ones(2, 2, 1, 1, 1, dtype=torch.int32)

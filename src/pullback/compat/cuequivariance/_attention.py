@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pullback.ops.attention.api import attention
 from pullback.runtime.checks import check_device, check_float_dtype, check_index_dtype, check_tensor
-from pullback.runtime.plan import planned
+from pullback.runtime.plan import fixed, planned
 
 MASKED = 1e9  # what a masked score loses
 
@@ -54,7 +54,7 @@ def triangle_attention(
     if kv_lengths is not None:
         kv_lengths = _checked("kv_lengths", kv_lengths, "B, N, 1, 1, 1", (batch, rows, 1, 1, 1), q)
         check_index_dtype("kv_lengths", kv_lengths.dtype)
-        kept = torch.arange(keys, device=q.device) < kv_lengths
+        kept = torch.arange(fixed(keys), device=q.device) < kv_lengths
     return attention(q, k, v, bias=(penalty, bias), mask=kept, scale=scale)
 
 
