@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pullback
-from pullback.compat import deepspeed, flash_attn
+from pullback.compat import cuequivariance, deepspeed, flash_attn
 from pullback.ops.attention.dispatch import DISPATCHER
 from pullback.runtime import launch
 
@@ -34,6 +34,7 @@ CALLS = {
     "varlen": lambda *qkv: (pullback.attention_varlen, packed(*qkv), {"causal": True}),
     "sdpa": lambda *qkv: (pullback.functional.scaled_dot_product_attention, qkv, {"is_causal": True}),
     "flash": lambda *qkv: (flash_attn.flash_attn_varlen_func, packed(*qkv), {}),
+    "triangle": lambda q, k, v: (cuequivariance.triangle_attention, (q, k, v, q[:1] @ k[:1].mT), {}),
     "deepspeed": lambda *qkv: (
         deepspeed.SparseSelfAttention(deepspeed.DenseSparsityConfig(2), max_seq_length=64).to(qkv[0].device),
         qkv,

@@ -21,6 +21,7 @@ from pullback.runtime.trees import leaves, mapped
 _OPERATIONS = (
     *("pullback.ops.", "pullback.functional", "pullback.coords.", "pullback.compat.flash_attn"),
     *("pullback.compat.deepspeed._operators", "pullback.compat.deepspeed._evoformer"),
+    "pullback.compat.cuequivariance._attention",
 )
 
 _explaining = contextvars.ContextVar("explaining", default=False)
