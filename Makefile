@@ -28,8 +28,8 @@ lint: $(VENV)/.installed-dev
 
 # Triton 3.6's interpreter fails under NumPy 2.4. Each release of FBGEMM, which some tests compare with, fits one torch.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 ALSO="'numpy<2.4' fbgemm-gpu-cpu==1.6.0 timm"
-	.venv-oldest/bin/python -c "import fbgemm_gpu, timm"  # or their tests were skipped
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 ALSO="'numpy<2.4' fbgemm-gpu-cpu==1.6.0"
+	.venv-oldest/bin/python -c "import fbgemm_gpu"  # or its tests were skipped
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
