@@ -11,7 +11,6 @@ import pullback
 from pullback import coords, functional
 from pullback.coords._dispatch import DISPATCHER as COORDS
 from pullback.ops.conv.dispatch import DISPATCHER
-from pullback.runtime.device import Gpu
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.real_plans
@@ -100,9 +99,8 @@ def test_a_deterministic_scatter_add_is_torchs(kernel_device, deterministic):
     assert "atomically" in backward.refusals["triton"]
 
 
-def test_the_report_for_a_gpu_that_is_not_here(monkeypatch):
-    for module in ("runtime.device", "ops.conv.triton.backend"):
-        monkeypatch.setattr(f"pullback.{module}.current_gpu", lambda: Gpu("cuda", 90, 232448, 132))
+def test_the_report_for_a_gpu_that_is_not_here(pretend_gpu):
+    pretend_gpu("sm_90")
     x, w = (leaf("meta", *shape, dtype=torch.bfloat16) for shape in ((128, 256, 14, 14), (256, 256, 3, 3)))
     routes = pullback.explain(functional.conv2d, laid_out(x, True), w, padding=1)
     assert repr(routes[1].config) == "GemmConfig(block_m=128, block_n=128, block_k=64, warps=8, stages=3)"

@@ -57,9 +57,9 @@ class Route(NamedTuple):
 
 
 class _Override(NamedTuple):
-    backend: str
-    config: Callable[..., Any] | None
-    strict: bool
+    backend: str | None = None
+    config: Callable[..., Any] | None = None
+    strict: bool = False
 
 
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -82,9 +82,9 @@ class Dispatcher:
     """`backends` maps names to modules. They need Triton, so each is imported at its first use."""
 
     def __init__(self, family: str, backends: dict[str, str], reference: Any) -> None:
-        self.family, self._paths = family, backends
+        self.family, self._paths, self._names = family, backends, (*backends, PYTORCH)
         self._modules: dict[str, Any] = {PYTORCH: reference}
-        self._override: _Override | None = None
+        self._override = _Override()
         self._is_tested = False
 
     def choose(self, operation: str, like: Placed, *arguments: Any) -> Choice:
@@ -110,8 +110,8 @@ class Dispatcher:
 
         `config` stands in for the backend's own. A call that it does not support raises, unless `strict` is off.
         """
-        if backend not in (names := (*self._paths, PYTORCH)):
-            raise ValueError(f"backend must be one of {names}, but got {backend!r}")
+        if backend not in self._names:
+            raise ValueError(f"backend must be one of {self._names}, but got {backend!r}")
         earlier, self._override = self._override, _Override(backend, config, strict)
         forget_plans()
         try:
@@ -131,19 +131,20 @@ class Dispatcher:
             backend = None if no_kernels else self._modules.get(name) or self._import(name)
             if backend is not None and not hasattr(backend, operation):
                 continue
-            reason = no_kernels or self._refusal(name, operation, arguments, may_run)
+            reason = no_kernels or self._refusal(name, forced.backend, operation, arguments, may_run)
             if reason is None:
-                is_forced = forced is not None and forced.backend == name
-                config = (forced and is_forced and forced.config) or getattr(backend, "config", None)
+                config = forced.config if name == forced.backend and forced.config else getattr(backend, "config", None)
                 return Choice(name, getattr(backend, operation), config and config(operation, *arguments), refusals)
-            if forced is not None and forced.backend == name and forced.strict:
+            if name == forced.backend and forced.strict:
                 raise NotImplementedError(f"{self.family} {operation} was sent to the {name} backend, but {reason}")
             refusals[name] = reason
         return Choice(PYTORCH, getattr(self._modules[PYTORCH], operation), None, refusals)
 
-    def _refusal(self, name: str, operation: str, arguments: tuple[Any, ...], may_run: Callable[[str], bool]) -> Any:
-        backend, forced = self._modules[name], self._override and self._override.backend
-        if forced and forced not in [*self._paths][: [*self._paths].index(name) + 1]:
+    def _refusal(
+        self, name: str, forced: str | None, operation: str, arguments: tuple[Any, ...], may_run: Callable[[str], bool]
+    ) -> Any:
+        backend = self._modules[name]
+        if forced is not None and self._names.index(name) < self._names.index(forced):
             return f"an override asks for {forced}"
         if (reason := backend.unsupported(operation, *arguments)) or name == forced:
             return reason

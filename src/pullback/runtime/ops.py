@@ -90,7 +90,7 @@ def refuse_derivative(operator: Any, message: str) -> None:
 
 
 def by_sample(operator: Any, size: int, axes: Sequence[Any], *arguments: Any) -> Any:
-    """A rule for `map_through` that makes a call for each sample."""
+    """A rule for `map_through` that makes a call for each sample. The operator has several results."""
 
     def sample(number: int, value: Any, axis: Any) -> Any:
         if isinstance(value, list):
@@ -98,12 +98,10 @@ def by_sample(operator: Any, size: int, axes: Sequence[Any], *arguments: Any) ->
         return value if axis is None else value.select(axis, number)
 
     results = [operator(*sample(number, list(arguments), axes)) for number in range(size)]
-    if isinstance(results[0], Tensor):
-        return torch.stack(results)
     return type(results[0])(map(torch.stack, zip(*results, strict=True)))
 
 
-def map_through(operator: Any, rule: Function = by_sample) -> None:
+def map_through(operator: Any, rule: Function) -> None:
     """For `torch.func.vmap`. `rule(operator, size, axes, *arguments)` gives results with the mapped axis first."""
 
     def vmap(info: Any, axes: Any, *arguments: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, is_pair_term, varies
 from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
-from pullback.ops.attention.common.params import Setup, set_up
+from pullback.ops.attention.common.params import Setup, long_length, set_up
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.sm90.heuristics import (
     ROWS,
@@ -58,13 +58,15 @@ def unprofitable(operation: str, call: Call, *tensors: Any) -> str | None:
         return f"it wins only with more than {shortest} queries and keys"
     if size <= width_of(size) * 5 // 8:
         return f"it would pad heads of {size} to {width_of(size)}"
-    if any(best_config(_set_up(call), kernel)[0] < LEAST_GAIN for kernel in _KERNELS[operation]):
+    setup = _set_up(call)
+    if any(best_config(setup, kernel)[0] < LEAST_GAIN for kernel in _KERNELS[operation]):
         return "the call's tiles would leave too much of the GPU idle"
     return None
 
 
 def config(operation: str, call: Call, *tensors: Any) -> dict[Kernel, Config]:
-    return {kernel: best_config(_set_up(call), kernel)[1] for kernel in _KERNELS[operation]}
+    setup = _set_up(call)
+    return {kernel: best_config(setup, kernel)[1] for kernel in _KERNELS[operation]}
 
 
 def nth_config(number: int) -> Callable[..., dict[Kernel, Config]]:
@@ -124,7 +126,7 @@ def _unsupported_biases(setup: Setup) -> str | None:
 def _unsupported_shape(setup: Setup) -> str | None:
     call, sizes = setup.call, setup.axes.sizes
     if setup.compacts:
-        return "key masks on 2,048 or more tokens use the triton backend's key compaction"
+        return f"key masks on {long_length(current_gpu()):,} or more tokens use the triton backend's key compaction"
     if (matrices := math.prod(sizes[axis] for axis in three_axes(sizes) if axis is not None)) != math.prod(sizes):
         return "TMA takes at most three batch and head axes"
     sums = [4 * bias.numel() for bias in call.biases if is_pair_term(bias)]
