@@ -53,7 +53,8 @@ def is_any_autocast_enabled() -> bool:
 
 
 def fake_tensor_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    mode: FakeTensorMode = FakeTensorMode(allow_non_fake_inputs=True)
+    return mode
 
 
 def is_fake(tensor: Tensor) -> bool:
