@@ -36,6 +36,24 @@ def as_tuple(terms):
     return () if terms is None else terms if isinstance(terms, tuple) else (terms,)
 
 
+def tensor_of(term):
+    return term if isinstance(term, torch.Tensor) else next(iter(vars(term).values()))
+
+
+def like(term, tensor):
+    """A bias of the same kind."""
+    return tensor if isinstance(term, torch.Tensor) else type(term)(tensor)
+
+
+def as_matrix(term, queries, keys, diagonal):
+    if isinstance(term, torch.Tensor):
+        return term
+    query, key = (torch.arange(size, device=tensor_of(term).device) for size in (queries, keys))
+    if isinstance(term, pullback.ALiBi):
+        return -term.slopes[..., None, None] * (key - query[:, None] - diagonal).abs()
+    return term.table[..., key - query[:, None] + queries - 1]
+
+
 def mask_of(layout, device):
     return layout.blocks.to(device).repeat_interleave(layout.block_size, 1).repeat_interleave(layout.block_size, 2)
 
@@ -71,14 +89,14 @@ def formula(
     scores = q @ per_head(k).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
+    diagonal, (left, right) = 0 if causal == "top-left" else keys - queries, window or (None, None)
     for term in as_tuple(bias):
-        scores = scores + per_head(term).to(q.dtype)
+        scores = scores + per_head(as_matrix(term, queries, keys, diagonal)).to(q.dtype)
     kept = scores != -math.inf
     for term in as_tuple(mask):
         kept = kept & per_head(term)
     if layout is not None:
         kept = kept & mask_of(layout, q.device)[:, :queries, :keys]
-    diagonal, (left, right) = 0 if causal == "top-left" else keys - queries, window or (None, None)
     if causal:
         kept = kept.tril(diagonal)
     if right is not None:
@@ -98,12 +116,21 @@ def formula(
 
 
 def packed_formula(q, k, v, query_bounds, key_bounds, bias=None, mask=None, factors=None, **options):
-    """`formula` on each sequence of `[H, total, D]`. Terms have all four axes."""
+    """`formula` on each sequence of `[H, total, D]`. Terms have an axis for the sequences, and one for the heads."""
     outs, lses = [], []
+    side = 0 if options.get("causal") == "top-left" else 1
+    longest = max((end - start for start, end in itertools.pairwise((query_bounds, key_bounds)[side])), default=0)
+
+    def of_sequence(term, number, lengths):
+        own = tensor_of(term)[number % len(tensor_of(term))]
+        if isinstance(term, pullback.RelativeBias):
+            return like(term, own[:, longest - lengths[side] :])
+        return like(term, own) if isinstance(term, pullback.ALiBi) else own[:, : lengths[0], : lengths[1]]
+
     spans = [itertools.starmap(slice, itertools.pairwise(bounds)) for bounds in (query_bounds, key_bounds)]
     for number, (queries, keys) in enumerate(zip(*spans, strict=True)):
-        at = slice(None), slice(queries.stop - queries.start), slice(keys.stop - keys.start)
-        biases, masks, own = (tuple(x[number % len(x)][at] for x in as_tuple(terms)) for terms in (bias, mask, factors))
+        at = number, (queries.stop - queries.start, keys.stop - keys.start)
+        biases, masks, own = (tuple(of_sequence(x, *at) for x in as_tuple(terms)) for terms in (bias, mask, factors))
         out, lse = formula(q[:, queries], k[:, keys], v[:, keys], biases, masks, factors=(*own, None)[0], **options)
         outs.append(out), lses.append(lse)
     rest = q.shape[1] - query_bounds[-1]
@@ -135,7 +162,7 @@ def check_attention(
     **options,
 ):
     """Hold the output, the log-sum-exp and every gradient to float64. Returns them by name."""
-    inputs, biases = (q, k, v, *as_tuple(bias), *as_tuple(sinks)), len(as_tuple(bias))
+    inputs, biases = (q, k, v, *map(tensor_of, as_tuple(bias)), *as_tuple(sinks)), len(as_tuple(bias))
     dout = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
     dlse = torch.randn(q.shape[:-1], device=q.device)
     factors = dropout_factors(shape or (*q.shape[:-1], k.shape[-2]), q.device, dropout) if dropout else None
@@ -147,7 +174,7 @@ def check_attention(
         return [x.detach() for x in (*outputs, *torch.autograd.grad(outputs, leaves, cotangents))]
 
     def named(terms):
-        return {"bias": terms[:biases]} | ({} if sinks is None else {"sinks": terms[-1]})
+        return {"bias": tuple(map(like, as_tuple(bias), terms))} | ({} if sinks is None else {"sinks": terms[-1]})
 
     def ours(q, k, v, *terms):
         return as_tuple(attention(q, k, v, **named(terms), dropout=dropout, return_lse=with_lse, **options))

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from pullback import compat, coords, functional, nn, optim
 from pullback.ops.attention.api import attention, attention_varlen, prepare_mask
+from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.layout import BlockLayout
 from pullback.ops.conv.api import conv_backward_data
 from pullback.ops.sparse.api import sparse_matmul, sparse_softmax
@@ -12,7 +13,9 @@ from pullback.runtime.explain import explain
 
 __version__ = "0.1.0"
 __all__ = [
+    "ALiBi",
     "BlockLayout",
+    "RelativeBias",
     "attention",
     "attention_varlen",
     "compat",

@@ -20,7 +20,7 @@ def attention_call(
     block=None,
     **options,
 ):
-    """`biases` and `masks` name shapes, and `per_head` may name sinks and slopes."""
+    """`biases` and `masks` name shapes, and `per_head` may name sinks, slopes and a table."""
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -36,7 +36,9 @@ def attention_call(
         call = checked_qkv(*qkv)
     options["bias"] = [empty(*shapes[name], dtype=bias_dtype or dtype) for name in biases]
     options["mask"] = [empty(*shapes[name], dtype=torch.bool) for name in masks]
-    options |= {name: empty(4) if name == "sinks" else empty(4, 1, 1) for name in per_head}
+    options["sinks"] = empty(4) if "sinks" in per_head else None
+    terms = {"slopes": empty(4, 1, 1), "table": empty(4, 1, queries + length - 1, dtype=bias_dtype or dtype)}
+    call = call._replace(**{name: own for name, own in terms.items() if name in per_head})
     return with_options(call, Options(**options, layout=block and layout_of(length, block)))
 
 
@@ -48,7 +50,7 @@ def attention(sm90=None, **arguments):
     call = attention_call(**arguments)
     for bits, block_mask in zip(call.mask_bits, call.block_masks, strict=True):
         pack_mask(bits.new_empty((*bits.shape[:-2], *call.shape[-2:]), dtype=torch.bool), bits, block_mask)
-    outputs, gradients = empty_outputs(call), empty_gradients(call, [True] * (1 + len(call.biases)))
+    outputs, gradients = empty_outputs(call), empty_gradients(call, [True] * len(call.learned_terms))
     passes = {"forward": (outputs,), "backward": (outputs, Cotangents(outputs.out, None), gradients)}
     with DISPATCHER.override("triton", strict=False) if sm90 is None else DISPATCHER.override("sm90", nth_config(sm90)):
         for name, tensors in passes.items():

@@ -9,6 +9,7 @@ from torch import Tensor
 from pullback.ops.attention.api import run
 from pullback.ops.attention.call import Call
 from pullback.ops.attention.checks import MAX_LENGTH, Options, check_term, checked_qkv, checked_rate, checked_varlen
+from pullback.ops.attention.terms import ALiBi
 from pullback.runtime.checks import as_integer, as_number, check_float_dtype, check_tensor
 
 
@@ -69,14 +70,14 @@ def options_of(
         if slopes.ndim not in (1, 2) or tuple(slopes.shape) != call.shape[2 - slopes.ndim : 2]:
             expected = f"[{call.shape[1]}] or {list(call.shape[:2])}"
             raise ValueError(f"alibi_slopes must be {expected}, a slope for each head, but got {list(slopes.shape)}")
-        check_term("alibi_slopes", slopes := slopes.detach()[..., None, None], call)
+        check_term("alibi_slopes", slopes[..., None, None], call)
     return Options(
+        bias=None if slopes is None else ALiBi(slopes.detach()),
         causal=bool(causal),
         window=window,
         scale=scale_of(scale),
         softcap=cap_of(softcap),
         dropout=checked_rate("dropout_p", dropout),
-        slopes=slopes,
     )
 
 

@@ -76,7 +76,8 @@ def attention(
         k: `[..., Hkv, Lk, D]`. H is a multiple of Hkv, and neighbouring query heads share a key head.
         v: `[..., Hkv, Lk, Dv]`. Dv is 1 to 512.
         bias: A float tensor, or up to three that are added. Each broadcasts to `[..., H, Lq, Lk]`, and its head axis
-            may also be Hkv. Each gets its gradient in its own shape and dtype.
+            may also be Hkv. Each gets its gradient in its own shape and dtype. A `RelativeBias` or an `ALiBi` may
+            stand for any of them.
         mask: A bool tensor or what `prepare_mask` returns, or up to three, shaped like a bias. A key is kept where all
             are True.
         causal: `True` aligns the last query with the last key; `"top-left"` the first with the first, as torch does.
@@ -160,7 +161,8 @@ def attention_varlen(
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: At least the most queries in a sequence.
         max_seqlen_k: The same for the keys.
-        bias: As `mask`, it broadcasts to `[B, H, max_seqlen_q, max_seqlen_k]`, by position within a sequence.
+        bias: As `mask`, it broadcasts to `[B, H, max_seqlen_q, max_seqlen_k]`, by position within a sequence. A
+            `RelativeBias` has `max_seqlen_q + max_seqlen_k - 1` entries.
 
     Returns:
         `[total queries, H, Dv]`, or that and the log-sum-exp, `[total queries, H]`. Tokens past the last sequence give

@@ -15,8 +15,8 @@ from pullback.runtime.autograd_nodes import apply
 from pullback.runtime.higher_order import Piece, Settings, pull_back, push_forward
 from pullback.runtime.ops import narrowed, separate, track_through, untracked, widened
 
-_SINGLES, _LISTS = 9, 4  # a call starts with this many tensors, and then lists of them
-_SINKS = Call._fields.index("sinks")
+_SINGLES, _LISTS = 9, 4  # a call starts with this many tensors, and then lists of them; its table comes last
+_SINKS, _SLOPES = Call._fields.index("sinks"), Call._fields.index("slopes")
 
 _Form = tuple[tuple[Any, ...], tuple[int, ...]]  # a call's options, and the lengths of its lists
 
@@ -76,7 +76,9 @@ def _gradients(
 ) -> list[Tensor | None]:
     results, tensors = saved[:2], saved[2:]
     cotangents = [dout] if dstatistics is None else [dout, dstatistics.select(-2, 0)]  # only their sum is ever used
-    terms = [_SINKS, *range(_SINGLES, _SINGLES + form[1][0])]
+    if needs[_SLOPES]:  # any that needed a gradient when they were checked have become a table
+        raise NotImplementedError("ALiBi's slopes get a gradient only if they required one when the call was exported")
+    terms = [_SINKS, *range(_SINGLES, _SINGLES + form[1][0])] + [len(tensors) - 1] * form[1][-1]
     wanted, places = [needs[place] for place in terms], [0, 1, 2, *[place for place in terms if needs[place]]]
 
     def kernel(tensors: Sequence[Any], cotangents: Sequence[Any], results: Sequence[Tensor]) -> Any:
@@ -102,7 +104,8 @@ def _pieces(form: _Form, results: int, *tensors: Any) -> Iterator[Piece]:
 
 def _in_a_row(call: Call) -> tuple[_Form, list[Any]]:
     fields: list[Any] = list(call)
-    lists, options = fields[_SINGLES : _SINGLES + _LISTS], tuple(fields[_SINGLES + _LISTS :])
+    lists = [*fields[_SINGLES : _SINGLES + _LISTS], [] if call.table is None else [call.table]]
+    options = tuple(fields[_SINGLES + _LISTS : -1])
     tensors = fields[:_SINGLES] + [tensor for own in lists for tensor in own]
     return (options, tuple([len(own) for own in lists])), [widened(x) for x in tensors] if call.q.is_cpu else tensors
 
@@ -112,7 +115,7 @@ def _arguments(form: Any, tensors: Sequence[Any]) -> list[Any]:
     for count in counts:
         fields.append(list(tensors[start : start + count]))
         start += count
-    return [*fields, *options]
+    return [*fields[:-1], *options, *fields[-1]]
 
 
 def _tracked(*arguments: Any) -> Any:

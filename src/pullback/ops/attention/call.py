@@ -41,6 +41,7 @@ class Call(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0
     deterministic: bool = False  # whatever torch's setting is
+    table: Tensor | None = None  # a relative bias, [..., H, 1, Lq + Lk - 1]. It is last so that older programs load
 
     @property
     def is_varlen(self) -> bool:
@@ -59,6 +60,16 @@ class Call(NamedTuple):
     @property
     def has_window(self) -> bool:
         return self.left is not None or self.right is not None
+
+    @property
+    def table_centre(self) -> int:
+        """The entry of a table for the key that a query is aligned with."""
+        return self.shape[-2 if self.top_left else -1] - 1
+
+    @property
+    def learned_terms(self) -> tuple[Tensor | None, ...]:
+        """What can get a gradient, besides q, k and v."""
+        return self.sinks, *self.biases, *([] if self.table is None else [self.table])
 
     @property
     def accumulator_dtype(self) -> torch.dtype:
@@ -84,6 +95,7 @@ class Call(NamedTuple):
 
 _USERS_WORDS = {
     "slopes": "ALiBi slopes",
+    "table": "relative biases",
     "seed": "dropout",
     "cu_seqlens_q": "varlen batches",
     "layout": "block layouts",
@@ -119,6 +131,7 @@ class Gradients(NamedTuple):
     v: Tensor
     sinks: Tensor | None
     biases: list[Tensor | None]
+    table: Tensor | None
 
 
 def empty_outputs(call: Call) -> Outputs:
@@ -130,11 +143,12 @@ def empty_outputs(call: Call) -> Outputs:
 
 
 def empty_gradients(call: Call, wanted: Sequence[bool]) -> Gradients:
-    """`wanted` has an entry for the sinks, and then one for each bias."""
+    """`wanted` has an entry for each of the call's `learned_terms`."""
     dq, dk, dv = (_empty_rows_like(x, x.shape[-1]) for x in (call.q, call.k, call.v))
-    terms = zip((call.sinks, *call.biases), wanted, strict=True)
+    terms = zip(call.learned_terms, wanted, strict=True)
     dsinks, *dbiases = (empty(term, term.shape) if want and term is not None else None for term, want in terms)
-    return Gradients(dq, dk, dv, dsinks, dbiases)
+    dtable = None if call.table is None else dbiases.pop()
+    return Gradients(dq, dk, dv, dsinks, dbiases, dtable)
 
 
 def _empty_rows_like(like: Tensor, width: int) -> Tensor:

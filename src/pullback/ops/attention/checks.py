@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from pullback.ops.attention.bitmask import PreparedMask, unexpanded
-from pullback.ops.attention.call import Call, varies
+from pullback.ops.attention.call import Call, split_heads, varies
 from pullback.ops.attention.ops import pack
+from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.checks import describe
 from pullback.ops.block_layout.layout import BlockLayout, check_layout
-from pullback.runtime._torch_compat import is_exporting
+from pullback.runtime._torch_compat import has_derivative_transform, is_exporting
 from pullback.runtime.checks import (
     as_integer,
     as_number,
@@ -23,6 +24,7 @@ from pullback.runtime.checks import (
     check_tensor,
     checked_alike,
 )
+from pullback.runtime.ops import needs_gradient
 from pullback.runtime.random import draw_seed
 from pullback.runtime.sizes import round_up
 from pullback.runtime.softmax_checks import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
@@ -31,14 +33,15 @@ MAX_HEAD_SIZE = 512
 # Kernels count positions in 32 bits, and a tile may reach past the end.
 MAX_LENGTH = 2**30
 
-Biases = Tensor | Sequence[Tensor | None] | None
+Bias = Tensor | RelativeBias | ALiBi
+Biases = Bias | Sequence[Bias | None] | None
 Masks = Tensor | PreparedMask | Sequence[Tensor | PreparedMask | None] | None
 Causal = bool | Literal["top-left"]
 Window = Sequence[int | None] | None
 
 
 class Options(NamedTuple):
-    """The keyword arguments of `attention` in their order, unchecked; and two that only the drop-ins pass."""
+    """The keyword arguments of `attention` in their order, unchecked; and one that only the drop-ins pass."""
 
     bias: Biases = None
     mask: Masks = None
@@ -49,7 +52,6 @@ class Options(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0
     sinks: Tensor | None = None
-    slopes: Tensor | None = None  # as in a Call
     deterministic: bool = False
 
 
@@ -98,7 +100,9 @@ def checked_varlen(
 
 
 def with_options(call: Call, options: Options) -> Call:
-    biases = [_checked_bias(name, bias, call) for name, bias in named_terms("bias", options.bias)]
+    call = call._replace(top_left=isinstance(options.causal, str), biases=[])
+    for name, bias in named_terms("bias", options.bias):
+        call = _with_bias(call, name, bias)
     given_masks = [_checked_mask(name, mask, call) for name, mask in named_terms("mask", options.mask)]
     scale = 1 / math.sqrt(call.q.shape[-1]) if options.scale is None else checked_scale(options.scale)
     softcap = None if options.softcap is None else as_number("softcap", options.softcap)
@@ -123,14 +127,11 @@ def with_options(call: Call, options: Options) -> Call:
             packed.append(pack(tensors[0]))
     return call._replace(
         sinks=sinks,
-        slopes=options.slopes,
         seed=draw_seed(call.q.device) if dropout > 0 else None,
         layout=layout,
-        biases=biases,
         key_masks=key_masks,
         mask_bits=[own[0] for own in packed] + unpacked,
         block_masks=[own[1] for own in packed],
-        top_left=isinstance(options.causal, str),
         left=left,
         right=right,
         scale=scale,
@@ -149,13 +150,21 @@ def checked_rate(name: str, rate: float) -> float:
 def check_term(name: str, term: Tensor | PreparedMask, call: Call) -> None:
     """Check the device and the shape of a bias or mask."""
     _check_device(name, term.device, call.q)
-    shape, scores, kv_heads = term.shape, call.shape, call.k.shape[-3]
-    if len(shape) > len(scores) or not all(
+    if not _broadcasts(term.shape, call):
+        expected = f"the scores' shape {list(call.shape)}{_or_grouped(call)}"
+        raise ValueError(f"{name} must broadcast to {expected}, but got {list(term.shape)}")
+
+
+def _broadcasts(shape: Sequence[int], call: Call) -> bool:
+    scores, kv_heads = call.shape, call.k.shape[-3]
+    return len(shape) <= len(scores) and all(
         shape[axis] == 1 or shape[axis] == scores[axis] or (axis == -3 and shape[-3] == kv_heads)
         for axis in range(-len(shape), 0)
-    ):
-        grouped = f" (or with {kv_heads} heads)" if kv_heads != scores[-3] else ""
-        raise ValueError(f"{name} must broadcast to the scores' shape {list(scores)}{grouped}, but got {list(shape)}")
+    )
+
+
+def _or_grouped(call: Call) -> str:
+    return f" (or with {call.k.shape[-3]} heads)" if call.k.shape[-3] != call.shape[-3] else ""
 
 
 def _check_values(k: Tensor, v: Tensor) -> None:
@@ -187,10 +196,54 @@ def _length(name: str, value: object) -> int:
     return length
 
 
-def _checked_bias(name: str, bias: Tensor, call: Call) -> Tensor:
+def _with_bias(call: Call, name: str, bias: Bias) -> Call:
+    if isinstance(bias, RelativeBias):
+        return _with_table(call, checked_table(name, bias, call))
+    if isinstance(bias, ALiBi):
+        slopes = checked_slopes(name, bias, call)
+        # Under a transform, a tensor need not show that it has a derivative.
+        is_learned = needs_gradient(slopes) or (not torch.compiler.is_compiling() and has_derivative_transform())
+        if is_learned or call.slopes is not None:
+            return _with_table(call, _table_of(slopes, call))
+        return call._replace(slopes=slopes)
     check_bias(name, bias)
     check_term(name, bias, call)
-    return bias
+    return call._replace(biases=[*call.biases, bias])
+
+
+def _with_table(call: Call, table: Tensor) -> Call:
+    """Tables are small, so several are added beforehand."""
+    if call.table is None:
+        return call._replace(table=table)
+    first, second = (split_heads(own, call).to(call.accumulator_dtype) for own in (call.table, table))
+    return call._replace(table=(first + second).flatten(-4, -3))
+
+
+def _table_of(slopes: Tensor, call: Call) -> Tensor:
+    """The same bias, through which autograd reaches the slopes."""
+    entries = torch.arange(torch.sym_max(call.shape[-2] + call.shape[-1] - 1, 0), device=slopes.device)
+    return slopes.to(call.accumulator_dtype) * -(entries - call.table_centre).abs()
+
+
+def checked_table(name: str, bias: RelativeBias, call: Call) -> Tensor:
+    _check_floats(name := f"{name}.table", table := bias.table, call.q)
+    *batch, queries, keys = call.shape
+    entries = queries + keys - 1 if queries + keys > 0 else 0
+    if table.ndim == 0 or table.shape[-1] != entries or not _broadcasts((*table.shape[:-1], 1, 1), call):
+        lengths = "max_seqlen_q + max_seqlen_k" if call.is_varlen else "Lq + Lk"
+        raise ValueError(
+            f"{name} must have {lengths} - 1 = {entries} entries along its last axis, and the others must broadcast to "
+            f"{batch}{_or_grouped(call)}, but got {list(table.shape)}"
+        )
+    return table.unsqueeze(-2)
+
+
+def checked_slopes(name: str, bias: ALiBi, call: Call) -> Tensor:
+    _check_floats(name := f"{name}.slopes", slopes := bias.slopes, call.q)
+    if not _broadcasts((*slopes.shape, 1, 1), call):
+        expected = f"the leading axes and heads {list(call.shape[:-2])}{_or_grouped(call)}"
+        raise ValueError(f"{name} must broadcast to {expected}, but got {list(slopes.shape)}")
+    return slopes[..., None, None]
 
 
 def _checked_mask(name: str, mask: Tensor | PreparedMask, call: Call) -> tuple[Tensor, ...]:
@@ -219,12 +272,16 @@ def checked_layout(layout: BlockLayout, call: Call) -> Tensor:
 
 
 def checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:
-    check_tensor("sinks", sinks)
-    check_float_dtype("sinks", sinks.dtype)
-    _check_device("sinks", sinks.device, q)
+    _check_floats("sinks", sinks, q)
     if sinks.ndim != 1 or sinks.shape[0] != q.shape[-3]:
         raise ValueError(f"sinks must be [{q.shape[-3]}], a logit for each query head, but got {list(sinks.shape)}")
     return sinks[:, None, None]
+
+
+def _check_floats(name: str, tensor: Tensor, q: Tensor) -> None:
+    check_tensor(name, tensor)
+    check_float_dtype(name, tensor.dtype)
+    _check_device(name, tensor.device, q)
 
 
 def _check_device(name: str, device: torch.device, q: Tensor) -> None:

@@ -43,7 +43,7 @@ def explain_passes(call: Call) -> Iterator[Route]:
         checked_spans(call)
     call, outputs = call.with_structure(), empty_outputs(call)
     yield DISPATCHER.explain("forward", call.q, call, outputs)
-    wanted = [needs_gradient(term) for term in (call.sinks, *call.biases)]
+    wanted = [needs_gradient(term) for term in call.learned_terms]
     if any(wanted) or any(map(needs_gradient, (call.q, call.k, call.v))):
         tensors = outputs, Cotangents(outputs.out, None), empty_gradients(call, wanted)
         yield DISPATCHER.explain("backward", call.q, call, *tensors)

@@ -8,7 +8,16 @@ from torch import Tensor
 from pullback.ops.attention.autograd import attend
 from pullback.ops.attention.bitmask import PreparedMask
 from pullback.ops.attention.call import Call
-from pullback.ops.attention.checks import Options, check_term, checked_layout, checked_sinks, with_options
+from pullback.ops.attention.checks import (
+    Options,
+    check_term,
+    checked_layout,
+    checked_sinks,
+    checked_slopes,
+    checked_table,
+    with_options,
+)
+from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.layout import BlockLayout
 from pullback.runtime.checks import check_tensor
 from pullback.runtime.dtensors import Division, is_dtensor
@@ -17,6 +26,9 @@ from pullback.runtime.softmax_checks import named_terms
 
 def has_dtensor(call: Call, options: Options) -> bool:
     terms = [own for given in options[:2] for own in (given if isinstance(given, (tuple, list)) else (given,))]
+    terms = [
+        own.table if isinstance(own, RelativeBias) else own.slopes if isinstance(own, ALiBi) else own for own in terms
+    ]
     return any([is_dtensor(own) for own in (call.q, call.k, call.v, options.sinks, *terms)])  # noqa: C419
 
 
@@ -45,19 +57,23 @@ def attend_in_parts(call: Call, options: Options, return_lse: bool) -> tuple[Ten
             raise ValueError(f"{name} is prepared, and so must have size 1 along the axes that q is sharded on")
         return tensor
 
+    def local_term(name: str, term: Any) -> Any:
+        """It is checked whole, so that all ranks agree."""
+        if isinstance(term, RelativeBias):
+            return RelativeBias(local(name, checked_table(name, term, call))[..., 0, :])
+        if isinstance(term, ALiBi):
+            return ALiBi(local(name, checked_slopes(name, term, call))[..., 0, 0])
+        if not isinstance(term, PreparedMask):
+            check_tensor(name, term)
+        check_term(name, term, call)
+        return local(name, term)
+
     def terms(kind: str, given: object) -> list[Any]:
-        named = named_terms(kind, given)
-        for name, term in named:  # whole, so that all ranks agree
-            if not isinstance(term, PreparedMask):
-                check_tensor(name, term)
-            check_term(name, term, call)
-        return [local(name, term) for name, term in named]
+        return [local_term(name, term) for name, term in named_terms(kind, given)]
 
     options = options._replace(bias=terms("bias", options.bias), mask=terms("mask", options.mask))
     if options.sinks is not None:
         options = options._replace(sinks=local("sinks", checked_sinks(options.sinks, q))[:, 0, 0])
-    if options.slopes is not None:
-        options = options._replace(slopes=local("alibi_slopes", options.slopes))
     if options.layout is not None:
         checked_layout(options.layout, call)
         if options.layout.shape[0] > 1 and head_axis in division.axes:

@@ -25,16 +25,15 @@ _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
     "Tensor? key_bounds, Tensor? layout, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, "
     "SymInt[] packed_shape, bool top_left, SymInt? left, SymInt? right, float scale, float? softcap, float p, "
-    "bool deterministic"
+    "bool deterministic, Tensor? table=None"
 )
-_LAYOUT = Call._fields.index("layout") - len(Call._fields)
+_LAYOUT = Call._fields.index("layout")
 _SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wanted"
 # The results take their strides from the inputs', so a compiler may not re-lay those.
 _TAGS = (torch.Tag.needs_exact_strides,)
 
 
 def _layout_of(*arguments: Any) -> bytes | None:
-    """Of the arguments that end with a call's."""
     return None if (handle := arguments[_LAYOUT]) is None else structure_of(handle).digest
 
 
@@ -83,7 +82,7 @@ def _fake_backward(
 
 
 def _flatten(gradients: Gradients) -> list[Tensor]:
-    return [gradient for gradient in (*gradients[:4], *gradients.biases) if gradient is not None]
+    return [gradient for gradient in (*gradients[:4], *gradients.biases, gradients.table) if gradient is not None]
 
 
 def _pack(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +113,11 @@ forward_operator = define_operator(
     explain=lambda *arguments: explain_passes(Call(*arguments)),
 )
 backward_operator = define_operator(
-    "attention_backward", f"({_SAVED}, {_CALL}) -> Tensor[]", with_plans(_backward, _layout_of), _fake_backward, _TAGS
+    "attention_backward",
+    f"({_SAVED}, {_CALL}) -> Tensor[]",
+    with_plans(_backward, lambda *arguments: _layout_of(*arguments[5:])),
+    _fake_backward,
+    _TAGS,
 )
 refuse_derivative(backward_operator, "pullback.attention has no second derivative under torch.compile")
 map_through(_pack_operator, vmap.pack_rule)

@@ -25,7 +25,7 @@ from pullback.runtime.sizes import ceil_div
 
 # The fields of a `Call` that this file honours.
 SUPPORTED = {
-    *("scale", "softcap", "slopes", "sinks", "biases", "seed", "dropout", "deterministic"),
+    *("scale", "softcap", "slopes", "sinks", "biases", "table", "seed", "dropout", "deterministic"),
     *("key_masks", "mask_bits", "block_masks", "layout", "top_left", "left", "right"),
     *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
 }
@@ -52,6 +52,10 @@ class Span(NamedTuple):
     @property
     def lengths(self) -> tuple[int, int]:
         return self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
+
+    @property
+    def diagonal(self) -> int:
+        return 0 if self.call.top_left else self.lengths[1] - self.lengths[0]
 
     def of_queries(self, tensor: Tensor, rows: slice) -> Tensor:
         return split_heads(tensor, self.call)[..., self.queries, :][..., rows, :]
@@ -98,6 +102,11 @@ class Span(NamedTuple):
         queries = torch.arange(chunk.rows.start, chunk.rows.stop, device=device)[:, None]
         return queries, keys if isinstance(keys, Tensor) else torch.arange(self.lengths[1], device=device)
 
+    def offsets(self, chunk: Chunk) -> Tensor:
+        """How far each key lies past the one that its query is aligned with."""
+        query, key = self.positions(chunk)
+        return key - query - self.diagonal
+
 
 def forward(call: Call, outputs: Outputs) -> None:
     with torch.autocast(call.q.device.type, enabled=False):
@@ -132,7 +141,7 @@ def pieces(call: Call) -> Iterator[Callable[[Call], tuple[Tensor, Tensor]]]:
     )
 
     def piece(span: Span, chunk: Chunk, call: Call) -> tuple[Tensor, Tensor]:
-        span = span._replace(call=call._replace(slopes=None if call.slopes is None else call.slopes.detach()))
+        span = span._replace(call=call)
         out, row_max, total = _attend(span, chunk, *_keys_and_values(span))
         lse = row_max + total.masked_fill(total == 0, 1).log()  # a row with no key has no derivative
         first, end = span.queries.start + chunk.rows.start, span.queries.start + chunk.rows.stop
@@ -145,9 +154,9 @@ def pieces(call: Call) -> Iterator[Callable[[Call], tuple[Tensor, Tensor]]]:
 
 
 def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients) -> None:
-    summed = [gradients.k, gradients.v, gradients.sinks, *gradients.biases]
+    summed = [gradients.k, gradients.v, gradients.sinks, gradients.table, *gradients.biases]
     sums = [None if x is None else torch.zeros_like(x, dtype=call.accumulator_dtype) for x in summed]
-    dk, dv, dsinks, *dbiases = sums
+    dk, dv, dsinks, dtable, *dbiases = sums
     assert dk is not None and dv is not None
 
     with torch.autocast(call.q.device.type, enabled=False):
@@ -173,6 +182,8 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
                 for dbias in dbiases:
                     if dbias is not None:
                         _add_reduced(span.of_sample(dbias), span.within(dbias, chunk), dscores)
+                if dtable is not None:
+                    _add_diagonals(span.of_sample(dtable), span.offsets(chunk) + call.table_centre, dscores)
                 if dsinks is not None:
                     sunk = (_sinks(span) - row_max - log_sum.masked_fill(empty, 0)).exp()
                     _add_reduced(span.of_sample(dsinks), ..., -sunk * delta)
@@ -219,11 +230,13 @@ def _capped(span: Span, q: Tensor, k: Tensor) -> Tensor:
 def _scores(span: Span, chunk: Chunk, scores: Tensor) -> Tensor:
     """With the biases and masks."""
     call, (query, key) = span.call, span.positions(chunk)
-    diagonal = query + (0 if call.top_left else span.lengths[1] - span.lengths[0])
+    diagonal = query + span.diagonal
     for bias in call.biases:
         scores = (scores + span.of_term(bias, chunk)).to(scores.dtype)
+    if call.table is not None:
+        scores = scores + span.of_sample(call.table).to(scores.dtype)[..., 0, span.offsets(chunk) + call.table_centre]
     if call.slopes is not None:
-        scores = scores - span.of_sample(call.slopes).to(scores.dtype) * (key - diagonal).abs()
+        scores = scores - span.of_sample(call.slopes).to(scores.dtype) * span.offsets(chunk).abs()
     for mask in call.key_masks:
         scores = scores.masked_fill(~span.of_term(mask, chunk), -math.inf)
     for bits in call.mask_bits:
@@ -248,6 +261,12 @@ def _dropout_factors(span: Span, seed: Tensor, chunk: Chunk) -> Tensor:
 def _add_reduced(total: Tensor, index: Any, part: Tensor) -> None:
     own = total[index]
     total[index] = own.add_(part.sum_to_size(own.shape))
+
+
+def _add_diagonals(dtable: Tensor, entries: Tensor, dscores: Tensor) -> None:
+    """A chunk is summed apart, for one chain of roundings along a whole diagonal would err more."""
+    parts = dscores.sum_to_size(*dtable.shape[:-2], *entries.shape).flatten(-2).unsqueeze(-2)
+    dtable += torch.zeros_like(dtable).index_add_(-1, entries.flatten(), parts)
 
 
 def pack_mask(mask: Tensor, bits: Tensor, block_mask: Tensor) -> None:

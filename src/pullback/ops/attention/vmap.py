@@ -17,7 +17,7 @@ def forward_rule(operator: Any, size: int, axes: Sequence[Any], *arguments: Any)
     call = Call(*arguments)
     if _goes_by_sample(call):
         return by_sample(operator, size, axes, *arguments)
-    return operator(*_batched(call, Call(*axes), size, [False] * (1 + len(call.biases))))
+    return operator(*_batched(call, Call(*axes), size, [False] * len(call.learned_terms)))
 
 
 def backward_rule(operator: Any, size: int, axes: Sequence[Any], *arguments: Any) -> Any:
@@ -27,7 +27,7 @@ def backward_rule(operator: Any, size: int, axes: Sequence[Any], *arguments: Any
         return by_sample(operator, size, axes, *arguments)
     saved = [None if own is None else _in_front(own, axis, size) for own, axis in zip(saved, axes, strict=False)]
     dq, dk, dv, *others = operator(*saved, wanted, *_batched(call, call_axes, size, wanted))
-    terms = zip((call.sinks, *call.biases), (call_axes.sinks, *call_axes.biases), wanted, strict=True)
+    terms = zip(call.learned_terms, call_axes.learned_terms, wanted, strict=True)
     shapes = [_in_front(term, axis, size).shape for term, axis, is_wanted in terms if is_wanted]
     return [dq, dk, dv, *(own.view(shape) for own, shape in zip(others, shapes, strict=True))]
 
@@ -58,6 +58,7 @@ def _batched(call: Call, axes: Any, size: int, wanted: Sequence[bool]) -> Call:
         sinks=term(call.sinks, axes.sinks, wanted[0]),
         slopes=term(call.slopes, axes.slopes),
         biases=list(map(term, call.biases, axes.biases, wanted[1:])),
+        table=term(call.table, axes.table, wanted[-1]),
         key_masks=list(map(term, call.key_masks, axes.key_masks)),
         mask_bits=list(map(term, call.mask_bits, axes.mask_bits)),
         block_masks=list(map(term, call.block_masks, axes.block_masks)),
