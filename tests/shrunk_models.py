@@ -152,26 +152,40 @@ def _eager_model(kind, config):
     raise error
 
 
-def twins(model_type):
-    """Our model, the eager one with the same weights, and an unpadded batch."""
+def _class_of(model_type):
     name = CLASS_NAMES[model_type]
     try:
-        kind = getattr(transformers, name if isinstance(name, str) else name[0])
-        accepted = kind._supports_sdpa or kind._supports_flex_attn
-        default = kind.config_class() if accepted else None
+        return getattr(transformers, name if isinstance(name, str) else name[0])
     except Exception as error:
         raise NotBuilt(repr(error)) from error
-    if not accepted:
-        raise Refused
+
+
+def _first_that_runs(kind):
+    """Its config, the eager model and an unpadded batch."""
     errors = []
     for limits in ATTEMPTS:
         try:
-            eager, batch = _eager_model(kind, config := _shrunk(default, limits))
-            break
+            return (config := _shrunk(kind.config_class(), limits)), *_eager_model(kind, config)
         except Exception as error:
             errors.append(repr(error)[:150])
-    else:
-        raise NotBuilt(errors[0])
+    raise NotBuilt(errors[0])
+
+
+def stock(model_type):
+    """An eager model and an unpadded batch."""
+    return _first_that_runs(_class_of(model_type))[1:]
+
+
+def twins(model_type):
+    """Our model, the eager one with the same weights, and an unpadded batch."""
+    kind = _class_of(model_type)
+    try:
+        accepted = kind._supports_sdpa or kind._supports_flex_attn
+    except Exception as error:  # a stand-in for a class whose library is missing
+        raise NotBuilt(repr(error)) from error
+    if not accepted:
+        raise Refused
+    config, eager, batch = _first_that_runs(kind)
     try:
         ours = _build(kind, config, "pullback")
     except ValueError as error:

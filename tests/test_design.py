@@ -11,10 +11,22 @@ import pytest
 import pullback
 
 SOURCE = Path(pullback.__file__).parent
-LAYERS = ["runtime", "device_lib", "coords", "ops", "functional", "nn", "optim", "distributed", "compat", "bench"]
+LAYERS = [
+    "runtime",
+    "device_lib",
+    "coords",
+    "ops",
+    "functional",
+    "switching",
+    "nn",
+    "optim",
+    "distributed",
+    "compat",
+    "bench",
+]
 FAMILIES = ["attention", "sparse", "embedding", "conv"]
 PUBLIC = {
-    "": "ALiBi BlockLayout RelativeBias attention attention_varlen compat conv_backward_data coords explain functional "
+    "": "ALiBi BlockLayout accelerate RelativeBias attention attention_varlen compat conv_backward_data coords explain functional "
     "nn optim prepare_mask sparse_matmul sparse_softmax",
     ".functional": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d fold unfold "
     "scaled_dot_product_attention",

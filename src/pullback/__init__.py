@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from pullback import compat, coords, functional, nn, optim
+from pullback.compat._accelerate import accelerate
 from pullback.ops.attention.api import attention, attention_varlen, prepare_mask
 from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.layout import BlockLayout
@@ -16,6 +17,7 @@ __all__ = [
     "ALiBi",
     "BlockLayout",
     "RelativeBias",
+    "accelerate",
     "attention",
     "attention_varlen",
     "compat",

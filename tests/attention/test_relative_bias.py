@@ -1,13 +1,10 @@
 """`RelativeBias` and `ALiBi`: biases that are never stored."""
 
-import math
-
 import pytest
 import torch
-from oracle import check_attention, check_varlen, make_qkv, padding_mask, random_layout
+from oracle import check_attention, check_varlen, make_qkv
 from tiers import sweep
 
-import pullback
 from pullback import ALiBi, RelativeBias
 
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerated import passes
 from conv_oracle import laid_out
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -118,8 +119,15 @@ def test_swap_reports_what_it_swapped():
     )
     plain, parameters, x = copy.deepcopy(model), list(model.parameters()), torch.randn(1, 3, 10, 10)
     report = pullback.nn.swap_convolutions(model)
-    assert report == {"1": "depthwise", "2": "narrow groups", "5": "transposed, with few output channels"}
-    assert type(model[1]) is pullback.nn.Conv2d
+    assert report == {
+        "1": "depthwise",
+        "2": "narrow groups",
+        "3": "depthwise",
+        "5": "transposed, with few output channels",
+    }
+    with passes() as seen:
+        model(x)
+    assert len(seen) == 4
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     torch.testing.assert_close(copy.deepcopy(model)(x), plain(x))
     assert pullback.nn.swap_convolutions(model) == {}
@@ -150,7 +158,8 @@ def test_swap_keeps_parametrizations(norm):
     plain = getattr(torch.nn.utils.parametrizations, norm)(torch.nn.ConvTranspose1d(4, 2, 4, stride=2))
     swapped, x = copy.deepcopy(plain), torch.randn(2, 4, 5)
     assert list(pullback.nn.swap_convolutions(swapped)) == [""]
-    assert not isinstance(plain, pullback.nn.ConvTranspose1d)
     torch.testing.assert_close(swapped.state_dict(), plain.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(swapped(x), plain(x))
-    assert type(torch.nn.utils.parametrize.remove_parametrizations(swapped, "weight")) is pullback.nn.ConvTranspose1d
+    with passes() as seen:
+        torch.nn.utils.parametrize.remove_parametrizations(swapped, "weight")(x)
+    assert len(seen) == 1

@@ -12,12 +12,17 @@ from torch import Tensor
 
 
 class CausalMask:
-    """Stands for a bool tensor in which query i keeps keys 0 to i. Any other use builds that, and goes to it."""
+    """Stands for a bool tensor in which query i keeps keys 0 to i. Any other use builds that, and goes to it.
+
+    Under a sliding window it keeps only the `left` keys before key i, and may have a `[B, 1, 1, L]` mask of `padding`.
+    """
 
     dtype, ndim = torch.bool, 4
 
-    def __init__(self, shape: Sequence[int], device: torch.device | str) -> None:
-        self._sizes, self.device = tuple(shape), torch.device(device)
+    def __init__(
+        self, shape: Sequence[int], device: torch.device | str, left: int | None = None, padding: Tensor | None = None
+    ) -> None:
+        self._sizes, self.device, self.left, self.padding = tuple(shape), torch.device(device), left, padding
         self._built: Tensor | None = None
         self.documents: list[int] | None = None  # their bounds, once a layer has looked for them
 
@@ -29,6 +34,10 @@ class CausalMask:
         """Whether nothing has written to it. Compiled code cannot count writes."""
         return self._built is None or (not torch.compiler.is_compiling() and self._built._version == 0)
 
+    def describes(self, q: Tensor, k: Tensor) -> bool:
+        """Whether its settings can stand in for its values."""
+        return self.is_intact() and self.shape[-2:] == (q.shape[-2], k.shape[-2])
+
     def built(self) -> Tensor:
         if self._built is None and torch.compiler.is_compiling():
             self._built = self._build()
@@ -39,14 +48,20 @@ class CausalMask:
 
     def _build(self) -> Tensor:
         queries, keys = (torch.arange(size, device=self.device) for size in self._sizes[-2:])
-        return (keys <= queries[:, None]).expand(self._sizes)
+        kept = keys <= queries[:, None]
+        if self.left is not None:
+            kept = kept & (keys >= queries[:, None] - self.left)
+        return (kept if self.padding is None else kept & self.padding).expand(self._sizes)
 
     def to(self, *args: Any, **kwargs: Any) -> "CausalMask | Tensor":
         """A model that is spread over devices moves each layer's arguments."""
         moved = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if moved.dtype != self.dtype or not self.is_intact():
             return self.built().to(moved)
-        return self if moved.device == self.device else CausalMask(self._sizes, moved.device)
+        if moved.device == self.device:
+            return self
+        padding = None if self.padding is None else self.padding.to(moved.device)
+        return CausalMask(self._sizes, moved.device, self.left, padding)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

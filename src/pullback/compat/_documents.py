@@ -12,7 +12,7 @@ from pullback.runtime.uploads import is_capturing
 
 def bounds_for(module: Any, query: Tensor, key: Tensor, mask: object, options: dict[str, Any]) -> Tensor | None:
     """Where each starts and the last ends. Models hand them to every layer, though they describe only text."""
-    is_one_row = isinstance(mask, CausalMask) and query.shape[0] == 1
+    is_one_row = isinstance(mask, CausalMask) and mask.padding is None and query.shape[0] == 1
     if not is_one_row and options.get("cu_seq_lens_q") is None and options.get("cu_seq_lens_k") is None:
         return None
     config = getattr(module, "config", None)

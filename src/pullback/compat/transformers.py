@@ -11,6 +11,10 @@ from torch import Tensor
 from pullback.compat._causal_mask import CausalMask
 from pullback.compat._documents import bounds_for, longest, same_document
 from pullback.ops.attention.api import attention, attention_varlen
+from pullback.ops.attention.terms import RelativeBias
+from pullback.runtime._torch_compat import is_exporting
+from pullback.switching.layer import layer_of
+from pullback.switching.rules import terms_of
 
 __all__ = ["register"]
 
@@ -49,9 +53,7 @@ def register() -> None:
     def switch_every_layer(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
         # transformers passes over a model that it cannot switch, and some releases over copies of the config.
         for part, requested in _requests(model, model.config, attn_implementation):
-            if requested == "pullback" and isinstance(part, PreTrainedModel):
-                _check_model(part)
-            if requested == "pullback" and any(type(part) in table.values() for table in _layer_tables(part)):
+            if requested == "pullback" and not can_serve(part, isinstance(part, PreTrainedModel)):
                 _refuse(type(part))
         switch(model, attn_implementation, *args, **kwargs)
         for part, requested in _requests(model, model.config, attn_implementation):
@@ -88,6 +90,12 @@ def _request_of(wanted: Any, config: Any, request: Any) -> tuple[Any, Any] | Non
     return next(filter(None, found), None)
 
 
+def can_serve(module: Any, is_model: bool) -> bool:
+    """Whether this module of a model, or this model within another, lets the whole take our implementation."""
+    has_own_class = any(type(module) in table.values() for table in _layer_tables(module))
+    return not has_own_class and (not is_model or _takes_sdpa_masks(module))
+
+
 def _check_model(model: Any) -> None:
     """transformers vets only its own implementations.
 
@@ -106,7 +114,7 @@ def _layer_tables(module: Any) -> list[dict[str, Any]]:
 def _refuse(kind: type, *args: Any, **kwargs: Any) -> NoReturn:
     raise ValueError(
         f'{kind.__name__} does not support attn_implementation="pullback", which needs '
-        "transformers' attention interface and its support for SDPA or FlexAttention"
+        "transformers' attention interface and its support for SDPA or FlexAttention. Use pullback.accelerate(model)"
     )
 
 
@@ -128,6 +136,10 @@ def _make_mask(*, q_length: int, **options: Any) -> Any:
         # Padding alone. One expanded row is a key-only mask, which costs less than asking the GPU if it is needed.
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return sdpa_mask(q_length=1, **options).expand(-1, -1, q_length, -1)
+    if _is_sliding_window(q_length, options):
+        padding = None if options.get("attention_mask") is None else options["attention_mask"][:, None, None].bool()
+        shape = (options["batch_size"], 1, q_length, q_length)
+        return CausalMask(shape, options.get("device", "cpu"), options["local_size"] - 1, padding)
     mask = sdpa_mask(q_length=q_length, **options)
     # A single query is decoding: it sees the whole cache.
     if mask is None and options.get("allow_is_causal_skip", True) and q_length > 1:
@@ -135,7 +147,27 @@ def _make_mask(*, q_length: int, **options: Any) -> Any:
     return mask
 
 
-def _attend(
+def _is_sliding_window(q_length: int, options: dict[str, Any]) -> bool:
+    """A causal one that hides something, with no cached keys. transformers forbids the skip if a model adds a rule."""
+    size, config, padding = options.get("local_size"), options.get("config"), options.get("attention_mask")
+    if size is None or not options.get("allow_is_causal_skip", True) or is_exporting():
+        return False
+    if size != getattr(config, "sliding_window", None) or size == getattr(config, "attention_chunk_size", None):
+        return False
+    starts_at_0 = all(type(own := options.get(name, 0)) is int and own == 0 for name in ("q_offset", "kv_offset"))
+    fits = padding is None or padding.shape == (options["batch_size"], q_length)
+    return starts_at_0 and fits and 1 < size <= q_length == options["kv_length"]
+
+
+def _attend(module: torch.nn.Module, *tensors: Any, **options: Any) -> Any:
+    """A layer of `accelerate`'s may hand the call back."""
+    choose = getattr(layer_of(module), "attend", None)
+    return (
+        _on_kernels(module, *tensors, **options) if choose is None else choose(_on_kernels, module, *tensors, **options)
+    )
+
+
+def _on_kernels(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -144,7 +176,7 @@ def _attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    position_bias: Tensor | None = None,
+    position_bias: Tensor | RelativeBias | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **options: Any,
@@ -160,14 +192,17 @@ def _attend(
         )
 
     bounds = bounds_for(module, query, key, attention_mask, options)
+    window = None
     if attention_mask is None:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal) and query.shape[-2] > 1
     elif isinstance(attention_mask, CausalMask):
-        causal = attention_mask.is_intact() and attention_mask.shape[-2:] == (query.shape[-2], key.shape[-2])
-        attention_mask = None if causal else attention_mask.built()
+        causal = attention_mask.describes(query, key)
+        window = (attention_mask.left, 0) if causal and attention_mask.left is not None else None
+        attention_mask = attention_mask.padding if causal else attention_mask.built()
     else:
         causal = False  # the mask holds that itself
     keywords: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "dropout": dropout, "sinks": s_aux}
+    keywords["window"] = window
 
     if bounds is not None and attention_mask is None and position_bias is None:
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
@@ -181,7 +216,7 @@ def _attend(
         query,
         key,
         value,
-        bias=(position_bias, None if is_bool else attention_mask),
+        bias=(position_bias, *([] if is_bool else terms_of(attention_mask))),
         mask=(attention_mask if is_bool else None, documents),
         causal="top-left" if causal else False,
         **keywords,

@@ -7,9 +7,9 @@ from pullback.nn._conv import (
     ConvTranspose1d,
     ConvTranspose2d,
     ConvTranspose3d,
-    swap_convolutions,
 )
 from pullback.nn._embedding import EmbeddingTables, Table
+from pullback.switching.convolutions import swap_convolutions
 
 __all__ = [
     "Conv1d",

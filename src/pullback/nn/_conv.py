@@ -1,19 +1,14 @@
-"""torch's convolution modules with our kernels, and the rule for which layers gain from them."""
+"""torch's convolution modules with our kernels."""
 
-import math
 import operator
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from pullback.ops.conv.api import convolve, convolve_transposed
 from pullback.ops.conv.checks import checked_windows
 from pullback.runtime._torch_compat import ConvNd, ConvTransposeNd
-
-NARROW_GROUP = 8  # channels
-THIN_OUTPUT = 32
 
 
 class _Conv(ConvNd):
@@ -71,40 +66,3 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d` on `pullback.functional.conv_transpose3d`."""
-
-
-OURS = {cls.__bases__[1]: cls for cls in (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)}
-
-
-def swap_convolutions(model: nn.Module) -> dict[str, str]:
-    """Give our kernels, in place, to those layers of `model` that train faster with them in either memory format.
-
-    Parameters, parametrizations, hooks and state dict keys stay. Subclasses of torch's layers are left alone.
-
-    Returns:
-        The name of each layer that was swapped, and the kind of layer that it is.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
-    swapped = {}
-    for name, layer in model.named_modules():
-        ours: Any = OURS.get(type_before_parametrizations(layer))
-        if ours is not None and (kind := _kind_that_gains(layer)) is not None:
-            if is_parametrized(layer):  # its class holds the parametrizations, and copies of the layer share it
-                ours = type(type(layer).__name__, (ours,), dict(vars(type(layer))))
-            layer.__class__, swapped[name] = ours, kind
-    return swapped
-
-
-def _kind_that_gains(layer: Any) -> str | None:
-    """From the measurements in docs/benchmarks.md."""
-    # Not layer.weight: reading that would advance a spectral norm.
-    if any(parameter.is_complex() for parameter in layer.parameters()) or math.prod(layer.kernel_size) == 1:
-        return None
-    if layer.groups == layer.in_channels == layer.out_channels:
-        return "depthwise" if layer.groups > 1 else None
-    if layer.groups >= NARROW_GROUP and max(layer.in_channels, layer.out_channels) <= NARROW_GROUP * layer.groups:
-        return "narrow groups"
-    if layer.transposed and layer.groups == 1 and layer.out_channels <= THIN_OUTPUT and min(layer.stride) > 1:
-        return "transposed, with few output channels"
-    return None

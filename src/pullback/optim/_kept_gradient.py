@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pullback.optim._kept import Kept
 from pullback.optim._state import TrainedTables
-from pullback.runtime._torch_compat import allow_in_foreach, arguments_of, tree_map_only, wrapper_like
+from pullback.runtime._torch_compat import allow_in_foreach, arguments_of, tree_map_only, wrapper_of
 from pullback.runtime.dtensors import is_dtensor
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ class KeptGradient(Tensor):
 
     @staticmethod
     def sharing(ref: KeptRef, table: int | None, like: Tensor, dtype: torch.dtype | None = None) -> "KeptGradient":
-        gradient = wrapper_like(KeptGradient, like, dtype or like.dtype)
+        gradient = wrapper_of(KeptGradient, like.shape, dtype or like.dtype, like.device)
         gradient.ref, gradient.table, gradient.mark = ref, table, object()
         return gradient
 

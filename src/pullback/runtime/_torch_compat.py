@@ -1,5 +1,6 @@
 """What differs between the releases of torch that pullback supports, and what only its private names can do."""
 
+import contextlib
 import itertools
 import operator
 import sys
@@ -46,6 +47,9 @@ ConvTransposeNd = torch.nn.modules.conv._ConvTransposeNd
 tree_map_only = _pytree.tree_map_only
 # Under which names torch.compile and activation checkpointing hold the module that they wrap.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
+REPLICATE = "_replicate_for_data_parallel"
+without_subclass_hooks = _C.DisableTorchFunctionSubclass
+are_aliases = _C._is_alias_of
 
 
 def is_any_autocast_enabled() -> bool:
@@ -116,6 +120,39 @@ def has_modes() -> bool:
 def has_only_default_device_mode() -> bool:
     is_alone = _C._len_torch_function_stack() == 1 and not _C._len_torch_dispatch_stack()
     return is_alone and type(_C._get_function_stack_at(0)) is DeviceContext
+
+
+def without_mode_of(kind: type) -> Any:
+    """Suspends the innermost function mode, if it is of that kind."""
+    depth = _C._len_torch_function_stack()
+    is_innermost = depth and isinstance(_C._get_function_stack_at(depth - 1), kind)
+    return without_top_mode() if is_innermost else contextlib.nullcontext()
+
+
+def is_watched() -> bool:
+    """By a dispatch mode, such as a FLOP counter's. Selective activation checkpointing does not count."""
+    depth = _C._len_torch_dispatch_stack()
+    return bool(depth) and any(
+        type(_C._get_dispatch_stack_at(place)).__module__ != "torch.utils.checkpoint" for place in range(depth)
+    )
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_on = _C._is_any_autocast_enabled() and device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Also within an operator."""
+    excludes, keys = _C._SetExcludeDispatchKeyGuard, torch.DispatchKey
+    is_off = torch.is_inference_mode_enabled()
+    with excludes(keys.AutogradFunctionality, is_off), excludes(keys.ADInplaceOrView, False):
+        yield
 
 
 def settings() -> Hashable:
@@ -207,9 +244,9 @@ def is_sole_owner(tensor: Tensor) -> bool:
     return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
 
 
-def wrapper_like(kind: type[Wrapper], like: Tensor, dtype: torch.dtype) -> Wrapper:
+def wrapper_of(kind: type[Wrapper], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Wrapper:
     """A tensor with no memory, whose class serves its operators."""
-    wrapper: Wrapper = Tensor._make_wrapper_subclass(kind, like.shape, dtype=dtype, device=like.device)
+    wrapper: Wrapper = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
     return wrapper
 
 

@@ -1,0 +1,136 @@
+"""Switching the layers that call torch's attention, or write it out."""
+
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pullback.functional import scaled_dot_product_attention
+from pullback.ops.attention.api import attention
+from pullback.runtime import _torch_compat as compat
+from pullback.switching import gains
+from pullback.switching.code import names_used_by
+from pullback.switching.layer import Catching, Layer
+from pullback.switching.pattern import Following
+from pullback.switching.rules import terms_of
+
+INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+# With the last two, diffusers and transformers pick a function from a table.
+_FUSED = {"scaled_dot_product_attention", "multi_head_attention_forward", "dispatch_attention_fn", INTERFACE}
+_MATMULS = {"@", "matmul", "bmm", "baddbmm", "einsum"}
+WANTS_WEIGHTS = "its weights are asked for, and our kernels store none"
+
+
+def _fused(
+    mode: Catching,
+    func: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    layer = mode.layer
+    if not layer.takes(
+        None if gains.are_plain(query, key, value) and min(query.ndim, key.ndim) > 1 else gains.NOT_PLAIN
+    ):
+        return None
+    scores = (*query.shape[:-1], key.shape[-2])
+    if not layer.takes(gains.why_attention_loses(query, scores, attn_mask is None, layer.always)):
+        return None
+    terms = terms_of(attn_mask)
+    if not layer.takes(None if gains.are_plain(*terms) else gains.NOT_PLAIN):
+        return None
+    if len(terms) > 1:
+        options = {"causal": "top-left" if is_causal else False, "scale": scale, "dropout": dropout_p}
+        return mode.attempt("attention", attention, query, key, value, bias=terms, **options)
+    tensors, named = (query, key, value, terms[0]), {"scale": scale, "enable_gqa": enable_gqa}
+    return mode.attempt("attention", scaled_dot_product_attention, *tensors, dropout_p, is_causal, **named)
+
+
+def _without_overrides(function: Any) -> Any:
+    """A mode is handed such a function whole. This copy runs its body, whose calls the mode then sees."""
+    names = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    body = types.FunctionType(function.__code__, names, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+_multi_head_body = _without_overrides(F.multi_head_attention_forward)
+
+
+def _multi_head(mode: Catching, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tensors = [own for own in (*args, *kwargs.values()) if isinstance(own, Tensor)]
+    if not mode.layer.takes(None if gains.are_plain(*tensors) else gains.NOT_PLAIN):
+        return None
+    with mode:
+        return _multi_head_body(*args, **kwargs)
+
+
+class Attention(Layer):
+    handlers: ClassVar[dict[Any, Any]] = {
+        F.scaled_dot_product_attention: _fused,
+        F.multi_head_attention_forward: _multi_head,
+    }
+
+    def __init__(self, module: nn.Module, always: bool) -> None:
+        super().__init__(module, always)
+        self.weights_are_read = False
+        names = list(inspect.signature(type(module).forward).parameters)[1:]
+        self._flag_place = names.index("output_attentions") if "output_attentions" in names else None
+        # An extension would be handed a tensor that has no memory.
+        parts = [module, *(own for own in module.modules() if "softmax" in type(own).__name__.lower())]
+        self._has_extension = any("apply" in names_used_by(own) for own in parts)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super().run(args, kwargs) if self.takes(self._refusal(args, kwargs)) else self.original(*args, **kwargs)
+
+    def mode(self) -> Catching:
+        return Following(self, "it calls a custom autograd function" if self._has_extension else None)
+
+    def _refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        module, place = self.module, self._flag_place
+        if wants_weights(module, args[place] if place is not None and place < len(args) else None, kwargs):
+            return WANTS_WEIGHTS
+        if isinstance(module, nn.MultiheadAttention) and _has_fast_path(module, args, kwargs):
+            return "torch has a fused path for inference"
+        if torch.compiler.is_compiling() or not self.weights_are_read:
+            return None
+        # Activation checkpointing must repeat a call as it was, so within it nothing may change.
+        is_first_run = not module.training or (torch.is_grad_enabled() and compat.backward_number() < 0)
+        return WANTS_WEIGHTS if is_first_run and not compat.has_saved_tensor_hooks() else None
+
+
+def wants_weights(module: nn.Module, flag: Any, kwargs: dict[str, Any]) -> bool:
+    """In transformers' ways of asking."""
+    by_default = getattr(getattr(module, "config", None), "output_attentions", False)
+    return bool(flag or kwargs.get("output_attentions", by_default))
+
+
+def _has_fast_path(module: nn.MultiheadAttention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A mode would turn it off, and nested tensors work only there."""
+    tensors = [own for own in (*args, *kwargs.values(), *module.parameters()) if isinstance(own, Tensor)]
+    needs_gradient = torch.is_grad_enabled() and any(own.requires_grad for own in tensors)
+    return module.batch_first and not (module.training or needs_gradient or torch.is_autocast_enabled())
+
+
+def attends(module: nn.Module) -> bool:
+    if type(module).__module__.startswith("pullback."):
+        return False
+    names = names_used_by(module)
+    is_written_out = not _MATMULS.isdisjoint(names) and any("softmax" in name.lower() for name in names)
+    return is_written_out or not _FUSED.isdisjoint(names)
+
+
+def attention_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The innermost: a mode around a whole model that takes a softmax of its logits would slow all of it."""
+    found = {name: module for name, module in model.named_modules() if attends(module)}
+    outer = {".".join(name.split(".")[:depth]) for name in found if name for depth in range(name.count(".") + 1)}
+    return ((name, module) for name, module in found.items() if name not in outer)

@@ -1,0 +1,143 @@
+"""A tensor that stands for scores or weights, and is computed only if something reads it.
+
+It keeps the model's own call, so reading it gives just what torch would have. It also has a node in the autograd graph,
+for the code that goes around `__torch_function__`: TorchScript, and custom autograd functions.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pullback.runtime import _torch_compat as compat
+from pullback.runtime.trees import leaves, mapped
+from pullback.switching.scores import Scores
+
+_METADATA = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")),
+    *(getattr(Tensor, name).__get__ for name in ("layout", "is_nested")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
+}
+# They take only a shape, dtype or device from their second tensor.
+_LIKE_ANOTHER = {Tensor.view_as, Tensor.reshape_as, Tensor.expand_as, Tensor.type_as, Tensor.to}
+
+
+class Step:
+    """One call that has been put off. `scores` says what it stands for, until it is computed."""
+
+    def __init__(self, owner: Any, scores: Scores, func: Callable[..., Tensor], args: Any, kwargs: Any) -> None:
+        self.owner, self.func, self.dtype = owner, func, scores.dtype
+        self.scores: Scores | None = scores
+        self.is_spent = False  # a kernel has done its work, so computing it is a loss
+        self.arguments = mapped(lambda own: own.step if isinstance(own, Deferred) else own, (args, kwargs))
+        operands = [own for own in leaves(self.arguments) if isinstance(own, (Step, Tensor))]
+        self.parents = [own for own in operands if isinstance(own, Step)]
+        self.sources = [own for own in operands if isinstance(own, Tensor)]
+        self.device: torch.device = operands[0].device
+        self._versions = _versions_of(self.sources)
+        self._settings = torch.is_grad_enabled(), compat.autocast_dtype(self.device)
+        self._value: Tensor | None = None
+        self._inputs: list[Tensor] = []
+        owner.steps.append(weakref.ref(self))
+
+    def spend(self) -> None:
+        self.is_spent = True
+        for parent in self.parents:
+            parent.spend()
+
+    def value(self) -> Tensor:
+        if self._value is None:
+            if _versions_of(self.sources) != self._versions:
+                raise RuntimeError(
+                    "pullback.accelerate computes attention weights only when they are read, but a tensor that they "
+                    "depend on has been changed in place since. Read them before that, as with weights.clone()"
+                )
+            self.scores = None
+            self.owner.note_read(self.is_spent, self.func)
+            has_grad, autocast = self._settings
+            with (
+                compat.with_autograd(),
+                torch.set_grad_enabled(has_grad),
+                torch.autocast(self.device.type, autocast, enabled=autocast is not None),
+            ):
+                args, kwargs = mapped(self._input, self.arguments)
+                self._value = self.func(*args, **kwargs).to(self.dtype)
+            self._written = _versions_of([self._value])
+        return self._value
+
+    def _input(self, operand: Any) -> Any:
+        """Each gets a view of its own, or one that depends on another would be counted twice in `gradients`."""
+        if not isinstance(operand, (Step, Tensor)):
+            return operand
+        tensor = operand.value() if isinstance(operand, Step) else operand
+        self._inputs.append(tensor.view_as(tensor) if tensor.requires_grad else tensor)
+        return self._inputs[-1]
+
+    def gradients(self, cotangent: Tensor) -> list[Tensor | None]:
+        value = self.value()
+        if _versions_of([value]) != self._written:
+            raise RuntimeError("attention scores that pullback.accelerate had deferred were changed in place")
+        wanted = [own for own in self._inputs if own.requires_grad]
+        found = torch.autograd.grad(value, wanted, cotangent, True, torch.is_grad_enabled(), allow_unused=True)
+        remaining = iter(found)
+        return [next(remaining) if own.requires_grad else None for own in self._inputs]
+
+
+class Deferred(Tensor):
+    step: Step
+    has_alias = False
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA or (func in _LIKE_ANOTHER and not isinstance(args[0], Deferred)):
+            with compat.without_subclass_hooks():
+                return func(*args, **kwargs)
+        owner = next(own for own in leaves((args, kwargs)) if isinstance(own, Deferred)).step.owner
+        if (result := owner.continued(func, args, kwargs)) is not None:
+            return result
+        args, kwargs = mapped(computed, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        values, kwargs = mapped(lambda own: own.step.value().detach() if isinstance(own, cls) else own, (args, kwargs))
+        return func(*values, **kwargs or {})
+
+
+def computed(value: Any) -> Any:
+    return value.step.value() if isinstance(value, Deferred) else value
+
+
+def defer(owner: Any, scores: Scores, func: Any, args: Any, kwargs: Any, in_place: bool = False) -> Deferred:
+    """`func(*args, **kwargs)`. If `in_place`, the first argument comes to stand for that."""
+    tensors = [own for own in leaves((args, kwargs)) if isinstance(own, Tensor)]
+    step = Step(owner, scores, func, args, kwargs)
+    with compat.without_subclass_hooks():
+        result = args[0] if in_place else compat.wrapper_of(Deferred, scores.shape, scores.dtype, step.device)
+        if torch.is_grad_enabled() and any(own.requires_grad for own in tensors):
+            result = _attach((step, result, in_place), *tensors)
+    result.step = step
+    return result
+
+
+class _Deferred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, made: tuple[Step, Tensor, bool], *tensors: Tensor) -> Tensor:
+        ctx.step, result, in_place = made
+        if in_place:
+            ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        return None, *ctx.step.gradients(cotangent)
+
+
+_attach = compat.bare_apply(_Deferred)
+
+
+def _versions_of(tensors: list[Tensor]) -> list[int]:
+    return [compat.version_of(own) for own in tensors if not own.is_inference()]

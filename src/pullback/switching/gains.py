@@ -1,0 +1,84 @@
+"""Which calls are worth taking from torch. The rules come from the H200's times in docs/benchmarks.md."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from pullback.runtime._torch_compat import autocast_dtype
+from pullback.runtime.device import has_triton, interpreting
+
+# Under these sizes the GPU's saving is less than what catching a call costs the host.
+LEAST_SCORES, LEAST_PLAIN_SCORES, LEAST_PIXELS = 2**22, 2**25, 2**20
+WIDEST_HEAD, WIDEST_PLAIN_HEAD, MOST_PLAIN_KEYS = 128, 64, 1024
+NARROW_GROUP, THIN_OUTPUT = 8, 32  # channels
+
+NOT_PLAIN = "its tensors are nested, sparse or of a subclass"
+
+
+def are_plain(*values: object) -> bool:
+    """None counts as plain."""
+    for value in values:
+        if value is not None and not (
+            isinstance(value, Tensor)
+            and type(value) in (Tensor, Parameter)
+            and value.layout == torch.strided
+            and not value.is_nested
+        ):
+            return False
+    return True
+
+
+def computed_dtype(tensor: Tensor) -> torch.dtype:
+    """Of a matmul or convolution."""
+    casts = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return (autocast_dtype(tensor.device) if casts else None) or tensor.dtype
+
+
+def why_attention_loses(q: Tensor, scores: Sequence[int], is_plain: bool, always: bool) -> str | None:
+    """A *plain* call has no bias or mask, so torch has a fused kernel for it. `scores` is their shape."""
+    if always or interpreting():
+        return None
+    if reason := _why_no_gpu(q):
+        return reason
+    if computed_dtype(q) not in (torch.float16, torch.bfloat16):
+        return "torch is as fast unless attention is in 16 bits; try autocast"
+    if q.shape[-1] > WIDEST_HEAD:
+        return f"torch is faster for heads wider than {WIDEST_HEAD}"
+    if is_plain and (q.shape[-1] > WIDEST_PLAIN_HEAD or scores[-1] > MOST_PLAIN_KEYS):
+        return "with no bias or mask, torch is as fast at this head size and length"
+    return "it is too small to gain" if math.prod(scores) < (LEAST_PLAIN_SCORES if is_plain else LEAST_SCORES) else None
+
+
+def why_convolution_loses(input: Tensor, always: bool) -> str | None:
+    """For one of a `kind_of_convolution`."""
+    if always or interpreting():
+        return None
+    if reason := _why_no_gpu(input):
+        return reason
+    if input.dtype == torch.float64:
+        return "its tensors are float64"
+    return "it is too small to gain" if input.numel() < LEAST_PIXELS else None
+
+
+def kind_of_convolution(
+    channels: tuple[int, int], kernel_size: Sequence[int], stride: Sequence[int], groups: int, transposed: bool
+) -> str | None:
+    """Of those that gain in both memory formats. `channels` is the input's and the output's."""
+    if math.prod(kernel_size) == 1:
+        return None
+    if groups == channels[0] == channels[1]:
+        return "depthwise" if groups > 1 else None
+    if groups >= NARROW_GROUP and max(channels) <= NARROW_GROUP * groups:
+        return "narrow groups"
+    if transposed and groups == 1 and channels[1] <= THIN_OUTPUT and min(stride) > 1:
+        return "transposed, with few output channels"
+    return None
+
+
+def _why_no_gpu(tensor: Tensor) -> str | None:
+    if not tensor.is_cuda:
+        return "it is not on a GPU"
+    return None if has_triton() else "Triton is not installed"

@@ -1,0 +1,188 @@
+"""A switched layer. Its module keeps its class, parameters and hooks, and gets a `forward` of its own."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pullback.runtime import _torch_compat as compat
+
+_LAYER = "_pullback_layer"
+VERDICTS_KEPT = 1024
+
+# Takes the mode, the function and its arguments. Returns the function's result, or None to leave the call to torch.
+Handler = Callable[..., Any]
+
+
+class Layer:
+    """Runs a module's forward while a mode catches the functions in `handlers`, and notes what became of them."""
+
+    handlers: ClassVar[Mapping[Any, Handler]] = {}
+    is_listed: ClassVar[bool] = True  # in the report
+
+    def __init__(self, module: nn.Module, always: bool) -> None:
+        self._module: Any = weakref.ref(module)  # or deleting a model would not free its memory
+        self._earlier: Any = None  # another library's forward
+        self.always, self.is_on, self.has_run = always, True, False
+        self.moved: str | None = None  # what has run on our kernels
+        self.stayed: str | None = None  # why the last call that did not
+        self._catches: dict[Hashable, bool] = {}
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    def attach(self) -> None:
+        self._earlier = vars(self.module).get("forward")
+        self._take_over()
+
+    def _take_over(self) -> None:
+        own = {_LAYER: self, "forward": self, compat.REPLICATE: functools.partial(Layer._replicate, self)}
+        vars(self.module).update(own)
+
+    def detach(self) -> None:
+        """If another library has wrapped it since, it stays there and does nothing."""
+        self.is_on = False
+        if self.module is None or layer_of(self.module) is not self:
+            return
+        attributes = vars(self.module)
+        del attributes[_LAYER], attributes[compat.REPLICATE]
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+            attributes.update({} if self._earlier is None else {"forward": self._earlier})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self.has_run = True
+        if self.is_on and self.takes(why_torch_must_see_its_calls()):
+            return self.run(args, kwargs)
+        return self.original(*args, **kwargs)
+
+    def original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._earlier is not None:
+            return self._earlier(*args, **kwargs)
+        module = self._module()
+        return type(module).forward(module, *args, **kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if compat.is_compiler_active():
+            with Catching(self):
+                return self.original(*args, **kwargs)
+        # A mode slows every operator, so inputs for which nothing moved go without one. The first verdict stands,
+        # because activation checkpointing must repeat a call as it was.
+        key = _key_of(args, kwargs)
+        if self._catches.get(key) is False:
+            return self.original(*args, **kwargs)
+        with outside_modes(), self.mode() as mode:
+            result = self.original(*args, **kwargs)
+        if len(self._catches) < VERDICTS_KEPT:
+            self._catches.setdefault(key, mode.has_moved)
+        return mode.finish(result)
+
+    def mode(self) -> "Catching":
+        return Catching(self)
+
+    def takes(self, refusal: str | None) -> bool:
+        """Notes are side effects, which compiled code cannot have everywhere."""
+        if refusal is not None and not torch.compiler.is_compiling():
+            self.stayed = refusal
+        return refusal is None
+
+    def attempt(self, what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """None if our checks refuse the call. torch then serves it, or raises its own error."""
+        try:
+            result = function(*args, **kwargs)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            self.takes(f"pullback refuses it: {error}")
+            return None
+        if not torch.compiler.is_compiling():
+            self.moved = what
+        return result
+
+    def _replicate(self) -> Any:
+        """`DataParallel` copies a module's attributes, which would leave each replica calling the original."""
+        replica = getattr(type(self.module), compat.REPLICATE)(self.module)
+        twin = copy.copy(self)
+        twin._module = weakref.ref(replica)
+        twin._take_over()
+        return replica
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": self.module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _module=weakref.ref(state["_module"]), _catches={})
+
+    @property
+    def __wrapped__(self) -> Any:
+        """`inspect` and `torch.jit.script` see the original."""
+        return self._earlier or type(self.module).forward.__get__(self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__func__", "__code__", "__globals__", "__closure__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(f"a switched forward has no attribute {name!r}")
+
+
+class Catching(TorchFunctionMode):
+    """Lasts for one call of a layer."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.layer, self.has_moved = layer, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        handler = self.layer.handlers.get(func)
+        result = None if handler is None else handler(self, func, *args, **kwargs)
+        return func(*args, **kwargs) if result is None else result
+
+    def attempt(self, what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = self.layer.attempt(what, function, *args, **kwargs)
+        if result is not None and not torch.compiler.is_compiling():
+            self.has_moved = True
+        return result
+
+    def finish(self, result: Any) -> Any:
+        return result
+
+
+def layer_of(module: nn.Module) -> Layer | None:
+    return getattr(module, _LAYER, None)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+
+
+def outside_modes() -> Any:
+    """Under an outer layer's mode, our calls would get no launch plans."""
+    return compat.without_mode_of(Catching)
+
+
+def why_torch_must_see_its_calls() -> str | None:
+    if compat.is_exporting():
+        return "it is being exported"
+    if torch.compiler.is_compiling():
+        return None
+    if torch.jit.is_tracing() or compat.is_watched():
+        return "it is being traced or counted"
+    return "it is under torch.func or forward-mode AD" if compat.has_derivative_transform() else None
+
+
+def _key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Of the first tensor alone, since masks grow with each step of decoding."""
+    key: list[Any] = [compat.is_any_autocast_enabled(), *kwargs]
+    is_first = True
+    for value in (*args, *kwargs.values()):
+        if is_first and isinstance(value, Tensor):
+            key += None if value.is_nested else value.shape, value.dtype, value.is_cuda
+            is_first = False
+        key.append(value if isinstance(value, bool) else type(value))
+    return tuple(key)

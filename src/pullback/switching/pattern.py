@@ -1,0 +1,141 @@
+"""Recognises matmul, add, softmax, dropout, matmul, one call of torch's at a time.
+
+The first matmul gives a `Deferred` tensor, each later step adds to its `Scores`, and the last matmul is one call of
+`pullback.attention`. Any other use computes the steps so far, as the model wrote them.
+"""
+
+import functools
+import re
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pullback.runtime import _torch_compat as compat
+from pullback.runtime.trees import leaves
+from pullback.switching import gains, rules
+from pullback.switching.deferred import Deferred, Step, computed, defer
+from pullback.switching.layer import Catching, Layer
+from pullback.switching.scores import Scores
+
+
+class Following(Catching):
+    """One call of a layer that may write attention out."""
+
+    def __init__(self, layer: Layer, refusal: str | None) -> None:
+        super().__init__(layer)
+        self.refusal = refusal  # why written-out attention must stay as it is
+        self.steps: list[weakref.ref[Step]] = []
+        self.is_running, self.has_refused = True, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.steps and (target := _written_by(func, args, kwargs)) is not None and type(target) is not Deferred:
+            self._before_writing(target)
+        if func in rules.STARTS and (scores := _ask(rules.STARTS[func], self, args, kwargs)):
+            return defer(self, scores, func, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def continued(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The result of a call that has a deferred argument, or None if that must be computed."""
+        given = args[0] if args else None
+        if isinstance(given, Deferred) and given.step.is_spent:
+            return self._reshaped_weights(func, args, kwargs)
+        if func in rules.ENDS and self.is_running:
+            return _ask(rules.ENDS[func], self, args, kwargs)
+        in_place = _written_by(func, args, kwargs) is not None
+        pure = rules.PURE.get(func, func)
+        own = {name: value for name, value in kwargs.items() if name != "inplace"}
+        may_write = isinstance(given, Deferred) and not given.has_alias
+        if (may_write or not in_place) and pure in rules.STEPS and (scores := _ask(rules.STEPS[pure], None, args, own)):
+            if scores is rules.scores_of(given):
+                return given
+            scores = scores._replace(dtype=given.dtype) if in_place and given is not None else scores
+            result = defer(self, scores, pure, args, own, in_place)
+            if pure in rules.VIEWS and isinstance(given, Deferred):
+                given.has_alias = result.has_alias = True
+            return result
+        if in_place:
+            self._compute_all()
+        return None
+
+    def may_defer(self, q: Tensor, shape: tuple[int, ...]) -> bool:
+        refusal = self.refusal or gains.why_attention_loses(q, shape, False, self.layer.always)
+        if refusal is not None and not self.has_refused:  # later matmuls give no scores
+            self.has_refused = not self.layer.takes(refusal)
+        return refusal is None
+
+    def attend(self, weights: Any, v: Any) -> Tensor | None:
+        scores = rules.scores_of(weights)
+        if scores is None or not scores.is_softmaxed or not gains.are_plain(v) or not 2 <= v.ndim <= len(scores.shape):
+            return None
+        dtype = gains.computed_dtype(v)
+        if v.shape[-2] != scores.shape[-1] or dtype != gains.computed_dtype(weights) or scores.axes() is None:
+            return None
+        if not scores._replace(shape=(*scores.leading, *v.shape[-2:])).fits(v):
+            return None
+        out: Tensor | None = self.attempt(
+            "written-out attention", scores.times, rules.expanded(v, scores.leading), dtype
+        )
+        if out is not None:
+            weights.step.spend()
+        return out
+
+    def note_read(self, is_spent: bool, func: Any) -> None:
+        layer: Any = self.layer
+        if is_spent:
+            layer.weights_are_read = True
+        elif func in rules.SOFTMAXES or layer.stayed is None:
+            layer.takes("its scores or weights go through a step that our kernels lack")
+
+    def finish(self, result: Any) -> Any:
+        """Only weights that a kernel has used leave a layer uncomputed."""
+        self.is_running = False
+
+        def settled(own: Any) -> Any:
+            return own if isinstance(own, Deferred) and own.step.is_spent else computed(own)
+
+        return tuple(map(settled, result)) if type(result) is tuple else settled(result)
+
+    def _reshaped_weights(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """Models average and reshape the weights that they return, whether or not anyone wants them."""
+        weights = args[0]
+        if weights.step.scores is None or not (func in rules.VIEWS or func in rules.OF_WEIGHTS):
+            return None
+        if any(isinstance(own, Tensor) for own in leaves((args[1:], kwargs))):
+            return None
+        like = func(torch.empty(weights.shape, dtype=weights.dtype, device="meta"), *args[1:], **kwargs)
+        result = defer(self, Scores(tuple(like.shape), like.dtype), func, args, kwargs)
+        result.step.is_spent = True
+        return result
+
+    def _before_writing(self, target: Any) -> None:
+        steps = [step for own in self.steps if (step := own()) is not None and step.scores is not None]
+        sources = [source for step in steps for source in step.sources]
+        if any(compat.are_aliases(own, source) for own in leaves(target) if gains.are_plain(own) for source in sources):
+            self._compute_all()
+
+    def _compute_all(self) -> None:
+        for own in self.steps:
+            if (step := own()) is not None:
+                step.value()
+
+
+def _ask(rule: Any, mode: Following | None, args: Any, kwargs: Any) -> Any:
+    """A rule's signature lists the ways of calling that it knows."""
+    try:
+        return rule(*args, **kwargs) if mode is None else rule(mode, *args, **kwargs)
+    except TypeError:
+        return None
+
+
+def _written_by(func: Any, args: Any, kwargs: Any) -> Any:
+    if "out" in kwargs:
+        return kwargs["out"]
+    return args[0] if args and (kwargs.get("inplace") or _is_in_place(getattr(func, "__name__", ""))) else None
+
+
+@functools.cache
+def _is_in_place(name: str) -> bool:
+    return bool(re.fullmatch(r".*[^_]_|__(setitem|i(add|sub|mul|truediv|floordiv|div|mod|pow|and|or|xor))__", name))

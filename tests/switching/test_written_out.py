@@ -1,0 +1,235 @@
+"""Ways of writing attention out. Each gives torch's results, on our kernels or not."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerated import assert_same, check, results, twins
+from torch import nn
+
+import pullback
+
+B, H, L, D = 2, 3, 6, 8
+KEEP = torch.ones(L, L).tril().bool()
+WITH_AN_EMPTY_ROW = KEEP & (torch.arange(L) > 0)
+
+
+class Written(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula = formula
+        self.qkv, self.bias = nn.Parameter(torch.randn(3, B, H, L, D)), nn.Parameter(torch.randn(H, L, L))
+
+    def forward(self):
+        return self.formula(*(own.clone() for own in self.qkv), self.bias)
+
+
+def in_place(q, k, v, bias):
+    scores = same = q @ k.mT
+    scores *= 0.3
+    scores += bias
+    scores.masked_fill_(~KEEP, -math.inf)
+    return same.softmax(-1) @ v
+
+
+def merged_heads(q, k, v, bias):
+    scores = torch.baddbmm(torch.full((1,), math.nan), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=0.2)
+    weights = (scores.view(B, H, L, L) + bias).softmax(3).view(-1, L, L)
+    return torch.bmm(weights, v.flatten(0, 1)).view(-1)
+
+
+def by_einsum(q, k, v, bias):
+    q, k, v = (own.transpose(1, 2) for own in (q, k, v))
+    return torch.einsum("bjhd,bhij->bihd", v, (torch.einsum("bjhd,bihd->bhij", k, q) - bias).softmax(dim=-1))
+
+
+def many_terms(q, k, v, bias):
+    scores = q @ k.mT + bias + bias[0] + bias[0, 0] + bias[:, :, :1] + bias.mT
+    for shift in range(4):
+        scores = scores.masked_fill(torch.eye(L).bool().roll(shift, 0), -1e9)
+    return F.softmax(scores, -1) @ v
+
+
+MOVE = {
+    "in place": in_place,
+    "merged heads": merged_heads,
+    "einsum": by_einsum,
+    "many terms": many_terms,
+    "scaled last": lambda q, k, v, bias: torch.softmax((bias + q @ k.mT) / torch.tensor(3.0), -1) @ v,
+    "a scale for each head": lambda q, k, v, bias: (bias[:, :1, :1] * (q @ k.mT)).softmax(-1) @ v,
+    "one key head": lambda q, k, v, bias: (q @ k[:, :1].mT).softmax(-1) @ v[:, :1],
+    "where": lambda q, k, v, bias: torch.where(KEEP, q @ k.mT, -1e30).softmax(-1) @ v,
+    "an empty row": lambda q, k, v, bias: (q @ k.mT).masked_fill(~WITH_AN_EMPTY_ROW, -1e9).softmax(-1) @ v,
+    "a bias from q": lambda q, k, v, bias: (q @ k.mT + q[..., :L]).softmax(-1) @ v,
+    "no dropout": lambda q, k, v, bias: F.dropout((q @ k.mT).softmax(-1), 0.5, False, True) @ v,
+}
+
+
+class Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scores):
+        ctx.save_for_backward(weights := scores.softmax(-1))
+        return weights
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (weights,) = ctx.saved_tensors
+        return weights * (gradient - (gradient * weights).sum(-1, keepdim=True))
+
+
+opaque_softmax = Softmax.apply
+
+
+def through_a_function(q, k, v, bias):
+    scores = q @ q.mT
+    scores += bias + q[..., :L]
+    return opaque_softmax(scores / 2) @ v
+
+
+def through_torchscript(q, k, v, bias):
+    return torch.jit.CompilationUnit("def softmax(x):\n  return x.softmax(-1)").softmax(q @ k.mT + bias) @ v
+
+
+def queries_changed_later(q, k, v, bias):
+    scores = q @ k.detach().mT
+    q.detach()[0].zero_()
+    return scores.detach().softmax(-1) @ v
+
+
+def bias_changed_later(q, k, v, bias):
+    scores = q @ k.mT + (own := bias.clone())
+    own *= 2
+    return scores.softmax(-1) @ v
+
+
+def changed_through_a_view(q, k, v, bias):
+    scores = q @ k.mT
+    scores.view(-1, L, L).add_(bias[0])
+    return scores.softmax(-1) @ v
+
+
+def changed_after_its_use(q, k, v, bias):
+    scores = q @ k.mT
+    shifted = scores + bias
+    scores[0] = 0
+    return (shifted.softmax(-1) + scores.softmax(-1)) @ v
+
+
+STAY = {
+    **{own.__name__: own for own in (through_a_function, through_torchscript, queries_changed_later)},
+    **{own.__name__: own for own in (bias_changed_later, changed_through_a_view, changed_after_its_use)},
+    "over the queries": lambda q, k, v, bias: (q @ k.mT).softmax(-2) @ v,
+    "a mild fill": lambda q, k, v, bias: (q @ k.mT).masked_fill(~KEEP, -1.0).softmax(-1) @ v,
+    "a scale for each key": lambda q, k, v, bias: (q @ k.mT * bias[0, 0]).softmax(-1) @ v,
+    "a negated mask": lambda q, k, v, bias: ((q @ k.mT).masked_fill(~KEEP, -1e9) * -1).softmax(-1) @ v,
+    "a weighted add": lambda q, k, v, bias: (q @ k.mT).add(bias, alpha=2).softmax(-1) @ v,
+    "scaled weights": lambda q, k, v, bias: ((q @ k.mT).softmax(-1) * 2) @ v,
+    "transposed weights": lambda q, k, v, bias: (q @ k.mT).softmax(-1).mT @ v,
+    "weights on the right": lambda q, k, v, bias: v.mT @ (q @ k.mT).softmax(-1),
+    "axes that do not nest": lambda q, k, v, bias: (q @ k.mT).view(H, B, L, L).softmax(-1) @ v.view(H, B, L, D),
+    "dropout first": lambda q, k, v, bias: F.dropout(q @ k.mT, 0.5).softmax(-1) @ v,
+    "more values than weights": lambda q, k, v, bias: (q[:1] @ k[:1].mT).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("name", MOVE)
+def test_what_moves(name):
+    report, seen = check(Written(MOVE[name]), Written.__call__)
+    assert report.moved == {"": "written-out attention"} and [name for name, _ in seen] == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("name", STAY)
+def test_what_stays(name):
+    report, seen = check(Written(STAY[name]), Written.__call__, share=1e-6)
+    assert not seen and "that our kernels lack" in report.stayed[""]
+
+
+@pytest.mark.parametrize("name", [*MOVE, "scaled weights", "through_a_function"])
+def test_under_autocast(name):
+    check(Written((MOVE | STAY)[name]), torch.autocast("cpu")(lambda model: model()), share=5e-2)
+
+
+def test_scores_in_float32_stay_in_float32():
+    def formula(q, k, v, bias):
+        with torch.autocast("cpu", enabled=False):
+            scores = q @ k.mT
+        return scores.softmax(-1) @ v
+
+    seen = check(Written(formula), torch.autocast("cpu")(lambda model: model()), share=2e-2)[1]
+    assert {call.q.dtype for _, call in seen} == {torch.float32}
+
+
+def test_dropout_is_drawn_in_the_kernel():
+    model = Written(lambda q, k, v, bias: F.dropout((0 * q @ k.mT).softmax(-1), 0.25) @ torch.eye(L))
+    report = pullback.accelerate(model, always=True)
+    assert model().unique().tolist() == pytest.approx([0, 1 / L / 0.75]) and report.moved
+
+
+def test_a_gradient_penalty():
+    def penalty(model):
+        return torch.autograd.grad(model().square().sum(), model.qkv, create_graph=True)[0]
+
+    for formula in in_place, through_a_function:
+        check(Written(formula), penalty)
+
+
+def with_weights(q, k, v, bias):
+    weights = (q @ k.mT + bias).softmax(-1)
+    return weights @ v, weights.mean(1)
+
+
+def test_weights_are_computed_when_read_and_the_layer_then_stays():
+    ours, model, report = twins(Written(with_weights))
+    for _ in range(2):
+        assert_same(*(results(own, lambda own: own()[0].sum() + own()[1].square()) for own in (ours, model)))
+    assert report.moved and type(ours()[1]) is torch.Tensor
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_reading_weights_does_not_change_a_checkpointed_call(reentrant):
+    def forward(model):
+        run = lambda x: tuple(x * own for own in model())  # noqa: E731
+        both = [torch.utils.checkpoint.checkpoint(run, model.bias.sum(), use_reentrant=reentrant) for _ in range(2)]
+        return both[0][0] * both[1][1].sum()
+
+    check(Written(with_weights), forward)
+
+
+def test_weights_that_can_no_longer_be_computed_raise():
+    model = Written(with_weights)
+    pullback.accelerate(model, always=True)
+    weights = model()[1]
+    with torch.no_grad():
+        model.bias += 1
+    with pytest.raises(RuntimeError, match="changed in place"):
+        weights.sum()
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_weights_are_an_ordinary_tensor_to_their_reader(context):
+    ours, model, _ = twins(Written(with_weights))
+    with context():
+        weights, expected = ours()[1], model()[1]
+    torch.testing.assert_close(torch.from_numpy(weights.numpy()), expected)
+    torch.testing.assert_close(copy.deepcopy(weights), expected)
+    assert repr(weights) == repr(expected)
+
+
+def test_a_hook_on_the_weights_fires():
+    gradients = []
+
+    def formula(q, k, v, bias):
+        (weights := (q @ k.mT).softmax(-1)).register_hook(gradients.append)
+        return weights @ v
+
+    check(Written(formula), Written.__call__)
+    assert torch.equal(*gradients)
+
+
+def test_bad_input_gets_torchs_error():
+    model = Written(lambda q, k, v, bias: (q @ k.mT).softmax(-1) @ v[..., 1:, :])
+    pullback.accelerate(model, always=True)
+    with pytest.raises(RuntimeError, match="batch2"):
+        model()
