@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from accelerated import check, livened
+import torch._dynamo.testing
+from accelerated import assert_same, check, livened, results, twins
 from tiers import sweep
 from torch import nn
 
@@ -175,13 +176,16 @@ def test_timms_same_padding():
     assert list(report.moved) == [name for name, _ in model.named_modules() if name.endswith("conv_dw")]
 
 
+def unet():
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    sizes = {"block_out_channels": [16], "norm_num_groups": 4, "cross_attention_dim": 8, "attention_head_dim": 2}
+    return livened(pytest.importorskip("diffusers").UNet2DConditionModel(**blocks, **sizes, layers_per_block=1))
+
+
 @pytest.mark.parametrize("processor", ["AttnProcessor2_0", "AttnProcessor"])
 @pytest.mark.parametrize("padding", PADDINGS)
 def test_diffusers_unet(padding, processor):
-    diffusers = pytest.importorskip("diffusers")
-    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
-    sizes = {"block_out_channels": [16], "norm_num_groups": 4, "cross_attention_dim": 8, "attention_head_dim": 2}
-    model = livened(diffusers.UNet2DConditionModel(**blocks, **sizes, layers_per_block=1))
+    model, diffusers = unet(), pytest.importorskip("diffusers")
     model.set_attn_processor(getattr(diffusers.models.attention_processor, processor)())
     latents, text = torch.randn(2, 4, 4, 4), torch.randn(2, 9, 8)
     kept = None if padding == "none" else kept_by(padding, 9, "cpu")
@@ -214,3 +218,28 @@ def test_multihead_attention(settings, need_weights, device):
     x, memory = torch.randn(7, 2, 32, device=device), torch.randn(9, 2, model.kdim, device=device)
     masks = {"key_padding_mask": ~kept_by("left", 9, device), "attn_mask": torch.eye(7, 9, device=device).bool()}
     assert_all_attention_moved(*check(model, lambda own: own(x, memory, memory, **masks, need_weights=need_weights)[0]))
+
+
+def compiled_cases(name):
+    if name in TIMM:
+        model, images = pytest.importorskip("timm").create_model(name, **TIMM[name]).eval(), torch.randn(2, 3, 16, 16)
+        return model, lambda own: own(images)
+    if name == "unet":
+        model, inputs = unet(), (torch.randn(2, 4, 4, 4), torch.tensor(3), torch.randn(2, 9, 8))
+        return model, lambda own: own(*inputs).sample
+    kind, settings = TEXT.get(name) or (name, CAUSAL_FILTERS[name])
+    return built(kind, "cpu", **settings), on_text("right", "cpu")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", [*TIMM, *TEXT, "lfm2", "unet"])
+def test_compiling_gives_the_same_graphs_and_results(name, fresh_compiler):
+    (model, forward), found, graphs = compiled_cases(name), [], []
+    for own in twins(livened(model))[:2]:
+        torch.compiler.reset()
+        counter = torch._dynamo.testing.CompileCounter()
+        own.compile(backend=counter)
+        found.append(results(own, forward))
+        graphs.append(counter.frame_count)
+    assert_same(*found)
+    assert 0 < graphs[0] <= graphs[1]

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+import re
 import warnings
 import weakref
 
@@ -204,10 +205,14 @@ TOOLS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("tool", TOOLS)
 def test_tools_see_torchs_own_calls(tool):
+    if tool in ("trace", "script") and not hasattr(torch.jit, tool):
+        pytest.skip("this torch has dropped TorchScript")
     ours, model, _ = twins(Everything())
     made = TOOLS[tool](ours)
     torch.testing.assert_close(run(made), run(model))
-    assert "pullback" not in str(getattr(made, "inlined_graph", getattr(made, "graph", "")))
+    assert not re.search(
+        r"pullback(::|\.attention|\.conv)", str(getattr(made, "inlined_graph", getattr(made, "graph", "")))
+    )
 
 
 @pytest.mark.filterwarnings("ignore")

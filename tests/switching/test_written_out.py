@@ -89,7 +89,31 @@ def through_a_function(q, k, v, bias):
 
 
 def through_torchscript(q, k, v, bias):
-    return torch.jit.CompilationUnit("def softmax(x):\n  return x.softmax(-1)").softmax(q @ k.mT + bias) @ v
+    return torch.jit.CompilationUnit("def softmax(x):\n  return x.softmax(-1)\n").softmax(q @ k.mT + bias) @ v
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scores):
+        ctx.mark_dirty(scores.mul_(2))
+        return scores
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+doubled = Doubling.apply
+
+
+def changed_by_a_function(q, k, v, bias):
+    return doubled(q @ k.mT + bias).softmax(-1) @ v
+
+
+def without_gradients(q, k, v, bias):
+    with torch.no_grad():
+        scores = q @ k.mT
+    return (scores + bias).softmax(-1) @ v
 
 
 def queries_changed_later(q, k, v, bias):
@@ -120,6 +144,7 @@ def changed_after_its_use(q, k, v, bias):
 STAY = {
     **{own.__name__: own for own in (through_a_function, through_torchscript, queries_changed_later)},
     **{own.__name__: own for own in (bias_changed_later, changed_through_a_view, changed_after_its_use)},
+    **{own.__name__: own for own in (changed_by_a_function, without_gradients)},
     "over the queries": lambda q, k, v, bias: (q @ k.mT).softmax(-2) @ v,
     "a mild fill": lambda q, k, v, bias: (q @ k.mT).masked_fill(~KEEP, -1.0).softmax(-1) @ v,
     "a scale for each key": lambda q, k, v, bias: (q @ k.mT * bias[0, 0]).softmax(-1) @ v,

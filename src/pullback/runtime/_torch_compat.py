@@ -130,11 +130,15 @@ def without_mode_of(kind: type) -> Any:
 
 
 def is_watched() -> bool:
-    """By a dispatch mode, such as a FLOP counter's. Selective activation checkpointing does not count."""
-    depth = _C._len_torch_dispatch_stack()
-    return bool(depth) and any(
-        type(_C._get_dispatch_stack_at(place)).__module__ != "torch.utils.checkpoint" for place in range(depth)
-    )
+    """By TorchScript's tracer, or by a dispatch mode other than selective activation checkpointing's."""
+    if not (depth := _C._len_torch_dispatch_stack()):
+        return bool(_C._is_tracing())
+    return any(type(_C._get_dispatch_stack_at(place)).__module__ != "torch.utils.checkpoint" for place in range(depth))
+
+
+def despite_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Within a checkpoint, Dynamo refuses even those that undo themselves, as a mode's do."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
 
 
 def has_saved_tensor_hooks() -> bool:

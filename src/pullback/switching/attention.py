@@ -82,7 +82,7 @@ class Attention(Layer):
 
     def __init__(self, module: nn.Module, always: bool) -> None:
         super().__init__(module, always)
-        self.weights_are_read = False
+        self.weights_are_read, self._calls_fused = False, not _FUSED.isdisjoint(names_used_by(module))
         names = list(inspect.signature(type(module).forward).parameters)[1:]
         self._flag_place = names.index("output_attentions") if "output_attentions" in names else None
         # An extension would be handed a tensor that has no memory.
@@ -90,7 +90,10 @@ class Attention(Layer):
         self._has_extension = any("apply" in names_used_by(own) for own in parts)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return super().run(args, kwargs) if self.takes(self._refusal(args, kwargs)) else self.original(*args, **kwargs)
+        # A compiler cannot trace deferred tensors, and fuses written-out attention in its own way.
+        if (self._calls_fused or not compat.is_compiler_active()) and self.takes(self._refusal(args, kwargs)):
+            return super().run(args, kwargs)
+        return self.original(*args, **kwargs)
 
     def mode(self) -> Catching:
         return Following(self, "it calls a custom autograd function" if self._has_extension else None)

@@ -37,7 +37,7 @@ class Step:
         self.sources = [own for own in operands if isinstance(own, Tensor)]
         self.device: torch.device = operands[0].device
         self._versions = _versions_of(self.sources)
-        self._settings = torch.is_grad_enabled(), compat.autocast_dtype(self.device)
+        self.has_grad, self._autocast = torch.is_grad_enabled(), compat.autocast_dtype(self.device)
         self._value: Tensor | None = None
         self._inputs: list[Tensor] = []
         owner.steps.append(weakref.ref(self))
@@ -55,16 +55,15 @@ class Step:
                     "depend on has been changed in place since. Read them before that, as with weights.clone()"
                 )
             self.scores = None
-            self.owner.note_read(self.is_spent, self.func)
-            has_grad, autocast = self._settings
+            self.owner.note_read(self.is_spent)
             with (
                 compat.with_autograd(),
-                torch.set_grad_enabled(has_grad),
-                torch.autocast(self.device.type, autocast, enabled=autocast is not None),
+                torch.set_grad_enabled(self.has_grad),
+                torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None),
             ):
                 args, kwargs = mapped(self._input, self.arguments)
                 self._value = self.func(*args, **kwargs).to(self.dtype)
-            self._written = _versions_of([self._value])
+            self._node = self._value.grad_fn
         return self._value
 
     def _input(self, operand: Any) -> Any:
@@ -77,7 +76,7 @@ class Step:
 
     def gradients(self, cotangent: Tensor) -> list[Tensor | None]:
         value = self.value()
-        if _versions_of([value]) != self._written:
+        if value.grad_fn is not self._node:
             raise RuntimeError("attention scores that pullback.accelerate had deferred were changed in place")
         wanted = [own for own in self._inputs if own.requires_grad]
         found = torch.autograd.grad(value, wanted, cotangent, True, torch.is_grad_enabled(), allow_unused=True)
@@ -87,7 +86,7 @@ class Step:
 
 class Deferred(Tensor):
     step: Step
-    has_alias = False
+    has_alias, version = False, 0
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,11 +94,16 @@ class Deferred(Tensor):
         if func in _METADATA or (func in _LIKE_ANOTHER and not isinstance(args[0], Deferred)):
             with compat.without_subclass_hooks():
                 return func(*args, **kwargs)
-        owner = next(own for own in leaves((args, kwargs)) if isinstance(own, Deferred)).step.owner
-        if (result := owner.continued(func, args, kwargs)) is not None:
+        deferred = [own for own in leaves((args, kwargs)) if isinstance(own, Deferred)]
+        with compat.without_subclass_hooks():
+            if any(_versions_of([own]) not in ([], [own.version]) for own in deferred):
+                return func(*args, **kwargs)  # an autograd function has written to one, and must get its gradient
+        if (result := deferred[0].step.owner.continued(func, args, kwargs)) is not None:
             return result
-        args, kwargs = mapped(computed, (args, kwargs))
-        return func(*args, **kwargs)
+        values, kwargs = mapped(computed, (args, kwargs))
+        result = func(*values, **kwargs)
+        is_written = args and result is values[0] and getattr(func, "__name__", "").endswith("_")
+        return args[0] if is_written else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -119,6 +123,7 @@ def defer(owner: Any, scores: Scores, func: Any, args: Any, kwargs: Any, in_plac
         result = args[0] if in_place else compat.wrapper_of(Deferred, scores.shape, scores.dtype, step.device)
         if torch.is_grad_enabled() and any(own.requires_grad for own in tensors):
             result = _attach((step, result, in_place), *tensors)
+        result.version = sum(_versions_of([result]))
     result.step = step
     return result
 

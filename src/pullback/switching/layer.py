@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar
@@ -42,7 +44,7 @@ class Layer:
         self._take_over()
 
     def _take_over(self) -> None:
-        own = {_LAYER: self, "forward": self, compat.REPLICATE: functools.partial(Layer._replicate, self)}
+        own = {_LAYER: self, "forward": self.forward, compat.REPLICATE: functools.partial(Layer._replicate, self)}
         vars(self.module).update(own)
 
     def detach(self) -> None:
@@ -52,7 +54,7 @@ class Layer:
             return
         attributes = vars(self.module)
         del attributes[_LAYER], attributes[compat.REPLICATE]
-        if attributes.get("forward") is self:
+        if getattr(attributes.get("forward"), "__self__", None) is self:
             del attributes["forward"]
             attributes.update({} if self._earlier is None else {"forward": self._earlier})
 
@@ -71,8 +73,7 @@ class Layer:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if compat.is_compiler_active():
-            with Catching(self):
-                return self.original(*args, **kwargs)
+            return compat.despite_side_effects(Layer._run_compiled, self, args, kwargs)
         # A mode slows every operator, so inputs for which nothing moved go without one. The first verdict stands,
         # because activation checkpointing must repeat a call as it was.
         key = _key_of(args, kwargs)
@@ -83,6 +84,10 @@ class Layer:
         if len(self._catches) < VERDICTS_KEPT:
             self._catches.setdefault(key, mode.has_moved)
         return mode.finish(result)
+
+    def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with Catching(self):
+            return self.original(*args, **kwargs)
 
     def mode(self) -> "Catching":
         return Catching(self)
@@ -119,14 +124,19 @@ class Layer:
         vars(self).update(state, _module=weakref.ref(state["_module"]), _catches={})
 
     @property
-    def __wrapped__(self) -> Any:
-        """`inspect` and `torch.jit.script` see the original."""
-        return self._earlier or type(self.module).forward.__get__(self.module)
+    def forward(self) -> Any:
+        """A method, since torch.compile would otherwise compile each layer anew. Pickles find it by this name.
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__func__", "__code__", "__globals__", "__closure__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(f"a switched forward has no attribute {name!r}")
+        With the original's globals and `__wrapped__`, `inspect` and `torch.jit.script` see the original.
+        """
+        original = inspect.unwrap(type(self.module).forward)
+        function = functools.wraps(original)(types.FunctionType(_forward.__code__, original.__globals__))
+        function.__name__ = "forward"
+        return types.MethodType(function, self)
+
+
+def _forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+    return layer(*args, **kwargs)
 
 
 class Catching(TorchFunctionMode):
@@ -136,11 +146,15 @@ class Catching(TorchFunctionMode):
         super().__init__()
         self.layer, self.has_moved = layer, False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         handler = self.layer.handlers.get(func)
         result = None if handler is None else handler(self, func, *args, **kwargs)
-        return func(*args, **kwargs) if result is None else result
+        if result is not None:
+            return result
+        if torch.compiler.is_compiling() and getattr(Tensor, getattr(func, "__name__", ""), None) is func:
+            return getattr(args[0], func.__name__)(*args[1:], **kwargs)  # Dynamo cannot trace into some methods
+        return func(*args, **kwargs)
 
     def attempt(self, what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = self.layer.attempt(what, function, *args, **kwargs)
@@ -171,7 +185,7 @@ def why_torch_must_see_its_calls() -> str | None:
         return "it is being exported"
     if torch.compiler.is_compiling():
         return None
-    if torch.jit.is_tracing() or compat.is_watched():
+    if compat.is_watched():
         return "it is being traced or counted"
     return "it is under torch.func or forward-mode AD" if compat.has_derivative_transform() else None
 

@@ -78,15 +78,17 @@ class Following(Catching):
         out: Tensor | None = self.attempt(
             "written-out attention", scores.times, rules.expanded(v, scores.leading), dtype
         )
-        if out is not None:
+        if out is None:
+            self.has_refused = True
+        else:
             weights.step.spend()
         return out
 
-    def note_read(self, is_spent: bool, func: Any) -> None:
+    def note_read(self, is_spent: bool) -> None:
         layer: Any = self.layer
         if is_spent:
             layer.weights_are_read = True
-        elif func in rules.SOFTMAXES or layer.stayed is None:
+        elif not self.has_refused:
             layer.takes("its scores or weights go through a step that our kernels lack")
 
     def finish(self, result: Any) -> Any:
@@ -101,7 +103,11 @@ class Following(Catching):
     def _reshaped_weights(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         """Models average and reshape the weights that they return, whether or not anyone wants them."""
         weights = args[0]
-        if weights.step.scores is None or not (func in rules.VIEWS or func in rules.OF_WEIGHTS):
+        if (
+            weights.step.has_grad != torch.is_grad_enabled()
+            or weights.step.scores is None
+            or not (func in rules.VIEWS or func in rules.OF_WEIGHTS)
+        ):
             return None
         if any(isinstance(own, Tensor) for own in leaves((args[1:], kwargs))):
             return None

@@ -33,7 +33,9 @@ def terms_of(mask: Any) -> list[Any]:
 
 
 def scores_of(value: Any) -> Scores | None:
-    return value.step.scores if isinstance(value, Deferred) and not value.step.is_spent else None
+    """Not across a change of grad mode, as within an autograd function."""
+    is_open = isinstance(value, Deferred) and not value.step.is_spent and value.step.has_grad == torch.is_grad_enabled()
+    return value.step.scores if is_open else None
 
 
 def _open(value: Any) -> Scores | None:
@@ -259,7 +261,7 @@ def _named(*names: str) -> list[Any]:
     return [getattr(home, name) for name in names for home in (torch, Tensor) if hasattr(home, name)]
 
 
-_MATMULS, SOFTMAXES = _named("matmul", "__matmul__", "bmm"), {*_named("softmax"), F.softmax}
+_MATMULS = _named("matmul", "__matmul__", "bmm")
 VIEWS = set(_named("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"))
 OF_WEIGHTS = set(_named("mean", "__getitem__", "broadcast_to", "expand", "transpose", "permute"))
 STARTS: dict[Any, Rule] = {
@@ -274,7 +276,7 @@ STEPS: dict[Any, Rule] = {
     **dict.fromkeys(_named("mul", "__mul__", "__rmul__"), _multiply),
     **dict.fromkeys(_named("div", "true_divide", "__truediv__"), _divide),
     **dict.fromkeys(_named("masked_fill"), _masked_fill),
-    **dict.fromkeys(SOFTMAXES, _softmax),
+    **dict.fromkeys((*_named("softmax"), F.softmax), _softmax),
     **dict.fromkeys((Tensor.to, Tensor.type, Tensor.type_as), _cast),
     **{func: functools.partial(_viewed, func) for func in VIEWS},
     Tensor.float: functools.partial(_cast, dtype=torch.float32),
