@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerated import passes
 from tiers import sweep
 
 import pullback
@@ -27,6 +28,10 @@ SHRUNK = {
     "Triangles": {"layers": 2, "width": 32, "heads": 2, "length": 24},
     "Bert": {"config": TEXT, "length": 16},
     "Swin": {"config": {"image_size": 56, "embed_dim": 16, "depths": [2, 1], "num_heads": [1, 2]}},
+    "SwinV2": {"config": {"image_size": 64, "embed_dim": 16, "depths": [2, 1], "num_heads": [1, 2]}},
+    "Deberta": {"config": TEXT | {"pooler_hidden_size": 32}, "length": 16},
+    "WavLM": {"config": TEXT | {"conv_dim": (8,) * 7}, "samples": 4000},
+    "SamEncoder": {"config": TEXT | {"image_size": 64, "window_size": 2, "global_attn_indexes": [1], "mlp_dim": 32}},
     "Llama": LLAMA,
     "Generating": LLAMA | {"new_tokens": 3},
     "ConvNext": {"config": {"depths": STAGES["depths"], "hidden_sizes": STAGES["dims"]}, "size": 64},
@@ -35,7 +40,11 @@ SHRUNK = {
     "mobilenetv3_large_100": {"size": 32},
 }
 SAME_WHEN_SHRUNK = ["t5-base-512", "t5-base"]
-MODELS = [*(name for name in GROUPS["models"] if name not in SAME_WHEN_SHRUNK), "convnext-t-128"]
+MODELS = [
+    *(name for name in GROUPS["models"] if name not in SAME_WHEN_SHRUNK),
+    "convnext-t-128",
+    *GROUPS["accelerated"],
+]
 
 
 def shrunk(name):
@@ -53,33 +62,21 @@ def one_round(monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", (1, 1))
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """One entry for each call that reaches our attention or convolution."""
-    seen = []
-
-    def noting(function):
-        return lambda *arguments, **options: (seen.append(function), function(*arguments, **options))[1]
-
-    monkeypatch.setattr(pullback, "attention", noting(pullback.attention))
-    monkeypatch.setattr(adapter, "attention", noting(adapter.attention))
-    monkeypatch.setattr(pullback.nn.Conv2d, "forward", noting(pullback.nn.Conv2d.forward))
-    return seen
-
-
 @pytest.mark.parametrize("name", [*MODELS, *sweep(*SAME_WHEN_SHRUNK)])
-def test_contenders_agree_and_only_ours_calls_us(name, calls):
+def test_contenders_agree_and_only_ours_calls_us(name):
     case = shrunk(name).prepare(CPU)
     assert [own.is_peer for own in case.contenders] == [False] + [True] * (len(case.contenders) - 1)
     for contender in case.contenders:
         contender.check()
     for contender in case.contenders:
-        calls.clear()
-        assert all(own.isfinite().all() for own in contender.step())
+        with passes() as calls:
+            assert all(own.isfinite().all() for own in contender.step())
         assert bool(calls) != contender.is_peer
 
 
-@pytest.mark.parametrize("name", ["t5-small", "triangle-layers", "llama-generate", *sweep("swin-t", "convnext-t")])
+@pytest.mark.parametrize(
+    "name", ["t5-small", "triangle-layers", "llama-generate", *sweep("swin-t", "convnext-t", *GROUPS["accelerated"])]
+)
 def test_in_bfloat16_as_on_a_gpu(name, monkeypatch):
     monkeypatch.setattr(whole, "float_dtype", lambda device: torch.bfloat16)
     (result,) = run_all([shrunk(name)], CPU, jobs=1)
@@ -151,10 +148,11 @@ def test_host_rows(name):
     assert result.speedups["python"] > 0
 
 
-def test_a_chain_is_as_long_as_its_times_are_divided_by(calls):
+def test_a_chain_is_as_long_as_its_times_are_divided_by(monkeypatch):
+    monkeypatch.setattr(pullback, "attention", attention := mock.Mock(wraps=pullback.attention))
     case = FULL["host-attention"].prepare(CPU)
     case.contenders[0].step()
-    assert len(calls) == case.calls == 10
+    assert attention.call_count == case.calls == 10
 
 
 def test_decoding_repeats_a_length_only_where_it_says_so(monkeypatch):

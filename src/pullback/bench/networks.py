@@ -153,6 +153,68 @@ class Swin(_Attending):
 
 
 @dataclass(frozen=True)
+class _Accelerated(_Attending):
+    """A model that refuses `attn_implementation="pullback"`. Ours is the last peer, after `accelerate`."""
+
+    peers = ("eager",)
+
+    def build(self, contender: str) -> nn.Module:
+        model = super().build(self.peers[-1] if contender == OURS else contender)
+        if contender == OURS:  # on a CPU, everything would stay with torch
+            pullback.accelerate(model, always=torch.get_default_device().type == "cpu")
+        return model
+
+
+@dataclass(frozen=True)
+class Deberta(_Accelerated):
+    length: int
+
+    kind, head = "deberta-v2", "AutoModelForSequenceClassification"
+    fixed: ClassVar[Mapping[str, Any]] = {
+        **{"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "share_att_key": True},
+        **{"norm_rel_ebd": "layer_norm", "position_biased_input": False},
+    }
+
+    def inputs(self, model: Any) -> Tensors:
+        ids, labels = torch.randint(model.config.vocab_size, (self.batch, self.length)), torch.randint(2, (self.batch,))
+        return {"input_ids": ids, "attention_mask": _kept(self.batch, self.length, 0.5).long(), "labels": labels}
+
+
+class SwinV2(_Accelerated, Swin):
+    kind, autocasts = "swinv2", True  # its table of coordinates is a float32 buffer
+
+
+@dataclass(frozen=True)
+class WavLM(_Accelerated):
+    samples: int
+
+    kind, head = "wavlm", "AutoModelForAudioClassification"
+    fixed: ClassVar[Mapping[str, Any]] = {
+        "layerdrop": 0.0,
+        "mask_time_prob": 0.0,
+    }  # so that every step is the same work
+
+    def inputs(self, model: Any) -> Tensors:
+        audio, kept = torch.randn(self.batch, self.samples), _kept(self.batch, self.samples, 0.5)
+        return {"input_values": audio, "attention_mask": kept.long(), "labels": torch.randint(2, (self.batch,))}
+
+
+class SamEncoder(_Accelerated):
+    peers = ("eager", "SDPA")
+    kind, head = "sam_vision_model", "AutoModel"
+    fixed: ClassVar[Mapping[str, Any]] = {
+        "initializer_range": 0.02
+    }  # the default of 1e-10 would leave nothing to check
+
+    def inputs(self, model: Any) -> Tensors:
+        return {"pixel_values": _images(self.batch, model.config.image_size)["pixel_values"]}
+
+    def forward(self, model: Any, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        features = model(**inputs).last_hidden_state
+        return features.float().sin().mean(), features  # their mean square is constant, after a layer norm
+
+
+@dataclass(frozen=True)
 class _Convolving(Network):
     """An image classifier, after and before `swap_convolutions`."""
 

@@ -12,7 +12,20 @@ from pullback.bench.conv import Columns, Layer
 from pullback.bench.embedding import Embedding
 from pullback.bench.host import AttentionCalls, DecodingCalls, DepthwiseCalls
 from pullback.bench.model import Model
-from pullback.bench.networks import T5, Bert, ConvNext, Generating, Llama, Swin, Timm, Triangles
+from pullback.bench.networks import (
+    T5,
+    Bert,
+    ConvNext,
+    Deberta,
+    Generating,
+    Llama,
+    SamEncoder,
+    Swin,
+    SwinV2,
+    Timm,
+    Triangles,
+    WavLM,
+)
 from pullback.bench.sharded import Sharded
 from pullback.bench.sparse import Operation, Pattern, Sparse
 
@@ -95,6 +108,13 @@ MODELS = _by_name(
     Model("convnext-t", Timm({"model_name": "convnext_tiny", "ls_init_value": 0.5}, 64)),
     Model("efficientnet-b0", Timm({"model_name": "efficientnet_b0"}, 128)),
     Model("mobilenetv3-large", Timm({"model_name": "mobilenetv3_large_100"}, 128)),
+)
+DEBERTA_BASE = {"hidden_size": 768, "pooler_hidden_size": 768, "intermediate_size": 3072, "vocab_size": 128100}
+ACCELERATED = _by_name(
+    Model("deberta-v3-base", Deberta(DEBERTA_BASE | {"num_hidden_layers": 12, "num_attention_heads": 12}, 32, 512)),
+    Model("swinv2-t", SwinV2({"image_size": 256, "window_size": 8}, 128)),
+    Model("wavlm-base", WavLM({}, 16, samples=15 * 16000)),
+    Model("sam-b-encoder", SamEncoder({}, 4)),
 )
 MODEL_VARIANTS = _by_name(
     Model("t5-base-graph", T5(T5_BASE, 16, 1024, 256, capturable=True), graphed=True),
@@ -206,6 +226,7 @@ CONVOLUTION = _by_name(
 )
 GROUPS = {
     "models": MODELS,
+    "accelerated": ACCELERATED,
     "model-variants": MODEL_VARIANTS,
     "host": HOST,
     "attention": ATTENTION,

@@ -50,11 +50,12 @@ class InterfaceLayer(Attention):
 
     def _choose(self, noting: Any, ours: Any, module: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Any:
         result = None
-        if self.takes(why_torch_must_see_its_calls() or self._why_not(module, *tensors[:4], options)):
+        if self.takes(why_torch_must_see_its_calls() or self._why_not(module, tensors, options)):
             result = noting.attempt("attention", ours, module, *tensors, **options)
         return result or self._hand_back(module, *tensors, **options)
 
-    def _why_not(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> str | None:
+    def _why_not(self, module: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> str | None:
+        q, k, v, mask = tensors[:4]
         if wants_weights(module, None, options):
             return WANTS_WEIGHTS
         if not gains.are_plain(q, k, v):
@@ -117,7 +118,7 @@ def _as_term(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | RelativeBias
 
 def eager_function_of(module: nn.Module) -> Any:
     """The one that its forward gives to the interface as the default, or None."""
-    methods = (inspect.unwrap(own.forward) for own in type(module).__mro__ if "forward" in vars(own))
+    methods = (inspect.unwrap(vars(own)["forward"]) for own in type(module).__mro__ if "forward" in vars(own))
     named = (
         own.__globals__.get(name) for own in methods for name in own.__code__.co_names if "eager_attention" in name
     )

@@ -21,7 +21,8 @@ def names_used_by(module: nn.Module) -> frozenset[str]:
     Submodules do not count. Other callables that it holds do, as diffusers' processors.
     """
     held = (own for name, own in vars(module).items() if callable(own) and name != "forward")
-    return _names(type(module), *(own if inspect.isfunction(own) else type(own) for own in held))
+    kinds: list[Any] = [type(module), *(own if inspect.isfunction(own) else type(own) for own in held)]
+    return _names(*kinds)
 
 
 @functools.lru_cache(maxsize=256)

@@ -29,6 +29,7 @@ class Layer:
 
     def __init__(self, module: nn.Module, always: bool) -> None:
         self._module: Any = weakref.ref(module)  # or deleting a model would not free its memory
+        self._forward = type(module).forward
         self._earlier: Any = None  # another library's forward
         self.always, self.is_on, self.has_run = always, True, False
         self.moved: str | None = None  # what has run on our kernels
@@ -69,7 +70,8 @@ class Layer:
         if self._earlier is not None:
             return self._earlier(*args, **kwargs)
         module = self._module()
-        return type(module).forward(module, *args, **kwargs)
+        # Dynamo cannot look into a class that is marked `allow_in_graph`, as diffusers' are.
+        return (self._forward if torch.compiler.is_compiling() else type(module).forward)(module, *args, **kwargs)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if compat.is_compiler_active():
@@ -118,10 +120,11 @@ class Layer:
         return replica
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_module": self.module}
+        return vars(self) | {"_module": self.module, "_forward": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _module=weakref.ref(state["_module"]), _catches={})
+        module = state["_module"]
+        vars(self).update(state, _module=weakref.ref(module), _forward=type(module).forward, _catches={})
 
     @property
     def forward(self) -> Any:
@@ -130,12 +133,12 @@ class Layer:
         With the original's globals and `__wrapped__`, `inspect` and `torch.jit.script` see the original.
         """
         original = inspect.unwrap(type(self.module).forward)
-        function = functools.wraps(original)(types.FunctionType(_forward.__code__, original.__globals__))
+        function = functools.wraps(original)(types.FunctionType(_call.__code__, original.__globals__))
         function.__name__ = "forward"
         return types.MethodType(function, self)
 
 
-def _forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+def _call(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
     return layer(*args, **kwargs)
 
 
@@ -152,8 +155,8 @@ class Catching(TorchFunctionMode):
         result = None if handler is None else handler(self, func, *args, **kwargs)
         if result is not None:
             return result
-        if torch.compiler.is_compiling() and getattr(Tensor, getattr(func, "__name__", ""), None) is func:
-            return getattr(args[0], func.__name__)(*args[1:], **kwargs)  # Dynamo cannot trace into some methods
+        if torch.compiler.is_compiling() and getattr(Tensor, name := getattr(func, "__name__", ""), None) is func:
+            return getattr(args[0], name)(*args[1:], **kwargs)  # Dynamo cannot trace into some methods
         return func(*args, **kwargs)
 
     def attempt(self, what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ class Following(Catching):
             return defer(self, scores, func, args, kwargs)
         return super().__torch_function__(func, types, args, kwargs)
 
-    def continued(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    def continued(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The result of a call that has a deferred argument, or None if that must be computed."""
         given = args[0] if args else None
         if isinstance(given, Deferred) and given.step.is_spent:

@@ -96,7 +96,8 @@ def _product(mode: Follower, q: Any, keys: Any) -> Scores | None:
     shape = (*leading, q.shape[-2], keys.shape[-1])
     if 0 in shape or not mode.may_defer(q, shape):
         return None
-    return Scores(shape, dtype, *(Placed(expanded(own.to(dtype), leading), leading) for own in (q, keys.mT)))
+    queries, keys = (Placed(expanded(own.to(dtype), leading), leading) for own in (q, keys.mT))
+    return Scores(shape, dtype, queries, keys)
 
 
 def _biased_product(mode: Follower, input: Any, batch1: Any, batch2: Any, beta: Any = 1, alpha: Any = 1) -> Any:

@@ -74,6 +74,7 @@ class Scores(NamedTuple):
         biases = _at_most_three([own.over(axes) for own in self.biases], torch.add)
         masks = _at_most_three([own.over(axes) for own in self.masks], torch.logical_and, 1 if self.averages else None)
         options: dict[str, Any] = {"bias": biases, "mask": masks, "scale": self.scale, "dropout": self.dropout}
+        out: Tensor
         if torch.is_autocast_enabled(v.device.type) and wide == torch.float32:  # the model has asked for exact scores
             with torch.autocast(v.device.type, enabled=False):
                 out = attention(q, k, v, **options)
