@@ -1,6 +1,7 @@
 """Any of transformers' model types, shrunk, on our attention and on `eager`, with inputs that it takes."""
 
 import copy
+import functools
 import inspect
 import itertools
 import re
@@ -160,6 +161,7 @@ def _class_of(model_type):
         raise NotBuilt(repr(error)) from error
 
 
+@functools.lru_cache(maxsize=1)
 def _first_that_runs(kind):
     """Its config, the eager model and an unpadded batch."""
     errors = []

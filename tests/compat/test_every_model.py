@@ -1,4 +1,4 @@
-"""Every model type of transformers that we accept gives `eager`'s outputs, and sees no later token."""
+"""Every model type of transformers gives `eager`'s outputs, accelerated or on our interface, and sees no later token."""
 
 import collections
 import functools
@@ -11,11 +11,12 @@ import pytest
 import torch
 
 import pullback
+from pullback.compat import _transformers_layer
 
 transformers = pytest.importorskip("transformers")
 pullback.compat.transformers.register()
 
-from shrunk_models import CLASS_NAMES, KEPT, LENGTH, NotBuilt, Refused, outputs, twins  # noqa: E402
+from shrunk_models import CLASS_NAMES, KEPT, LENGTH, NotBuilt, Refused, outputs, stock, twins  # noqa: E402
 
 TOLERANCE = 2e-4
 
@@ -106,25 +107,45 @@ def test_a_model_of_each_kind(model_type):
     assert check(model_type) == ("equal" if model_type == "clip" else "equal and causal")
 
 
+def check_accelerated(model_type):
+    """Once with every call handed back to torch, as on a CPU, and once with none."""
+    model, batch = stock(model_type)
+    padded = batch | {"attention_mask": (torch.arange(LENGTH) < torch.tensor([[LENGTH], [KEPT]])).long()}
+    batches = [(batch, LENGTH)] + [(padded, KEPT)] * ("input_ids" in batch and runs(model, padded))
+    expected = [outputs(model, own) for own, _ in batches]
+    for always in (False, True):
+        report = pullback.accelerate(model, always=always)
+        for (own, end), theirs in zip(batches, expected, strict=True):
+            assert_equal_outputs(f"{always=}", *(x | before(end, x) for x in (outputs(model, own), theirs)))
+    verdict = "attention moved" if any("attention" in what for what in report.moved.values()) else "none moved"
+    report.undo()
+    return verdict
+
+
 @pytest.mark.sweep
-def test_every_model_type():
-    verdicts = collections.defaultdict(list)
-    for model_type in sorted(CLASS_NAMES):
-        torch.manual_seed(0)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                verdicts[check(model_type)].append(model_type)
-        except Refused:
-            verdicts["refused"].append(model_type)
-        except NotBuilt:
-            verdicts["not built"].append(model_type)
-        except Exception as error:
-            verdicts["wrong"].append(f"{model_type}: {error!r}")
-    counts = {verdict: len(types) for verdict, types in verdicts.items()}
+@pytest.mark.parametrize("part", range(4))
+def test_every_model_type(part, monkeypatch):
+    monkeypatch.setattr(_transformers_layer, "LEAST_RELATIVE_LENGTH", 2)
+    verdicts, accelerated = collections.defaultdict(list), collections.defaultdict(list)
+    for model_type in sorted(CLASS_NAMES)[part::4]:
+        for found, judge in (verdicts, check), (accelerated, check_accelerated):
+            torch.manual_seed(0)
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    found[judge(model_type)].append(model_type)
+            except Refused:
+                found["refused"].append(model_type)
+            except NotBuilt:
+                found["not built"].append(model_type)
+                break
+            except Exception as error:
+                verdicts["wrong"].append(f"{model_type}, in {judge.__name__}: {error!r}")
+    counts = {verdict: len(types) for verdict, types in (accelerated | verdicts).items()}
     warnings.warn(
         f"Model types: {counts}. Not built, and so unchecked: {' '.join(verdicts['not built'])}", stacklevel=1
     )
     assert not verdicts["wrong"], "\n".join(verdicts["wrong"])
     assert not verdicts["no call"], "these were accepted, but no layer called us"
+    assert len(accelerated["attention moved"]) > 4 * len(accelerated["none moved"])
     assert len(verdicts["equal"]) + len(verdicts["equal and causal"]) > 2 * len(verdicts["not built"])

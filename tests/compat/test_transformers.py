@@ -238,7 +238,7 @@ def test_a_model_that_slices_its_mask():
 PACKING = {
     "llama": (GROUPED, {}, "attention_varlen"),
     "llama without a cache": (GROUPED, {"use_cache": False}, "attention"),
-    "mistral": (GROUPED | {"sliding_window": 3}, {}, "attention"),
+    "mistral": (GROUPED | {"sliding_window": 3}, {}, "attention_varlen"),
     "bert": (SMALL | {"initializer_range": 0.3}, {}, None),
     "bert without positions": (SMALL | {"initializer_range": 0.3}, {"position_ids": None}, "attention_varlen"),
 }

@@ -1,9 +1,7 @@
 """What is particular to accelerating transformers' models."""
 
-import collections
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -13,8 +11,6 @@ import pullback
 from pullback.compat import _transformers_layer
 
 transformers = pytest.importorskip("transformers")
-
-from shrunk_models import CLASS_NAMES, KEPT, LENGTH, NotBuilt, outputs, stock  # noqa: E402
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16, "vocab_size": 50}
 T5 = {"d_model": 32, "d_kv": 16, "d_ff": 16, "num_layers": 2, "num_heads": 2, "vocab_size": 50}
@@ -124,45 +120,3 @@ def test_t5_base_trains_at_16k_tokens():
     model(ids, labels=ids).loss.backward()
     assert not report.stayed and all(own.grad.isfinite().all() for own in model.parameters())
     assert torch.cuda.max_memory_allocated() < 40 * 2**30
-
-
-def verdict_on(model_type):
-    model, batch = stock(model_type)
-    kept = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [KEPT]])).long()
-    batches = [batch]
-    try:
-        outputs(model, padded := batch | {"attention_mask": kept})
-        batches += [padded] * ("input_ids" in batch)
-    except Exception:
-        pass
-    expected = [outputs(model, own) for own in batches]
-    for always in (False, True):
-        report = pullback.accelerate(model, always=always)
-        for own, theirs in zip(batches, expected, strict=True):
-            ours, end = outputs(model, own), LENGTH if own is batch else KEPT
-            for name, x in theirs.items():
-                y, x = (z[:, :end] if z.ndim > 2 and z.shape[1] == LENGTH else z for z in (ours[name], x))
-                scale = x.nan_to_num(0, 0, 0).abs().max() if x.numel() else 0
-                torch.testing.assert_close(y, x, rtol=0, atol=2e-4 * scale, equal_nan=True, msg=f"{name}, {always=}")
-    return "moved" if any("attention" in what for what in report.moved.values()) else "stayed"
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("part", range(4))
-def test_no_model_type_breaks(part, monkeypatch):
-    monkeypatch.setattr(_transformers_layer, "LEAST_RELATIVE_LENGTH", 2)
-    verdicts = collections.defaultdict(list)
-    for model_type in sorted(CLASS_NAMES)[part::4]:
-        torch.manual_seed(0)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                verdicts[verdict_on(model_type)].append(model_type)
-        except NotBuilt:
-            verdicts["not built"].append(model_type)
-        except Exception as error:
-            verdicts["wrong"].append(f"{model_type}: {error!r}"[:300])
-    counts = {verdict: len(types) for verdict, types in verdicts.items()}
-    warnings.warn(f"Model types: {counts}. No attention moved in: {' '.join(verdicts['stayed'])}", stacklevel=1)
-    assert not verdicts["wrong"], "\n".join(verdicts["wrong"])
-    assert len(verdicts["moved"]) > len(verdicts["stayed"]) + len(verdicts["not built"])

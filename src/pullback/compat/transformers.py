@@ -159,12 +159,12 @@ def _is_sliding_window(q_length: int, options: dict[str, Any]) -> bool:
     return starts_at_0 and fits and 1 < size <= q_length == options["kv_length"]
 
 
-def _attend(module: torch.nn.Module, *tensors: Any, **options: Any) -> Any:
+def _attend(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **options: Any
+) -> Any:
     """A layer of `accelerate`'s may hand the call back."""
-    choose = getattr(layer_of(module), "attend", None)
-    return (
-        _on_kernels(module, *tensors, **options) if choose is None else choose(_on_kernels, module, *tensors, **options)
-    )
+    choose, arguments = getattr(layer_of(module), "attend", None), (module, query, key, value, attention_mask, *more)
+    return _on_kernels(*arguments, **options) if choose is None else choose(_on_kernels, *arguments, **options)
 
 
 def _on_kernels(

@@ -54,8 +54,8 @@ class Step:
                     "pullback.accelerate computes attention weights only when they are read, but a tensor that they "
                     "depend on has been changed in place since. Read them before that, as with weights.clone()"
                 )
+            self.owner.note_read(self)
             self.scores = None
-            self.owner.note_read(self.is_spent)
             with (
                 compat.with_autograd(),
                 torch.set_grad_enabled(self.has_grad),

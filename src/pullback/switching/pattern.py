@@ -84,11 +84,11 @@ class Following(Catching):
             weights.step.spend()
         return out
 
-    def note_read(self, is_spent: bool) -> None:
+    def note_read(self, step: Step) -> None:
         layer: Any = self.layer
-        if is_spent:
+        if step.is_spent:
             layer.weights_are_read = True
-        elif not self.has_refused:
+        elif step.scores is not None and step.scores.q is not None and not self.has_refused:
             layer.takes("its scores or weights go through a step that our kernels lack")
 
     def finish(self, result: Any) -> Any:
