@@ -1,4 +1,4 @@
-"""Every model type of transformers gives `eager`'s outputs, accelerated or on our interface, and sees no later token."""
+"""Every model type of transformers gives `eager`'s outputs, switched in either way, and sees no later token."""
 
 import collections
 import functools
