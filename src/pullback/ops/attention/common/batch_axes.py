@@ -93,6 +93,7 @@ def axes_of(call: Call) -> Axes:
     *leading, heads = call.shape[:-2]
     natural = (*leading, call.k.shape[-3], heads // call.k.shape[-3])
     pair_biases = [bias.shape[:-2] for bias in call.biases if min(matrix_shape(bias)) > 1]
+    pair_biases += [] if call.table is None else [call.table.shape[:-2]]
     group = len(natural) - 1
     others = list(reversed(range(group)))
     biases = [_natural_strides(natural, shape, [1] * len(shape)) for shape in pair_biases]

@@ -10,7 +10,6 @@ by_row    [..., Lq or 1, 1]                    bwd_dq finds it from the LSE and 
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pullback.ops.attention.call import Call, matrix_shape, split_heads
@@ -40,7 +39,7 @@ def sort_bias_gradients(dbiases: list[Tensor | None], setup: Setup) -> BiasGradi
             kinds.by_key.append(dbias)
         elif matrices == math.prod(setup.axes.sizes):
             kinds.stored.append(dbias)
-        elif setup.can_pad(matrices) and not (setup.call.deterministic or torch.are_deterministic_algorithms_enabled()):
+        elif setup.can_pad(matrices) and not setup.is_deterministic:
             kinds.atomic.append(dbias)
         else:
             kinds.ordered.append(dbias)

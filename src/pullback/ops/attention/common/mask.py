@@ -42,7 +42,9 @@ def apply_mask(
         stored = is_stored(problem.schedule, coord.step.entries, scores.shape[0], scores.shape[1])
         scores = tl.where(stored, scores, NEG_INF)
     HAS_PAIR_BIAS: tl.constexpr = len(problem.staged_biases) + len(problem.biases) > 0
-    if problem.varlen is not None and (HAS_PAIR_BIAS or (BY_KEY and problem.schedule is not None)):
+    if problem.varlen is not None and (
+        HAS_PAIR_BIAS or (BY_KEY and (problem.schedule is not None or problem.table is not None))
+    ):
         # Past the end of a sequence a bias may hold anything, and under a layout there is no LSE.
         present = rows_from(coord.query, CONFIG.block_m) < coord.seqlen.queries
         scores = tl.where(along_queries(present, BY_KEY), scores, NEG_INF)

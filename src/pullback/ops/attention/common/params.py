@@ -53,6 +53,7 @@ class Problem(NamedTuple):
     sinks: Matrices | None
     slopes: Matrices | None
     staged_biases: tuple[Matrices, ...]  # see bias_layout.py
+    table: Matrices | None  # staged too; see relative_bias.py
     biases: tuple[Matrices, ...]  # read in place on every tile
     mask_bits: tuple[Matrices, ...]  # see bitmask.py
     tile_lists: Matrices | None  # each kernel's own, see block_mask.py; without them every tile is partial
@@ -104,7 +105,8 @@ class Setup(NamedTuple):
     def compacts(self) -> bool:
         call = self.call
         has_own_order = call.mask_bits or call.is_varlen or self.traits.decoded_rows or self.traits.block
-        return bool(call.key_masks) and self.is_long and not has_own_order
+        # A table is read, and its gradient summed, by runs of neighbouring keys.
+        return bool(call.key_masks) and self.is_long and not has_own_order and call.table is None
 
     @property
     def window(self) -> tuple[int | None, int | None]:
@@ -115,6 +117,10 @@ class Setup(NamedTuple):
             None if call.left is None else diagonal - call.left,
             None if call.right is None else diagonal + call.right,
         )
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.call.deterministic or torch.are_deterministic_algorithms_enabled()
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
         buffer = empty(self.call.q, shape, dtype)
@@ -142,7 +148,7 @@ class Setup(NamedTuple):
         pays = sizes != self.axes.sizes or (bias.stride(-1) != 1 and not by_sample)
         return pays and self.can_pad(math.prod(sizes))
 
-    def problem(self, staged: Sequence[Matrices]) -> Problem:
+    def problem(self, staged: Sequence[Matrices], table: Matrices | None = None) -> Problem:
         """`staged` holds the copies of the biases that this `stages`."""
         call, axes = self.call, self.axes
         in_place = [axes.term(bias) for bias in call.biases if not self.stages(bias)]
@@ -169,6 +175,7 @@ class Setup(NamedTuple):
             sinks=sinks,
             slopes=slopes,
             staged_biases=tuple(staged),
+            table=table,
             biases=biases,
             mask_bits=tuple(map(axes.term, call.mask_bits)),
             tile_lists=None,
@@ -198,6 +205,7 @@ def traits_of(call: Call, axes: Axes) -> Traits:
     decoded_rows = queries * axes.sizes[0] if queries <= FEW_QUERIES and not (short or block) else 0
     # With a whole group in a tile, a bias for each head and key fills it too.
     pair_bytes = sum(bias.element_size() for bias in call.biases if is_pair_term(bias) or decoded_rows)
+    pair_bytes += 0 if call.table is None else min(call.table.element_size(), 4)
     differ = call.is_varlen or decoded_rows or any(axes.term(bits).batch[1] is not BROADCAST for bits in call.mask_bits)
     sizes = call.q.shape[-1], call.v.shape[-1], call.q.element_size()
     shared = axes.shared and not block

@@ -18,6 +18,7 @@ from pullback.ops.attention.common.block_info import (
     positions_of,
 )
 from pullback.ops.attention.common.params import Problem
+from pullback.ops.attention.common.relative_bias import load_relative
 from pullback.ops.block_layout.schedule_device import tile_of
 
 
@@ -44,6 +45,8 @@ def load_staged(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY
             tiles += (load_fragments(problem.staged_biases[n], index, (key, query), CONFIG.block_n, CONFIG.block_m),)
         else:
             tiles += (load_fragments(problem.staged_biases[n], index, (query, key), CONFIG.block_m, CONFIG.block_n),)
+    if problem.table is not None:
+        tiles += (load_relative(problem, coord, CONFIG, BY_KEY),)
     return tiles
 
 

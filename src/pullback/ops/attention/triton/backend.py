@@ -8,7 +8,7 @@ from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
 from pullback.ops.attention.common.params import Setup, set_up, traits_of
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.triton import bwd, fwd, varlen_check
-from pullback.ops.attention.triton.bwd_dbias import pullback_attn_bwd_dbias
+from pullback.ops.attention.triton.bwd_dbias import pullback_attn_bwd_dbias, pullback_attn_bwd_dtable
 from pullback.ops.attention.triton.bwd_dkdv import pullback_attn_bwd_dkdv
 from pullback.ops.attention.triton.bwd_dq import pullback_attn_bwd_dq
 from pullback.ops.attention.triton.fwd import pullback_attn_fwd
@@ -21,7 +21,7 @@ from pullback.runtime.plan import opaque
 
 # The fields of a `Call` that these kernels honour.
 SUPPORTED = {
-    *("scale", "softcap", "slopes", "sinks", "biases", "seed", "dropout", "deterministic"),
+    *("scale", "softcap", "slopes", "sinks", "biases", "table", "seed", "dropout", "deterministic"),
     *("key_masks", "mask_bits", "block_masks", "layout", "top_left", "left", "right"),
     *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
 }
@@ -46,8 +46,9 @@ def kernels(operation: str, call: Call, *tensors: Any) -> list[str]:
     if operation == "forward":
         main = [pullback_attn_fwd] + [pullback_attn_fwd_combine] * (fwd.splits_of(setup, configs.fwd) > 1)
     else:
-        is_ordered = bool(sort_bias_gradients(tensors[-1].biases, setup).ordered)
-        main = [pullback_attn_bwd_dq, *[pullback_attn_bwd_dbias] * is_ordered, pullback_attn_bwd_dkdv]
+        ordered = [pullback_attn_bwd_dbias] * bool(sort_bias_gradients(tensors[-1].biases, setup).ordered)
+        ordered += [pullback_attn_bwd_dtable] * (tensors[-1].table is not None and setup.is_deterministic)
+        main = [pullback_attn_bwd_dq, *ordered, pullback_attn_bwd_dkdv]
     return [own.__name__ for own in [pullback_attn_compact_keys] * setup.compacts + main]
 
 

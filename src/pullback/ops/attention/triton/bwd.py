@@ -14,9 +14,10 @@ from pullback.ops.attention.common.bias_gradients import BiasGradients, reduce_i
 from pullback.ops.attention.common.bias_layout import stage, unstage, zero_sums
 from pullback.ops.attention.common.block_mask import list_tiles
 from pullback.ops.attention.common.params import Problem, Setup
+from pullback.ops.attention.common.relative_bias import stage_table, zero_diagonals
 from pullback.ops.attention.common.softmax import Saved, empty_lse_delta
 from pullback.ops.attention.triton.block_sparse import add_parts, empty_parts, schedule_layout
-from pullback.ops.attention.triton.bwd_dbias import sum_in_order
+from pullback.ops.attention.triton.bwd_dbias import sum_diagonals_in_order, sum_in_order
 from pullback.ops.attention.triton.bwd_dkdv import pullback_attn_bwd_dkdv
 from pullback.ops.attention.triton.bwd_dq import PairGradients, pullback_attn_bwd_dq
 from pullback.ops.attention.triton.heuristics import Config, Configs
@@ -30,12 +31,15 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, configs: Configs)
     dbiases = sort_bias_gradients(gradients.biases, setup)
     heights = configs.bwd_dq.block_m, configs.bwd_dkdv.block_n
     staged = [stage(bias, setup, *heights) for bias in setup.call.biases if setup.stages(bias)]
-    problem = compacted(setup.problem([upright for upright, _ in staged]), setup)
+    table, reversed_table = stage_table(setup, with_reverse=True)
+    problem = compacted(setup.problem([upright for upright, _ in staged], table), setup)
     lse_delta = empty_lse_delta(setup)
     _launch_dq(problem, saved, lse_delta, gradients, dbiases, setup, configs.bwd_dq)
     for dbias in dbiases.ordered:
         sum_in_order(problem, saved.dout, lse_delta, dbias, setup, configs.bwd_dbias)
-    problem = problem._replace(staged_biases=tuple(transposed for _, transposed in staged))
+    if gradients.table is not None and setup.is_deterministic:
+        sum_diagonals_in_order(problem, saved.dout, lse_delta, gradients.table, setup, configs.bwd_dbias)
+    problem = problem._replace(staged_biases=tuple(transposed for _, transposed in staged), table=reversed_table)
     _launch_dkdv(problem, saved.dout, lse_delta, gradients, dbiases.by_key, setup, configs.bwd_dkdv)
 
 
@@ -55,7 +59,9 @@ def _launch_dq(
     summed, added = ([], dbiases.atomic) if setup.traits.block else (dbiases.atomic, [])
     totals = [setup.buffer(dbias.shape, torch.float32, zeroed=True) for dbias in added]
     stored, sums = tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sums(dbias, setup) for dbias in summed)
-    dpairs = PairGradients(stored, sums, tuple(map(axes.matrices, totals)))
+    dtables = [] if gradients.table is None or setup.is_deterministic else [gradients.table]
+    diagonals = [zero_diagonals(dtable, dtable.shape[:-2], setup) for dtable in dtables]
+    dpairs = PairGradients(stored, sums, *(tuple(map(axes.matrices, own)) for own in (totals, diagonals)))
 
     problem, work = schedule_layout(
         problem._replace(tile_lists=list_tiles(setup, config.shape)), setup, config, problem.queries
@@ -76,6 +82,8 @@ def _launch_dq(
         unstage(own, dbias, setup)
     for total, dbias in zip(totals, added, strict=True):
         dbias.copy_(total)
+    for total, dtable in zip(diagonals, dtables, strict=True):
+        opaque(reduce_into, dtable, total, call)
     for dbias in dbiases.by_row:
         opaque(reduce_into, dbias, row_sums, call, True)
     for gradient in dsinks:

@@ -1,4 +1,4 @@
-"""The first backward kernel: dq, and the gradients of pair biases, row biases and sinks.
+"""The first backward kernel: dq, and the gradients of pair biases, a relative bias, row biases and sinks.
 
     delta = sum(out * dout) - dlse      dscores = weights * (dout @ v.T - delta)      dq = scale * dscores @ k
 
@@ -35,6 +35,7 @@ from pullback.ops.attention.common.head_tiles import (
     zero_rows,
 )
 from pullback.ops.attention.common.params import Problem
+from pullback.ops.attention.common.relative_bias import add_diagonals
 from pullback.ops.attention.common.score_mod import load_for_head, load_staged, score_mod_backward
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.common.softmax import (
@@ -53,6 +54,7 @@ class PairGradients(NamedTuple):
     stored: tuple[Matrices, ...]
     summed: tuple[Sums, ...]
     added: tuple[Matrices, ...]  # plain fp32 sums, because a layout's tiles have no fragment order
+    diagonals: tuple[Matrices, ...]  # the table's, if it is wanted
 
 
 @triton.jit
@@ -143,6 +145,8 @@ def pullback_attn_bwd_dq(
             pointers = tile_pointers(dbiases.added[n], indices[0], query, key, CONFIG.block_m, CONFIG.block_n)
             inside = tile_inside(dbiases.added[n], query, key, shape, CONFIG.block_m, CONFIG.block_n)
             tl.atomic_add(pointers, dpair, inside, sem="relaxed")
+        if len(dbiases.diagonals) > 0:
+            add_diagonals(dbiases.diagonals[0], problem, indices[0], seqlen, starts, step.starts, dpair)
 
     for m in tl.static_range(len(indices)):
         if not is_repeat(indices, m):

@@ -38,6 +38,7 @@ from pullback.ops.attention.common.head_tiles import (
 )
 from pullback.ops.attention.common.mask import apply_mask
 from pullback.ops.attention.common.params import Problem, Setup
+from pullback.ops.attention.common.relative_bias import stage_table
 from pullback.ops.attention.common.score_mod import apply_score_mod, load_for_head, load_staged
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.common.softmax import online_softmax
@@ -165,7 +166,8 @@ def splits_of(setup: Setup, config: Config) -> int:
 
 def forward(setup: Setup, outputs: Outputs, config: Config) -> None:
     call, axes = setup.call, setup.axes
-    problem = setup.problem([stage(bias, setup, config.block_m)[0] for bias in call.biases if setup.stages(bias)])
+    staged = [stage(bias, setup, config.block_m)[0] for bias in call.biases if setup.stages(bias)]
+    problem = setup.problem(staged, stage_table(setup)[0])
     problem, (pack_gqa, sizes, rows) = compacted(problem, setup), _rows_of(setup)
     if pack_gqa:
         problem = problem._replace(biases=problem.biases + problem.key_biases, key_biases=())
