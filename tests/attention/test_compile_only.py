@@ -1,7 +1,10 @@
 """The kernels compile for GPUs that are not here, within their shared memory."""
 
+import re
 from types import SimpleNamespace
+from unittest import mock
 
+import compile_only
 import meta_launches
 import pytest
 import roundings
@@ -19,6 +22,7 @@ USUAL = {
     "shared": {"biases": ["shared"], "masks": ["key"]},
     "short": {"biases": ["shared"], "length": 49},
     "own": {"biases": ["own"]},
+    "relative": {"per_head": ["table"], "masks": ["key"]},
 }
 EVERYTHING = {
     "biases": ["shared", "own", "own"],
@@ -62,6 +66,35 @@ def test_heaviest_calls_fit(target, dtype):
         f"pullback_attn_{name}"
         for name in ("pack_mask", "list_tiles", "stage_bias", "fwd", "bwd_dq", "bwd_dbias", "bwd_dkdv")
     }
+
+
+def diagonal_sums(**arguments):
+    """A layout that suits the rotation less would take several shuffles for each score."""
+    with mock.patch.object(compile_only, "_inspect", wraps=compile_only._inspect) as inspect:
+        meta_launches.attention(**arguments)
+    (ptx,) = (own.args[0].asm["ptx"] for own in inspect.call_args_list if own.args[0].name.endswith("bwd_dq"))
+    assert len(re.findall(r"\b(?:atom|red)\.global", ptx)) == 2
+    assert ptx.count("shfl.sync.idx") < 32
+
+
+@pytest.mark.parametrize("size", [64, *sweep(32, 128)])
+def test_a_thread_sums_16_dscores_for_two_atomic_additions(size):
+    compile_for("sm_90", diagonal_sums, size=size, **USUAL["relative"])
+
+
+RELATIVE = {
+    "everything": EVERYTHING | {"size": 256, "biases": ["shared", "own"]},
+    "float32": {"size": 128, "dtype": torch.float32, "causal": True},
+    "packed layout": {"size": 64, "packed": True, "block": 16},
+    "decoding": {"size": 128, "length": 4096, "queries": 3, "kv_heads": 1, "masks": ["key"]},
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
+@pytest.mark.parametrize("kind", RELATIVE)
+def test_relative_biases_fit(target, kind):
+    assert compile_for(target, meta_launches.attention, **RELATIVE[kind] | {"per_head": ["table"]})
 
 
 @pytest.mark.parametrize("choice", [0, *sweep(-1)])

@@ -43,6 +43,8 @@ REFUSED = {
     "support softcap": {"softcap": 30.0},
     "support dropout": {"dropout": 0.1},
     "support sinks": {"sinks": meta(8)},
+    "support relative biases": {"bias": pullback.RelativeBias(meta(8, 2047))},
+    "support ALiBi": {"bias": pullback.ALiBi(meta(8, grad=False))},
     "support per-query": {"mask": meta(1024, 1024, dtype=torch.bool)},
     "support block layouts": {"layout": pullback.BlockLayout.bigbird(1024, 64)},
     "float16 or bfloat16": {"dtype": torch.float32},
@@ -154,6 +156,11 @@ def test_split_kv_and_compaction_are_reported():
     decoding = explain(batch=(1, 8), length=65536, q=meta(1, 8, 1, 128))
     assert decoding[0].kernels == ("pullback_attn_fwd", "pullback_attn_fwd_combine")
     assert all(own.kernels[0] == "pullback_attn_compact_keys" for own in explain(**REFUSED["key compaction"]))
+
+
+def test_a_deterministic_table_takes_one_more_kernel(deterministic):
+    kernels = explain(bias=pullback.RelativeBias(meta(8, 2047)))[1].kernels
+    assert kernels == ("pullback_attn_bwd_dq", "pullback_attn_bwd_dtable", "pullback_attn_bwd_dkdv")
 
 
 def test_meta_tensors_follow_the_gpus_autocast():

@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention.bias import causal_upper_left
 
 import pullback
+from pullback import ALiBi, RelativeBias
 
 Q, KV = torch.zeros(2, 4, 5, 8), torch.zeros(2, 2, 7, 8)
 
@@ -28,6 +29,25 @@ BAD_CALLS = [
     ({"q": Q[..., :0], "k": KV[..., :0]}, ValueError, "q's head size must be 1 to 512, but got 0"),
     ({"q": Q[:, :, :1].expand(-1, -1, 2**31, -1)}, ValueError, "q's length must be at most"),
     ({"bias": 1.0}, TypeError, "bias must be a tensor, but got float"),
+    ({"bias": RelativeBias([1.0])}, TypeError, "bias.table must be a tensor, but got list"),
+    ({"bias": RelativeBias(torch.zeros(4, 11).long())}, TypeError, "bias.table must be float16"),
+    (
+        {"bias": RelativeBias(torch.zeros(4, 11, device="meta"))},
+        ValueError,
+        "bias.table must be on the queries' device",
+    ),
+    ({"bias": RelativeBias(torch.zeros(4, 13))}, ValueError, r"Lq \+ Lk - 1 = 11 entries.* but got \[4, 13\]"),
+    ({"bias": RelativeBias(torch.zeros(4, 1))}, ValueError, "11 entries"),
+    ({"bias": RelativeBias(torch.zeros(()))}, ValueError, "11 entries"),
+    (
+        {"bias": (None, RelativeBias(torch.zeros(3, 11)))},
+        ValueError,
+        r"bias\[1\].table .* \[2, 4\] \(or with 2 heads\)",
+    ),
+    ({"bias": ALiBi(0.5)}, TypeError, "bias.slopes must be a tensor, but got float"),
+    ({"bias": ALiBi(torch.zeros(4, 1, 1))}, ValueError, r"bias.slopes must broadcast .* \[2, 4\].* got \[4, 1, 1\]"),
+    ({"bias": (ALiBi(torch.zeros(4)),) * 4}, ValueError, "bias takes at most 3"),
+    ({"mask": ALiBi(torch.zeros(4))}, TypeError, "mask must be a tensor, but got ALiBi"),
     ({"bias": torch.zeros(5, 7).bool()}, TypeError, "bias must be float16.* as mask"),
     ({"bias": torch.zeros(3, 5, 7)}, ValueError, r"bias must broadcast to .*\[2, 4, 5, 7\] \(or with 2 heads\)"),
     ({"bias": torch.zeros(1, 2, 4, 5, 7)}, ValueError, "bias must broadcast"),

@@ -47,6 +47,36 @@ def test_every_option_at_once(size, dtype):
     check_attention(q, k, v, bias=biases, mask=masks, causal=True, dropout=0.1, with_lse=True)
 
 
+@pytest.mark.parametrize("size", [32, 48, 64, 128, 256, 512])
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_relative_bias_in_every_config(size, batch, dtype):
+    qkv = make_qkv("cuda", (batch, 4), 383, 1000, size=size, kv_heads=2, dtype=torch.bfloat16)
+    check_attention(*qkv, bias=pullback.RelativeBias(randn(4, 1382, dtype=dtype)), causal=batch == 1)
+
+
+def test_relative_bias_at_full_size():
+    qkv = make_qkv("cuda", (2, 12), 4096, size=64, dtype=torch.bfloat16)
+    check_attention(*qkv, bias=pullback.RelativeBias(randn(12, 8191)))
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_relative_bias_takes_linear_memory_and_repeats(request, is_deterministic):
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    leaves = [*make_qkv("cuda", (2, 12), 16384, size=64, dtype=torch.bfloat16), randn(12, 32767, dtype=torch.float32)]
+    q, k, v, table = (x.requires_grad_() for x in leaves)
+
+    def gradients():
+        out = pullback.attention(q, k, v, bias=pullback.RelativeBias(table))
+        return torch.autograd.grad(out, leaves, out.detach())
+
+    torch.cuda.reset_peak_memory_stats()
+    before, first = torch.cuda.memory_allocated(), gradients()
+    assert torch.cuda.max_memory_allocated() - before < 5 * q.nbytes  # four of those are results
+    assert all(map(torch.equal, first[: 3 + is_deterministic], gradients()))
+
+
 def test_tf32_only_where_torch_allows_it(monkeypatch):
     q, k, v = make_qkv("cuda", (2, 2), 200, size=64, dtype=torch.float32)
     bias = randn(200, 200, dtype=torch.float32)

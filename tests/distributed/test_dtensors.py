@@ -51,6 +51,20 @@ def test_attention(mesh):
     check_attention(mesh, [Shard(2)], [Replicate()])
 
 
+@on_ranks(CPU_RANKS[0])
+def test_attention_with_biases_that_are_never_stored(mesh):
+    def attend(q, k, v, table, slopes):
+        return pullback.attention(q, k, v, bias=(pullback.RelativeBias(table), pullback.ALiBi(slopes)))
+
+    tensors = [
+        *make_qkv("cpu", (2, 4), 9, size=4, kv_heads=2, dtype=torch.float32),
+        torch.randn(4, 17),
+        torch.rand(2, 4),
+    ]
+    for own in ([Shard(0)], [Shard(1)]):
+        check(mesh, attend, tensors, [own, own, own, [Shard(0)], None], own)
+
+
 def batch_and_heads(mesh):
     check_attention(init_device_mesh("cpu", (2, 2)), [Shard(0), Shard(1)], [Shard(0), Shard(1)], 4, 2)
 

@@ -32,6 +32,7 @@ class Inputs(NamedTuple):
     layout: pullback.BlockLayout | None
     mask_as_bias: Tensor | None = None  # what contenders get in place of `mask`
     dropout: float = 0.0
+    is_relative: bool = False  # `bias` is a table
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -51,6 +52,9 @@ class Inputs(NamedTuple):
         kept = kept.tril_() if self.causal else kept
         return kept if self.window is None else kept.triu_(1 - self.window)
 
+    def as_matrix(self, bias: Tensor) -> Tensor:
+        return bias.unfold(-1, self.k.shape[-2], 1).flip(-2) if self.is_relative else bias
+
     def per_query_head(self, term: Tensor) -> Tensor:
         heads = self.q.shape[1]
         return term if term.shape[1] in (1, heads) else term.repeat_interleave(heads // term.shape[1], 1)
@@ -65,8 +69,8 @@ class Attention:
     v_size: int | None = None  # if not D
     dtype: torch.dtype | None = None  # if not the device's usual one
     transposed: bool = False  # q, k and v lie in memory as [B, L, H, D]
-    # [1, H, L, L], [B, H, L, L] or [B, Hkv, 1, L], with its gradient
-    bias: Literal["shared", "full", "key"] | None = None
+    # [1, H, L, L], [B, H, L, L], [B, Hkv, 1, L] or a table [1, H, 2L - 1], with its gradient
+    bias: Literal["shared", "full", "key", "relative"] | None = None
     bias_dtype: torch.dtype | None = None
     key_mask: bool = False  # each sample keeps a prefix,
     kept: tuple[float, float] = (0.9, 1.0)  # of a random share between these
@@ -90,6 +94,8 @@ class Attention:
         positions = torch.arange(length, device=device)
         if self.bias == "key":
             bias = draw((batch, heads if self.decodes else kv_heads, 1, length))
+        elif self.bias == "relative":
+            bias = draw((1, heads, queries + length - 1), dtype=self.bias_dtype or dtype)
         elif self.bias is not None:
             bias = draw((batch if self.bias == "full" else 1, heads, queries, length), dtype=self.bias_dtype or dtype)
         if self.key_mask:
@@ -113,7 +119,7 @@ class Attention:
         )
         for leaf in x.leaves:
             leaf.requires_grad_()
-        return x
+        return x._replace(is_relative=self.bias == "relative")
 
     def prepare(self, device: torch.device) -> Case:
         x = self.inputs(device)
@@ -125,6 +131,9 @@ class Attention:
         if self.top_keys is not None:
             whole = x._replace(mask=None)
             contenders.append(_contender(f"{OURS}, all keys", _ours(x, None), x, _expected(whole), False))
+        if x.is_relative and x.bias is not None:
+            dense = x._replace(bias=x.as_matrix(x.bias.detach()).contiguous().requires_grad_(), is_relative=False)
+            contenders.append(_contender(f"{OURS}, dense bias", _ours(dense, x.mask), dense, _expected(dense), False))
         contenders.append(_contender("SDPA", _sdpa(x), x, expected))
         if "FlexAttention" in self.peers:
             flex = functools.cache(lambda: _flex(x, self.documents, self.pattern))  # spares --no-peers its block mask
@@ -181,7 +190,7 @@ def _expected(x: Inputs) -> list[Tensor]:
         own = functools.partial(part, samples=slice(start, start + count), head=head)
         parts = [own(tensor).detach().float().requires_grad_() for tensor in x[:4] if isinstance(tensor, Tensor)]
         q, k, v, *bias = parts
-        scores = sum(bias, q @ k.mT / math.sqrt(size))
+        scores = sum(map(x.as_matrix, bias), q @ k.mT / math.sqrt(size))
         for kept in (pattern_mask, None if x.mask is None else own(x.mask)):
             scores = scores if kept is None else scores.where(kept, -math.inf)
         out = scores.softmax(-1) @ v
@@ -192,7 +201,8 @@ def _expected(x: Inputs) -> list[Tensor]:
 
 
 def _ours(x: Inputs, mask: Masks) -> Callable[[float], Tensor]:
-    bias, mask = (x.bias, mask) if x.mask_as_bias is None else ((x.bias, x.mask_as_bias), None)
+    term = pullback.RelativeBias(x.bias) if x.is_relative and x.bias is not None else x.bias
+    bias, mask = (term, mask) if x.mask_as_bias is None else ((term, x.mask_as_bias), None)
     return lambda dropout: pullback.attention(
         x.q, x.k, x.v, bias=bias, mask=mask, causal=x.causal, window=x.sides, layout=x.layout, dropout=dropout
     )
@@ -204,7 +214,7 @@ def _sdpa(x: Inputs) -> Callable[[float], Tensor]:
     pattern_mask, grouped = None if is_causal else x.pattern_mask(), x.k.shape[1] != x.q.shape[1]
 
     def attend(dropout: float) -> Tensor:
-        merged = None if x.bias is None else x.per_query_head(x.bias).to(x.q.dtype)
+        merged = None if x.bias is None else x.per_query_head(x.as_matrix(x.bias)).to(x.q.dtype)
         if x.mask_as_bias is not None:
             merged = x.mask_as_bias if merged is None else merged + x.mask_as_bias
         for kept in (pattern_mask, None if x.mask is None or x.mask_as_bias is not None else x.per_query_head(x.mask)):
@@ -258,6 +268,8 @@ def _flex(x: Inputs, documents: Sequence[Sequence[int]], pattern: Pattern | None
         def add_bias(score: Tensor, b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
             if table is None:
                 return score
+            if x.is_relative:
+                return score + table[h, key - query + queries - 1]
             if is_by_key:
                 return score + table[b, h // (heads // table.shape[1]), key]
             return score + (table[h, query, key] if table.ndim == 3 else table[b, h, query, key])

@@ -113,6 +113,7 @@ ATTENTION = _by_name(
     Attention("msa-row", (512, 8, 384, 32), bias="shared", key_mask=True),
     Attention("pair-bias", (48, 16, 768, 48), bias="shared", key_mask=True),
     Attention("t5", (16, 12, 1024, 64), bias="shared", key_mask=True),
+    Attention("relative", (2, 12, 4096, 64), bias="relative"),
     Attention("full-bias", (4, 16, 2048, 64), bias="full"),
     Attention("swin", (8192, 3, 49, 32), bias="shared"),
     Attention("key-bias", (2, 16, 8192, 128), kv_heads=4, bias="key", causal=True),

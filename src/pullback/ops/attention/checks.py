@@ -25,6 +25,7 @@ from pullback.runtime.checks import (
     checked_alike,
 )
 from pullback.runtime.ops import needs_gradient
+from pullback.runtime.plan import fixed
 from pullback.runtime.random import draw_seed
 from pullback.runtime.sizes import round_up
 from pullback.runtime.softmax_checks import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
@@ -221,14 +222,19 @@ def _with_table(call: Call, table: Tensor) -> Call:
 
 def _table_of(slopes: Tensor, call: Call) -> Tensor:
     """The same bias, through which autograd reaches the slopes."""
-    entries = torch.arange(torch.sym_max(call.shape[-2] + call.shape[-1] - 1, 0), device=slopes.device)
-    return slopes.to(call.accumulator_dtype) * -(entries - call.table_centre).abs()
+    ends = -call.table_centre, _table_length(call) - call.table_centre
+    offsets = torch.arange(*(ends if torch.compiler.is_compiling() else fixed(ends)), device=slopes.device)
+    return slopes.to(call.accumulator_dtype) * -offsets.abs()
+
+
+def _table_length(call: Call) -> int:
+    *_, queries, keys = call.shape
+    return queries + keys - 1 if queries + keys > 0 else 0
 
 
 def checked_table(name: str, bias: RelativeBias, call: Call) -> Tensor:
     _check_floats(name := f"{name}.table", table := bias.table, call.q)
-    *batch, queries, keys = call.shape
-    entries = queries + keys - 1 if queries + keys > 0 else 0
+    batch, entries = list(call.shape[:-2]), _table_length(call)
     if table.ndim == 0 or table.shape[-1] != entries or not _broadcasts((*table.shape[:-1], 1, 1), call):
         lengths = "max_seqlen_q + max_seqlen_k" if call.is_varlen else "Lq + Lk"
         raise ValueError(

@@ -27,7 +27,7 @@ def backward_rule(operator: Any, size: int, axes: Sequence[Any], *arguments: Any
         return by_sample(operator, size, axes, *arguments)
     saved = [None if own is None else _in_front(own, axis, size) for own, axis in zip(saved, axes, strict=False)]
     dq, dk, dv, *others = operator(*saved, wanted, *_batched(call, call_axes, size, wanted))
-    terms = zip(call.learned_terms, call_axes.learned_terms, wanted, strict=True)
+    terms = zip(call.learned_terms, (call_axes.sinks, *call_axes.biases, call_axes.table), wanted, strict=False)
     shapes = [_in_front(term, axis, size).shape for term, axis, is_wanted in terms if is_wanted]
     return [dq, dk, dv, *(own.view(shape) for own, shape in zip(others, shapes, strict=True))]
 

@@ -83,6 +83,7 @@ class Traits(NamedTuple):
     short: bool  # whether a matrix of scores is at most SHORT by SHORT
     decoded_rows: int  # the queries of a whole group, if each head has few and the call is not short; else 0
     block: int  # of the layout, or 0
+    relative: bool = False  # whether it has a table
 
 
 class Setup(NamedTuple):
@@ -209,7 +210,7 @@ def traits_of(call: Call, axes: Axes) -> Traits:
     differ = call.is_varlen or decoded_rows or any(axes.term(bits).batch[1] is not BROADCAST for bits in call.mask_bits)
     sizes = call.q.shape[-1], call.v.shape[-1], call.q.element_size()
     shared = axes.shared and not block
-    return Traits(*sizes, pair_bytes, shared, shared and not differ, short, decoded_rows, block)
+    return Traits(*sizes, pair_bytes, shared, shared and not differ, short, decoded_rows, block, call.table is not None)
 
 
 def long_length(gpu: Gpu) -> int:

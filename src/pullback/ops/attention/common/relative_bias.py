@@ -1,7 +1,7 @@
 """A relative bias, `table[centre + key - query]`: how a tile reads it, and how it gets its gradient.
 
 An MMA gives a thread columns c, c + 1, c + 8, c + 9 and so on of a row; see bias_layout.py. The table is staged with
-those side by side for every c. Wherever a tile lies, each thread then loads aligned vectors straight into its registers:
+those side by side for every c. Wherever a tile lies, a thread then loads aligned vectors straight into its registers:
 
     staged[x] = table[x], table[x + 1], table[x + 8], table[x + 9], ...
 
@@ -79,14 +79,14 @@ def add_diagonals(
 ) -> None:
     """Each strip of the tile adds to its own row of `sums`."""
     STRIPS: tl.constexpr = dscores.shape[0] // STRIP
-    WIDTH: tl.constexpr = min(dscores.shape[1] // len(key_starts), 32)
-    RUNS: tl.constexpr = dscores.shape[1] // WIDTH
+    RUNS: tl.constexpr = len(key_starts)
+    WIDTH: tl.constexpr = dscores.shape[1] // RUNS
     blocks = dscores.reshape(STRIPS, STRIP, RUNS, WIDTH).permute(1, 0, 2, 3).reshape(STRIP, STRIPS * RUNS, WIDTH)
     columns = tl.arange(0, WIDTH)
     sources = tl.broadcast_to(tl.arange(0, STRIP)[:, None, None] + columns[None, None, :], blocks.shape)
     rotated = tl.gather(blocks, sources % WIDTH, 2)
 
-    queries, keys = _positions(query_starts, dscores.shape[0], STRIP), _positions(key_starts, dscores.shape[1], WIDTH)
+    queries, keys = _positions(query_starts, dscores.shape[0], STRIP), spread(key_starts, RUNS)
     corners = (keys[None, :] - queries[:, None] + _centre(problem, seqlen)).reshape(STRIPS * RUNS)
     pointers = start_of_row(sums, index, tl.arange(0, STRIPS * RUNS) // RUNS)[:, None]
     for wrapped in tl.static_range(2):  # what the rotation carried round lies left of the block's first diagonal

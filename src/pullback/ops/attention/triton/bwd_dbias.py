@@ -1,4 +1,4 @@
-"""The gradient of a shared pair bias or a relative bias in a fixed order, for when torch asks for deterministic algorithms.
+"""The gradient of a shared pair bias or a table, summed in a fixed order for torch's deterministic mode.
 
     dbias = sum of dscores over the matrices that share the bias
 

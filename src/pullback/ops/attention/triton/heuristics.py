@@ -98,6 +98,8 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
         configs = configs._replace(fwd=Config(rows, keys, warps=4 if size <= WIDE else 8, stages=4))
     if traits.block:
         configs = _for_layout(configs, traits.block)
+    if traits.relative:
+        configs = configs._replace(bwd_dq=_for_table(configs.bwd_dq))
     if gpu.backend == "hip":
         # Triton 3.8 fails to compile bwd_dkdv's loop over grouped heads if it is pipelined and reads a mask.
         configs = configs._replace(bwd_dkdv=configs.bwd_dkdv._replace(stages=1))
@@ -111,6 +113,11 @@ def _for_layout(configs: Configs, block: int) -> Configs:
     fwd, dq = (own._replace(block_m=64, warps=4) if own.block_m > max(block, 64) else own for own in configs[:2])
     # Short steps fit one more program on an SM, to hide the prologues of short mainloops.
     return Configs(fwd, dq._replace(block_n=min(dq.block_n, 32)) if dq.block_m <= 64 else dq, configs.bwd_dkdv)
+
+
+def _for_table(dq: Config) -> Config:
+    """A row of 32 dscores is rotated by one shuffle, with no barrier. The shuffles' lanes take 16 more registers."""
+    return dq._replace(block_n=min(dq.block_n, 32), registers=dq.registers and max(dq.registers, 168))
 
 
 def splits_for(programs: int, queries: int, keys: int, config: Config, gpu: Gpu) -> int:
