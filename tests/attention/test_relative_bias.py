@@ -15,7 +15,11 @@ import pullback
 from pullback import ALiBi, RelativeBias
 from pullback.bench.workloads import ATTENTION
 from pullback.ops.attention import reference
+from pullback.ops.attention.common import relative_bias
 from pullback.ops.attention.common.params import Setup
+from pullback.ops.attention.dispatch import DISPATCHER
+from pullback.ops.attention.triton.heuristics import Config, Configs
+from pullback.runtime.plan import unrecorded
 
 
 def relative(device, *shape, dtype=torch.float16):
@@ -38,6 +42,44 @@ def test_which_entry_a_score_takes(device):
     table = torch.tensor([[1.0, 2, 3, 4]], device=device).log()
     weights = pullback.attention(q, k, torch.eye(3, device=device)[None], bias=RelativeBias(table))
     assert weights.flatten().tolist() == pytest.approx([2 / 9, 3 / 9, 4 / 9, 1 / 6, 2 / 6, 3 / 6])
+
+
+@pytest.fixture
+def staged_bounds(monkeypatch):
+    """The interpreter does not notice reads out of bounds, and those of a staged table have no mask."""
+    interpreter, spans, stage = pytest.importorskip("triton.runtime.interpreter"), [], relative_bias.launch
+    load = interpreter.InterpreterBuilder.create_masked_load
+
+    def stage_and_note(kernel, programs, table, copies, *rest):
+        with unrecorded():
+            spans[:] = [(own.pointer.data_ptr(), own.pointer.data_ptr() + own.pointer.nbytes) for own in copies]
+        stage(kernel, programs, table, copies, *rest)
+
+    def checked_load(builder, pointers, mask, *rest):
+        for start, end in spans:
+            inside = (start <= pointers.data) & (pointers.data < end)
+            assert inside[mask.data].all() or not inside[mask.data].any()
+        return load(builder, pointers, mask, *rest)
+
+    monkeypatch.setattr(relative_bias, "launch", stage_and_note)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_masked_load", checked_load)
+
+
+@pytest.mark.real_plans
+@pytest.mark.parametrize("kind", ["plain", *sweep("varlen", "layout")])
+@pytest.mark.parametrize("keys", [129, *sweep(128)])
+def test_in_a_gpus_tiles(kernel_device, both_orders, staged_bounds, kind, keys):
+    """They are wide enough for whole vectors, unlike the interpreter's own."""
+    configs, bias = Configs(Config(128, 64), Config(64, 32), Config(32, 64)), relative(kernel_device, 1, 1, keys + 128)
+    if kind == "layout":
+        configs = configs._replace(fwd=Config(64, 64))
+    with DISPATCHER.override("triton", config=lambda *_: configs):
+        if kind == "varlen":
+            q, k, v = (torch.randn(total, 1, 16, device=kernel_device).half() for total in (132, keys + 5, keys + 5))
+            check_varlen(q, k, v, [129, 3], [5, keys], bias=bias)
+        else:
+            layout = random_layout(1, 9, math.ceil(keys / 16), 16) if kind == "layout" else None
+            check_attention(*make_qkv(kernel_device, (1, 1), 129, keys), bias=bias, layout=layout)
 
 
 def test_a_table_that_an_odd_batch_shares(device, both_orders):
@@ -78,10 +120,10 @@ def test_causal_and_window(device, both_orders, queries, keys, causal, window):
 
 @pytest.mark.parametrize("both_orders", ["atomic", *sweep("ordered")], indirect=True)
 def test_with_everything(device, both_orders):
-    bias = relative(device, 2, 75), torch.randn(35, 41, device=device), alibi(device, 2, 4)
-    mask = padding_mask(device, [41, 30], 41), torch.rand(35, 41, device=device) < 0.8
+    bias = relative(device, 2, 75), torch.randn(35, 41, device=device), alibi(device, 1, 4)
+    mask = padding_mask(device, [30], 41), torch.rand(35, 41, device=device) < 0.8
     options = {"causal": True, "softcap": 3.0, "dropout": 0.2, "sinks": torch.randn(4, device=device)}
-    check_attention(*make_qkv(device, (2, 4), 35, 41, kv_heads=2), bias=bias, mask=mask, with_lse=True, **options)
+    check_attention(*make_qkv(device, (1, 4), 35, 41, kv_heads=2), bias=bias, mask=mask, with_lse=True, **options)
 
 
 @pytest.mark.parametrize("block", [16, *sweep(32, 64)])

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import pullback
 from pullback.bench.case import OURS, TOLERANCE, Case, Contender, check_close, float_dtype
 from pullback.bench.sparse import Pattern, layout_of, rule_of
-from pullback.ops.attention.checks import Masks
+from pullback.ops.attention.checks import Bias, Masks
 
 REFERENCE_SCORES = 2**26
 
@@ -51,6 +51,11 @@ class Inputs(NamedTuple):
             kept = self.layout.to_dense(self.layout.compress(kept[None, None]))[0, 0]
         kept = kept.tril_() if self.causal else kept
         return kept if self.window is None else kept.triu_(1 - self.window)
+
+    @property
+    def term(self) -> Bias | None:
+        """The bias as `pullback.attention` takes it."""
+        return pullback.RelativeBias(self.bias) if self.is_relative and self.bias is not None else self.bias
 
     def as_matrix(self, bias: Tensor) -> Tensor:
         return bias.unfold(-1, self.k.shape[-2], 1).flip(-2) if self.is_relative else bias
@@ -201,8 +206,7 @@ def _expected(x: Inputs) -> list[Tensor]:
 
 
 def _ours(x: Inputs, mask: Masks) -> Callable[[float], Tensor]:
-    term = pullback.RelativeBias(x.bias) if x.is_relative and x.bias is not None else x.bias
-    bias, mask = (term, mask) if x.mask_as_bias is None else ((term, x.mask_as_bias), None)
+    bias, mask = (x.term, mask) if x.mask_as_bias is None else ((x.term, x.mask_as_bias), None)
     return lambda dropout: pullback.attention(
         x.q, x.k, x.v, bias=bias, mask=mask, causal=x.causal, window=x.sides, layout=x.layout, dropout=dropout
     )

@@ -80,7 +80,8 @@ def candidates(kernel: Kernel, shipped: Configs, traits: Traits, gpu: Gpu) -> It
 @functools.lru_cache(maxsize=1)
 def _load(shape: str) -> tuple[Call, Outputs, Cotangents]:
     x = SHAPES[shape].inputs(torch.device("cuda"))
-    options = Options(None if x.bias is None else x.bias.detach(), x.mask, x.causal, x.sides, layout=x.layout)
+    x = x._replace(bias=None if x.bias is None else x.bias.detach())
+    options = Options(x.term, x.mask, x.causal, x.sides, layout=x.layout)
     call = with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options)
     outputs = empty_outputs(call)
     run_pass("forward", call, outputs)
@@ -93,9 +94,9 @@ def _launch(trial: Trial) -> list[Tensor]:
         outputs = empty_outputs(call)
         run_pass("forward", call, outputs)
         return [outputs.out]
-    gradients = empty_gradients(call, [False] + [True] * len(call.biases))
+    gradients = empty_gradients(call, [False] + [True] * (len(call.learned_terms) - 1))
     run_pass("backward", call, saved, cotangents, gradients)
-    return [gradient for gradient in (*gradients[:3], *gradients.biases) if gradient is not None]
+    return [gradient for gradient in (*gradients[:3], *gradients.biases, gradients.table) if gradient is not None]
 
 
 def _measure(trial: Trial, turn: Any) -> float | str:

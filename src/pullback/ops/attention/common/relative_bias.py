@@ -42,7 +42,9 @@ def _positions(starts: tl.tuple, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def load_relative(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
+def load_relative(
+    table: Matrices, problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr
+) -> tl.tensor:
     """Under `BY_KEY` the table was staged in reverse, so in both cases entries rise along a row."""
     seqlen, centre = coord.seqlen, _centre(problem, coord.seqlen)
     if BY_KEY:
@@ -52,17 +54,16 @@ def load_relative(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_K
         rows, shape = rows_from(coord.query, CONFIG.block_m), (seqlen.queries, seqlen.keys)
     HEIGHT: tl.constexpr = rows.shape[0]
     WIDTH: tl.constexpr = CONFIG.block_m if BY_KEY else CONFIG.block_n
-    STAGED: tl.constexpr = problem.table.row // problem.table.itemsize
+    STAGED: tl.constexpr = table.row // table.itemsize
     VECTOR: tl.constexpr = min(STAGED, WIDTH // len(coord.step.starts) // 4)
 
     # Rows and runs past the end are masked later. Clamped, they stay within the copy's padding.
-    by_row = offset_of(coord.matrix, problem.table.batch) // problem.table.row
-    by_row += centre - tl.minimum(rows, shape[0] - 1)
+    by_row = offset_of(coord.matrix, table.batch) // table.row + (centre - tl.minimum(rows, shape[0] - 1))
     by_column = _positions([tl.minimum(start, shape[1]) for start in coord.step.starts], WIDTH, 4 * VECTOR)
     # [vector, g or g + 8, warp, g, thread of four]
     by_row = by_row.reshape(HEIGHT // 16, 2, 8).permute(1, 0, 2).reshape(HEIGHT)
     entries = by_column.to(tl.int64)[:, None, None] + by_row[None, :, None] + 2 * tl.arange(0, 4)[None, None, :]
-    pointers = problem.table.pointer + entries.reshape(entries.numel)[:, None] * STAGED + tl.arange(0, VECTOR)[None, :]
+    pointers = table.pointer + entries.reshape(entries.numel)[:, None] * STAGED + tl.arange(0, VECTOR)[None, :]
     vectors = tl.load(pointers).reshape(WIDTH // (4 * VECTOR), 2, HEIGHT // 16, 8, 4, VECTOR // 2, 2)
     return vectors.permute(2, 1, 3, 0, 5, 4, 6).reshape(HEIGHT, WIDTH)
 

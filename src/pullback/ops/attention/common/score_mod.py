@@ -38,7 +38,7 @@ def _load_term(
 
 @triton.jit
 def load_staged(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tuple:
-    """A tile of each staged bias."""
+    """A tile of each staged bias, and of the table."""
     index, query, key, tiles = coord.matrix, coord.query, coord.key_starts[0], ()
     for n in tl.static_range(len(problem.staged_biases)):
         if BY_KEY:
@@ -46,7 +46,7 @@ def load_staged(problem: Problem, coord: TileCoord, CONFIG: tl.constexpr, BY_KEY
         else:
             tiles += (load_fragments(problem.staged_biases[n], index, (query, key), CONFIG.block_m, CONFIG.block_n),)
     if problem.table is not None:
-        tiles += (load_relative(problem, coord, CONFIG, BY_KEY),)
+        tiles += (load_relative(problem.table, problem, coord, CONFIG, BY_KEY),)
     return tiles
 
 
