@@ -39,6 +39,8 @@ class Compiled(NamedTuple):
     spilled_bytes: int
     is_serialised: bool  # ptxas gave up on overlapping WGMMAs, and waits after each
     fences: int
+    atomics: int
+    shuffles: int  # from any lane, unlike those of a reduction
 
 
 def _inspect(kernel):
@@ -54,8 +56,9 @@ def _inspect(kernel):
         # A stack that nothing is loaded from holds no spills.
         spilled = int(re.search(r"STACK:(\d+)", listing)[1]) if "LDL" in listing else 0
         serialised = 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR")
-    fences = kernel.asm.get("ptx", "").count("fence.proxy.async")
-    return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised, fences)
+    patterns = (r"fence\.proxy\.async", r"\b(?:atom|red)\.global", r"shfl\.sync\.idx")
+    counts = (len(re.findall(own, kernel.asm.get("ptx", ""))) for own in patterns)
+    return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised, *counts)
 
 
 def stand_in_driver(target, sms=SMS):

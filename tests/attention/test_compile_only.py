@@ -1,10 +1,7 @@
 """The kernels compile for GPUs that are not here, within their shared memory."""
 
-import re
 from types import SimpleNamespace
-from unittest import mock
 
-import compile_only
 import meta_launches
 import pytest
 import roundings
@@ -68,18 +65,12 @@ def test_heaviest_calls_fit(target, dtype):
     }
 
 
-def diagonal_sums(**arguments):
-    """A layout that suits the rotation less would take several shuffles for each score."""
-    with mock.patch.object(compile_only, "_inspect", wraps=compile_only._inspect) as inspect:
-        meta_launches.attention(**arguments)
-    (ptx,) = (own.args[0].asm["ptx"] for own in inspect.call_args_list if own.args[0].name.endswith("bwd_dq"))
-    assert len(re.findall(r"\b(?:atom|red)\.global", ptx)) == 2
-    assert ptx.count("shfl.sync.idx") < 32
-
-
 @pytest.mark.parametrize("size", [64, *sweep(32, 128)])
 def test_a_thread_sums_16_dscores_for_two_atomic_additions(size):
-    compile_for("sm_90", diagonal_sums, size=size, **USUAL["relative"])
+    """A layout that suits the rotation less would take several shuffles for each score."""
+    kernels = compile_for("sm_90", meta_launches.attention, size=size, **USUAL["relative"])
+    (dq,) = (own for own in kernels if own.name == "pullback_attn_bwd_dq")
+    assert dq.atomics == 2 and 0 < dq.shuffles < 32, dq
 
 
 RELATIVE = {
