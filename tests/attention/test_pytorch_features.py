@@ -99,19 +99,8 @@ def test_dropout_under_checkpointing(device, reentrant):
 def test_operators_pass_opcheck(device):
     q, k, v = (x.transpose(1, 2) for x in make_qkv(device, (2, 9), 2))
     terms = {"biases": [torch.randn(9, 9, device=device)], "key_masks": [padding_mask(device, [9, 4], 9)]}
-    call = tuple(
-        Call(
-            q,
-            k,
-            v,
-            **terms,
-            mask_bits=[],
-            block_masks=[],
-            varlen_shape=[],
-            right=0,
-            table=torch.randn(1, 17, device=device),
-        )
-    )
+    terms["table"] = torch.randn(1, 17, device=device)
+    call = tuple(Call(q, k, v, **terms, mask_bits=[], block_masks=[], varlen_shape=[], right=0))
     forward, backward = torch.ops.pullback.attention_forward.default, torch.ops.pullback.attention_backward.default
     out, statistics = forward(*call)
     for operator, arguments in (
