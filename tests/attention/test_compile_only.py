@@ -19,6 +19,7 @@ USUAL = {
     "shared": {"biases": ["shared"], "masks": ["key"]},
     "short": {"biases": ["shared"], "length": 49},
     "own": {"biases": ["own"]},
+    "relative": {"per_head": ["table"], "masks": ["key"]},
 }
 EVERYTHING = {
     "biases": ["shared", "own", "own"],
@@ -62,6 +63,29 @@ def test_heaviest_calls_fit(target, dtype):
         f"pullback_attn_{name}"
         for name in ("pack_mask", "list_tiles", "stage_bias", "fwd", "bwd_dq", "bwd_dbias", "bwd_dkdv")
     }
+
+
+@pytest.mark.parametrize("size", [64, *sweep(32, 128)])
+def test_a_thread_sums_16_dscores_for_two_atomic_additions(size):
+    """A layout that suits the rotation less would take several shuffles for each score."""
+    kernels = compile_for("sm_90", meta_launches.attention, size=size, **USUAL["relative"])
+    (dq,) = (own for own in kernels if own.name == "pullback_attn_bwd_dq")
+    assert dq.atomics == 2 and 0 < dq.shuffles < 32, dq
+
+
+RELATIVE = {
+    "everything": EVERYTHING | {"size": 256, "biases": ["shared", "own"]},
+    "float32": {"size": 128, "dtype": torch.float32, "causal": True},
+    "packed layout": {"size": 64, "packed": True, "block": 16},
+    "decoding": {"size": 128, "length": 4096, "queries": 3, "kv_heads": 1, "masks": ["key"]},
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
+@pytest.mark.parametrize("kind", RELATIVE)
+def test_relative_biases_fit(target, kind):
+    assert compile_for(target, meta_launches.attention, **RELATIVE[kind] | {"per_head": ["table"]})
 
 
 @pytest.mark.parametrize("choice", [0, *sweep(-1)])
