@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.ops.attention.api import attention
+from pullback.ops.attention import tools  # noqa: F401
+from pullback.ops.attention.api import attention, attention_varlen
 from pullback.ops.attention.call import Call
 from pullback.ops.attention.checks import Causal, check_term
+from pullback.ops.attention.jagged import Sequences, has_jagged_lengths, nested_like
 from pullback.ops.conv.api import convolve, convolve_transposed, fold, unfold
 from pullback.ops.conv.checks import Padding, PerAxis
-from pullback.runtime.checks import as_number, check_tensor
+from pullback.runtime.checks import as_number, check_tensor, surely
 from pullback.runtime.plan import planned
 from pullback.runtime.softmax_checks import is_causal_bias
 
@@ -43,14 +45,56 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention` on `pullback.attention`.
 
     A float `attn_mask` gets its gradient in its own shape, and `attn_mask` may be combined with `is_causal`.
+    Jagged nested tensors go to `pullback.attention_varlen`, and the result has the query's offsets.
     """
+    dropout_p = as_number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be in [0, 1], but got {dropout_p!r}")
+    is_nested = any(isinstance(own, Tensor) and own.is_nested for own in (query, key, value))
+    attend = _attend_nested if is_nested else _attend_dense
+    drops_all = dropout_p == 1
+    out = attend(query, key, value, attn_mask, 0.0 if drops_all else dropout_p, is_causal, scale, enable_gqa)
+    return out * 0 if drops_all else out
+
+
+def _attend_nested(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if not has_jagged_lengths(("query", "key", "value"), query, key, value):
+        values = query.values(), key.values(), value.values()
+        attn_mask = attn_mask.values() if isinstance(attn_mask, Tensor) and attn_mask.is_nested else attn_mask
+        return nested_like(_attend_dense(*values, attn_mask, dropout, is_causal, scale, enable_gqa), query)
+    if attn_mask is not None:
+        raise ValueError("attn_mask must be None with jagged lengths. pullback.attention_varlen takes masks and biases")
+    queries, keys = Sequences.of(query), Sequences.of(key)
+    q, k, v = (own.transpose(0, 1) for own in (queries.tokens, keys.tokens, Sequences.of(value).tokens))
+    q, k, v = (own.transpose(0, 1) for own in _broadcast(q, k, v, enable_gqa))
+    bounds = queries.cu_seqlens, keys.cu_seqlens, queries.max_seqlen, keys.max_seqlen
+    out = attention_varlen(q, k, v, *bounds, causal="top-left" if is_causal else False, scale=scale, dropout=dropout)
+    return queries.unpacked(out, query)
+
+
+def _attend_dense(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
         if tensor.ndim < 2:
             raise ValueError(f"{name} must be [..., L, D], but got shape {list(tensor.shape)}")
-    dropout_p = as_number("dropout_p", dropout_p)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be in [0, 1], but got {dropout_p!r}")
     q, k, v = _broadcast(query, key, value, enable_gqa)
     bias = mask = None
     causal: Causal = "top-left" if is_causal else False
@@ -65,12 +109,7 @@ def scaled_dot_product_attention(
             bias = attn_mask
         else:
             raise TypeError(f"attn_mask must be a bool or float tensor, but got {attn_mask.dtype}")
-
-    drops_all = dropout_p == 1
-    dropout = 0.0 if drops_all else dropout_p
     out = attention(q, k, v, bias=bias, mask=mask, causal=causal, scale=scale, dropout=dropout)
-    if drops_all:
-        out = out * 0
     return out.squeeze(0) if max(query.ndim, key.ndim, value.ndim) == 2 else out
 
 
@@ -90,9 +129,12 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> t
     rank = max(query.ndim, key.ndim, value.ndim, 3)
     q, k, v = (x[(None,) * (rank - x.ndim)] for x in (query, key, value))
     shapes = f"query {list(query.shape)}, key {list(key.shape)} and value {list(value.shape)}"
-    leading = [max(sizes) if min(sizes) else 0 for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True)]
-    if any(size not in (1, full) for x in (q, k, v) for size, full in zip(x.shape[:-3], leading, strict=True)):
-        raise ValueError(f"the leading axes must broadcast together, but got {shapes}")
+    leading = []
+    for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True):
+        full, *others = [size for size in sizes if not surely(size == 1)] or sizes
+        leading.append(full)
+        if any(size != full for size in others):
+            raise ValueError(f"the leading axes must broadcast together, but got {shapes}")
 
     kv_heads = math.lcm(k.shape[-3], v.shape[-3]) if k.shape[-3] != v.shape[-3] else k.shape[-3]
     heads = q.shape[-3] if enable_gqa or q.shape[-3] != 1 else kv_heads

@@ -125,7 +125,6 @@ def test_swap_reports_what_it_swapped():
     assert pullback.nn.swap_convolutions(model) == {}
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
 def test_forward_mode_and_per_sample_gradients(name):
     primals = tuple(torch.randn(shape, dtype=torch.float64) for shape in ((3, 4, 5, 5), (4, 2, 2, 2), (4,)))

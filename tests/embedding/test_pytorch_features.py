@@ -181,12 +181,6 @@ def test_modes_and_meta_tables_get_the_operators(device):
     assert tables.to("meta")(*(own.to("meta") for own in batch)).shape == (1, 4)
 
 
-def test_second_derivative_raises(device):
-    tables, weights = holding(device, torch.ones(2, 4)), torch.ones(1, device=device, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.grad(tables(*as_batch(device, [[0]]), weights).sum(), weights, create_graph=True)
-
-
 def test_a_rule_of_the_users(device, monkeypatch):
     triton = pytest.importorskip("triton")
     monkeypatch.setitem(globals(), "tl", triton.language)  # the interpreter looks for it

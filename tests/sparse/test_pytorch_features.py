@@ -68,13 +68,15 @@ def test_matmul_has_every_derivative(mode):
     assert torch.autograd.gradgradcheck(product, leaves, fast_mode=True)
 
 
-def test_softmax_has_one_derivative():
+def test_softmax_has_every_derivative():
     layout = random_layout(1, 2, 3, 16)
     x, bias = compressed(layout, "cpu", 1, torch.float64).requires_grad_(), torch.randn(48).double().requires_grad_()
-    assert torch.autograd.gradcheck(lambda x, b: pullback.sparse_softmax(x, layout, bias=b), (x, bias), fast_mode=True)
-    (dx,) = torch.autograd.grad(pullback.sparse_softmax(x, layout).square().sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        dx.sum().backward()
+
+    def softmax(x, bias):
+        return pullback.sparse_softmax(x, layout, bias=bias)
+
+    assert torch.autograd.gradcheck(softmax, (x, bias), fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(softmax, (x, bias), fast_mode=True, check_fwd_over_rev=True)
 
 
 def test_cpu_memory_follows_the_stored_blocks():

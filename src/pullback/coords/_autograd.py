@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pullback.coords._copy import accumulator_dtype, gathering, scattering
 from pullback.coords._dispatch import explain_copies, run_copy
-from pullback.coords._view import View
+from pullback.coords._view import View, with_leading_axis
 from pullback.runtime.checks import FLOAT_DTYPES, check_tensor
 from pullback.runtime.dispatch import Route
-from pullback.runtime.ops import define_operator, differentiable, with_plans
+from pullback.runtime.ops import define_operator, differentiable, map_through, with_plans
 from pullback.runtime.plan import empty, fixed, planned
 
 _EXACT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -45,9 +45,15 @@ def _explain(passes: Any, source: Tensor, shape: Sequence[int], chain: Sequence[
     return explain_copies(source, math.prod(shape), *passes)
 
 
+def _mapped(operator: Any, size: int, axes: Any, source: Tensor, shape: Sequence[int], chain: Sequence[int]) -> Any:
+    return operator(source.movedim(axes[0], 0), [size, *shape], with_leading_axis(chain))
+
+
 def _define(name: str, compute: Callable[..., Tensor], *passes: tuple[str, bool]) -> Any:
     schema = "(Tensor source, SymInt[] shape, SymInt[] chain) -> Tensor"
-    return define_operator(name, schema, with_plans(compute), _empty, explain=functools.partial(_explain, passes))
+    operator = define_operator(name, schema, with_plans(compute), _empty, explain=functools.partial(_explain, passes))
+    map_through(operator, _mapped)
+    return operator
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -84,6 +84,15 @@ def _steps(chain: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
         chain = rest[length:]
 
 
+def with_leading_axis(chain: Sequence[int]) -> list[int]:
+    """The same view of each tensor of a batch."""
+    batched: list[int] = []
+    for kind, contents in _steps(chain):
+        moved = [0, *(axis + 1 for axis in contents)] if kind == PERMUTE else [contents[0] + 1, *contents[1:]]
+        batched += kind, len(moved), *moved
+    return batched
+
+
 def follow(chain: Sequence[int], trace: Trace, uppers: Sequence[Index]) -> list[Index]:
     """From a view's coordinates down to its base's."""
     indices = list(uppers)

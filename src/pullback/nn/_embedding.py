@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from pullback.ops.embedding.api import Destination, first_trained, look_up, look_up_plainly
 from pullback.ops.embedding.call import MAX_ROWS, MAX_WIDTH, BadIds, Batch, Schema
 from pullback.ops.embedding.checks import BatchSizes, checked_batch, output_shape
+from pullback.ops.embedding.onnx import look_up_for_onnx
 from pullback.ops.embedding.ops import is_plain
 from pullback.ops.embedding.tables import TableSet, promoted
-from pullback.runtime._torch_compat import constant_when_compiled, is_fully_sharded
+from pullback.runtime._torch_compat import constant_when_compiled, is_exporting_onnx, is_fully_sharded
 from pullback.runtime.checks import as_flag, as_integer, check_float_dtype
+from pullback.runtime.onnx import without_tracer_warnings
 from pullback.runtime.state_dict_checks import check_format_version, check_keys, check_saved_tensor
 
 FORMAT_VERSION = 1
@@ -137,7 +139,7 @@ class EmbeddingTables(nn.Module):
             it is flat, in the order rank, feature, sample.
         """
         tables = self._table_set.tables()
-        if batch_sizes is None and is_plain(tables, ids, offsets, weights, lengths):
+        if is_usual := batch_sizes is None and is_plain(tables, ids, offsets, weights, lengths):
             trained = first_trained(tables) if torch.is_grad_enabled() else None
             destination = self._destination([] if trained is None else tables)  # it may raise
             if trained is None or destination == "optimizer":
@@ -146,6 +148,10 @@ class EmbeddingTables(nn.Module):
                 proxy = None if optimizer is None or optimizer.in_backward else trained
                 given = ids, offsets, weights, lengths
                 return look_up_plainly(tables, self._handle, anchor, proxy, self.output_dtype, *given)
+        if not is_usual and is_exporting_onnx():
+            with without_tracer_warnings():
+                batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
+                return look_up_for_onnx(self._schema, tables, batch, self._result_dtype(tables))
         batch = checked_batch(self._schema, tables[0].device, ids, offsets, weights, lengths, batch_sizes)
         return self._look_up(tables, batch, self._result_dtype(tables))
 
@@ -232,7 +238,8 @@ class EmbeddingTables(nn.Module):
         return cast(Tensor, saved)
 
     def _make_table_set(self) -> None:
-        self._table_set = TableSet(self._schema, _Weights(self._holders, self._schema.names))
+        is_shard = self._holders is not self._modules
+        self._table_set = TableSet(self._schema, _Weights(self._holders, self._schema.names), is_shard)
         with torch.inference_mode(False):
             self._handle = self._table_set.new_handle()
         self._anchor = self._table_set.anchor

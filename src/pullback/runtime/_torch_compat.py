@@ -286,3 +286,39 @@ def unflatten_state(values: dict[str, Any], paths: dict[str, Any]) -> dict[str, 
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+def is_exporting_onnx() -> bool:
+    """With either exporter. `torch.onnx.is_in_onnx_export` imports both, and Dynamo takes it for False."""
+    if is_exporting():
+        return bool(getattr(sys.modules.get("torch.onnx._internal.exporter._flags"), "_is_onnx_exporting", False))
+    return not torch.compiler.is_compiling() and _C._is_tracing() and torch.onnx.is_in_onnx_export()
+
+
+def jagged_axis(nested: Any) -> int:
+    return int(nested._ragged_idx)
+
+
+def cached_lengths(nested: Any) -> tuple[int | None, int | None]:
+    """Of a jagged tensor's shortest and longest sequence."""
+    return nested._maybe_min_seqlen, nested._maybe_max_seqlen
+
+
+def longest_length(nested: Any) -> int:
+    """Unless it is cached, this waits for the GPU, and caches it."""
+    length: int = nested._get_max_seqlen()
+    return length
+
+
+def is_asked_for(accumulator: Any) -> bool:
+    """Whether the running backward computes a leaf's gradient, for its `grad` or for `torch.autograd.grad`."""
+    try:
+        return bool(_C._will_engine_execute_node(accumulator))
+    except RuntimeError:  # see `will_accumulate`
+        return True
+
+
+def active_flop_registries() -> list[dict[Any, Callable[..., Any]]]:
+    """The formulas of each `FlopCounterMode` that is running, by operator packet."""
+    modes = [_C._get_dispatch_stack_at(place) for place in range(_C._len_torch_dispatch_stack())]
+    return [mode.counter.flop_registry for mode in modes if type(mode).__name__ == "_FlopCounterMode"]

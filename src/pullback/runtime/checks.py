@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pullback.runtime._torch_compat import is_any_autocast_enabled
+from pullback.runtime._torch_compat import is_any_autocast_enabled, is_exporting
 from pullback.runtime.explain import is_explaining
+from pullback.runtime.onnx import is_traced_size
 from pullback.runtime.symbols import Symbol
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -29,9 +30,18 @@ def as_number(name: str, value: object) -> float:
 def as_integer(name: str, value: object) -> int:
     if type(value) is int or (isinstance(value, Symbol) and type(value.value) is int):
         return value  # type: ignore[return-value]
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, np.integer)):
+    if isinstance(value, bool) or not (isinstance(value, (int, torch.SymInt, np.integer)) or is_traced_size(value)):
         raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
     return int(value) if isinstance(value, np.integer) else value  # type: ignore[return-value]
+
+
+def surely(fault: bool) -> bool:
+    """Whether sizes have a fault. Where `torch.export` would need a guard to tell, it is left to the operator."""
+    if not is_exporting():
+        return bool(fault)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # it imports SymPy
+
+    return statically_known_true(fault)
 
 
 def as_flag(name: str, value: object) -> bool:

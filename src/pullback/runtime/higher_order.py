@@ -30,6 +30,18 @@ class _Recipe:
     kernel: Callable[[Sequence[Any]], Sequence[Tensor]] | None = None  # a faster way to the same sum
 
 
+def evaluate(
+    formula: Formula, tensors: Sequence[Any], kernel: Callable[[Sequence[Any]], Sequence[Tensor]] | None = None
+) -> tuple[Tensor, ...]:
+    """The formula's differentiable results. `kernel(tensors)` computes them too."""
+    return tuple(_Sum.apply(_Recipe(formula, kernel), *tensors))
+
+
+def added(terms: Sequence[Tensor]) -> Tensor:
+    """For a function's `jvp`. There torch's own operators drop the tangents of an outer `jvp` in silence."""
+    return terms[0] if len(terms) == 1 else evaluate(lambda *_: [lambda *own: (sum(own[1:], own[0]),)], terms)[0]
+
+
 def pull_back(
     formula: Formula,
     tensors: Sequence[Any],
@@ -54,8 +66,10 @@ def pull_back(
         assert kernel is not None
         return kernel(given[:count], given[count:end], given[end:])
 
-    recipe = _Recipe(pieces, None if kernel is None else by_kernel)
-    gradients = dict(zip(places, _Sum.apply(recipe, *tensors, *cotangents, *map(Tensor.detach, results)), strict=True))
+    found = evaluate(
+        pieces, (*tensors, *cotangents, *map(Tensor.detach, results)), None if kernel is None else by_kernel
+    )
+    gradients = dict(zip(places, found, strict=True))
     return [gradients.get(place) for place in range(count)]
 
 
@@ -69,8 +83,10 @@ def push_forward(formula: Formula, tensors: Sequence[Any], tangents: Sequence[Te
         results, gradients = _vjp(piece, own[:count], places)
         return torch.func.vjp(gradients, tuple(map(torch.zeros_like, results)))[1](own[count:])[0]
 
-    recipe = _Recipe(lambda *given: (functools.partial(tangents_of, piece) for piece in formula(*given[:count])))
-    return tuple(_Sum.apply(recipe, *tensors, *[tangents[place] for place in places]))
+    def pieces(*given: Any) -> Iterator[Piece]:
+        return (functools.partial(tangents_of, piece) for piece in formula(*given[:count]))
+
+    return evaluate(pieces, (*tensors, *[tangents[place] for place in places]))
 
 
 def _vjp(piece: Piece, tensors: Sequence[Any], places: Sequence[int]) -> Any:

@@ -11,18 +11,24 @@ from pullback.runtime._torch_compat import (
     below_autograd,
     has_derivative_transform,
     is_compiler_active,
+    is_exporting,
 )
 from pullback.runtime.autograd_nodes import apply
 from pullback.runtime.device import interpreting, launching_on
 from pullback.runtime.dispatch import Route
-from pullback.runtime.higher_order import Settings
+from pullback.runtime.higher_order import Settings, added
 from pullback.runtime.plan import device_of, is_recording, opaque, run_planned
 from pullback.runtime.trees import leaves, mapped
 
 Function = Callable[..., Any]
 
+# For an operator that does host work at every call, which the graphs of torch.compile's "reduce-overhead" would skip.
+UNCAPTURED = (torch.Tag.cudagraph_unsafe,)
+
 _library = torch.library.Library("pullback", "FRAGMENT")
 _computes: dict[Any, Function] = {}
+_definitions: dict[Any, tuple[str, str, Function, Function, Sequence[torch.Tag]]] = {}
+_uncaptured: dict[Any, Any] = {}
 _explainers: dict[Any, Callable[..., Iterable[Route]]] = {}
 
 
@@ -47,7 +53,23 @@ def define_operator(
     torch.library.register_fake(f"pullback::{name}", fake, lib=_library)
     operator = getattr(torch.ops.pullback, name).default
     _computes[operator], _explainers[operator] = compute, explain
+    _definitions[operator] = name, schema, compute, fake, tags
     return operator
+
+
+def uncaptured_with_cpu_tensors(operator: Any) -> None:
+    """Compiled calls of `untracked` that mix CPU and GPU tensors go to a twin, which is `UNCAPTURED`.
+
+    Such a call reads values on the host, and may upload tables that must outlive a graph's memory pool. Inductor in
+    torch 2.11 would capture it, and a tag serves all calls of an operator.
+    """
+    name, schema, compute, fake, tags = _definitions[operator]
+    _uncaptured[operator] = define_operator(f"{name}_uncaptured", schema, compute, fake, (*tags, *UNCAPTURED))
+
+
+def _as_compiled(operator: Any, arguments: Sequence[Any]) -> Any:
+    places = {own.is_cpu for own in arguments if isinstance(own, Tensor)}
+    return _uncaptured.get(operator, operator) if len(places) > 1 and not is_exporting() else operator
 
 
 def routes_of(operator: Any, *arguments: Any) -> Iterable[Route]:
@@ -90,7 +112,7 @@ def refuse_derivative(operator: Any, message: str) -> None:
 
 
 def by_sample(operator: Any, size: int, axes: Sequence[Any], *arguments: Any) -> Any:
-    """A rule for `map_through` that makes a call for each sample. The operator has several results."""
+    """A rule for `map_through` that makes a call for each sample."""
 
     def sample(number: int, value: Any, axis: Any) -> Any:
         if isinstance(value, list):
@@ -98,7 +120,25 @@ def by_sample(operator: Any, size: int, axes: Sequence[Any], *arguments: Any) ->
         return value if axis is None else value.select(axis, number)
 
     results = [operator(*sample(number, list(arguments), axes)) for number in range(size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results)
     return type(results[0])(map(torch.stack, zip(*results, strict=True)))
+
+
+def in_front(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+    """With the mapped axis first. A tensor that has none is expanded."""
+    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+
+
+def folded(tensor: Tensor, axis: int | None, size: int, into: int = 0) -> Tensor:
+    """With the mapped axis as the slower part of another."""
+    return in_front(tensor, axis, size).movedim(0, into).flatten(into, into + 1)
+
+
+def by_batch(operator: Any, size: int, axes: Sequence[Any], data: Tensor, *settings: Any) -> Any:
+    """A rule for `map_through`, for an operator whose one tensor and whose result start with a batch."""
+    data = in_front(data, axes[0], size)
+    return operator(data.flatten(0, 1), *settings).unflatten(0, data.shape[:2])
 
 
 def map_through(operator: Any, rule: Function) -> None:
@@ -106,7 +146,8 @@ def map_through(operator: Any, rule: Function) -> None:
 
     def vmap(info: Any, axes: Any, *arguments: Any) -> Any:
         results = rule(operator, info.batch_size, axes, *arguments)
-        return results, mapped(lambda _: 0, results)
+        # An autograd function's result could not be changed in place if it were a view.
+        return mapped(lambda own: own if own.requires_grad else own.detach(), results), mapped(lambda _: 0, results)
 
     torch.library.register_vmap(operator, vmap, lib=_library)
 
@@ -141,7 +182,9 @@ def untracked(operator: Any, *arguments: Any) -> Any:
         return (
             opaque(operator, *arguments) if is_tracked and torch.is_grad_enabled() else _computes[operator](*arguments)
         )
-    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+    if torch.compiler.is_compiling():
+        return _as_compiled(operator, arguments)(*arguments)
+    if torch.is_grad_enabled():
         return operator(*arguments)
     with below_autograd():
         return operator(*arguments)
@@ -157,7 +200,8 @@ def differentiable(
 ) -> Callable[..., Tensor]:
     """Give `operator` its derivatives, and return the function to call it through. Its tensors come first.
 
-    `push_forward(tensors, tangents, settings)` is the result's tangent. Without it the operator has one tensor.
+    `push_forward(tensors, tangents, settings)` gives terms that add up to the result's tangent. Without it
+    the operator has one tensor.
     """
     torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
     count = sum("Tensor" in str(argument.type) for argument in arguments_of(operator))
@@ -196,7 +240,7 @@ def differentiable(
         def jvp(ctx: Any, *tangents: Any) -> Any:
             if push_forward is None:
                 return call(tangents[0], *ctx.operator_settings)
-            return push_forward(ctx.saved_tensors, tangents[:count], ctx.operator_settings)
+            return added(push_forward(ctx.saved_tensors, tangents[:count], ctx.operator_settings))
 
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -25,7 +25,9 @@ from torch.nn import Parameter
 
 from pullback.runtime import _torch_compat as compat
 from pullback.runtime.device import interpreting
+from pullback.runtime.flops import inform_flop_counters
 from pullback.runtime.listing import UNFIT, Plan
+from pullback.runtime.onnx import without_tracer_warnings
 from pullback.runtime.recorder import Recorder, this_thread
 from pullback.runtime.shapes import Shape
 from pullback.runtime.symbols import Symbol, source_of, value_of
@@ -69,9 +71,13 @@ def planned(function: Function) -> Function:
     """For a function that users call. Where something watches or transforms torch's calls, it runs as written."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or compat.is_transformed():
+        if not (torch.compiler.is_compiling() or compat.is_transformed()):
+            return run_planned(function, args, kwargs)
+        if compat.is_compiler_active():
             return function(*args, **kwargs)
-        return run_planned(function, args, kwargs)
+        inform_flop_counters()
+        with without_tracer_warnings():
+            return function(*args, **kwargs)
 
     # torch.compile counts recompilations for each code object.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
@@ -84,6 +90,7 @@ def run_planned(
     """`also` is what else the function's choices depend on."""
     if compat.has_modes():
         if not compat.has_only_default_device_mode():
+            inform_flop_counters()
             return function(*args, **kwargs)
         with compat.without_top_mode():  # planned code names its devices
             return run_planned(function, args, kwargs, also)

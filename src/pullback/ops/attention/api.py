@@ -21,8 +21,10 @@ from pullback.ops.attention.checks import (
     with_options,
 )
 from pullback.ops.attention.dtensor import attend_in_parts, has_dtensor
+from pullback.ops.attention.onnx import attend_for_onnx
 from pullback.ops.attention.ops import pack
 from pullback.ops.block_layout.layout import BlockLayout
+from pullback.runtime._torch_compat import is_exporting_onnx
 from pullback.runtime.checks import as_flag
 from pullback.runtime.plan import planned
 from pullback.runtime.softmax_checks import check_bool
@@ -190,6 +192,8 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
 def run(call: Call, options: Options, return_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """`call` has only its checked q, k, v and sequences so far."""
     return_lse = as_flag("return_lse", return_lse)
+    if is_exporting_onnx():
+        return attend_for_onnx(call, options, return_lse)
     if has_dtensor(call, options):
         return attend_in_parts(call, options, return_lse)
     return attend(with_options(call, options), return_lse)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pullback.ops.block_layout.structure import HEADER, Array, Structure, places_of, structure_of
-from pullback.runtime.ops import define_operator
+from pullback.runtime._torch_compat import is_exporting_onnx
+from pullback.runtime.ops import UNCAPTURED, define_operator
 
 # An operator, so that compiled code finds the places on the device too.
 _block_places = define_operator(
@@ -15,7 +16,18 @@ _block_places = define_operator(
     "(Tensor layout, Device device) -> Tensor",
     lambda layout, device: torch.stack(structure_of(layout).tables(device, places_of)),
     lambda layout, device: layout.new_empty((3, layout.shape[0] - HEADER), device=device),
+    UNCAPTURED,
 )
+
+
+def places_on(handle: Tensor, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The head, row and column of each stored block."""
+    if is_exporting_onnx():
+        handle = handle.to(device)
+        flat, rows, columns = handle[HEADER:], handle[1], handle[2]
+        return flat // (rows * columns), flat // columns % rows, flat % columns
+    head, row, column = _block_places(handle, device)
+    return head, row, column
 
 
 def as_blocks(dense: Tensor, height: int, width: int) -> Tensor:
@@ -25,12 +37,17 @@ def as_blocks(dense: Tensor, height: int, width: int) -> Tensor:
 
 
 def compress(dense: Tensor, handle: Tensor, block: int) -> Tensor:
-    head, row, column = _block_places(handle, dense.device)
+    head, row, column = places_on(handle, dense.device)
     return as_blocks(dense, block, block)[:, head, row, column].contiguous()
 
 
 def to_dense(x: Tensor, handle: Tensor, shape: tuple[int, int, int], fill: float) -> Tensor:
-    head, row, column = _block_places(handle, x.device)
+    head, row, column = places_on(handle, x.device)
+    if is_exporting_onnx():  # the TorchScript exporter loses what is written through a view
+        heads, rows, columns, block = shape[0], shape[1] // x.shape[2], shape[2] // x.shape[3], x.shape[2]
+        index = ((head * rows + row) * columns + column)[:, None, None].expand_as(x)
+        blocks = x.new_full((x.shape[0], heads * rows * columns, block, block), fill).scatter(1, index, x)
+        return blocks.view(x.shape[0], heads, rows, columns, block, block).transpose(3, 4).reshape(x.shape[0], *shape)
     dense = x.new_full((x.shape[0], *shape), fill)
     as_blocks(dense, x.shape[2], x.shape[3])[:, head, row, column] = x
     return dense

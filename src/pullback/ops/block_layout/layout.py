@@ -19,6 +19,7 @@ from pullback.ops.block_layout.checks import (
 from pullback.ops.block_layout.compression import compress, to_dense
 from pullback.ops.block_layout.structure import HEADER, Array, make_handle, structure_of
 from pullback.runtime.checks import as_flag, as_integer, as_number
+from pullback.runtime.onnx import without_tracer_warnings
 from pullback.runtime.pickles import pickled_as
 from pullback.runtime.sizes import ceil_div
 
@@ -163,12 +164,14 @@ class BlockLayout:
 
     def compress(self, dense: Tensor) -> Tensor:
         """The stored blocks of `[B, H, M, N]`. It is differentiable."""
-        check_dense("dense", dense, self, self._shape[1:])
+        with without_tracer_warnings():
+            check_dense("dense", dense, self, self._shape[1:])
         return compress(dense, self._handle, self._block)
 
     def to_dense(self, x: Tensor, fill: float = 0) -> Tensor:
         """`[B, H, M, N]` from a compressed tensor, with `fill` outside its blocks. It is differentiable."""
-        check_compressed("x", x, self)
+        with without_tracer_warnings():
+            check_compressed("x", x, self)
         if x.is_floating_point() and math.inf > abs(as_number("fill", fill)) > torch.finfo(x.dtype).max:
             raise ValueError(f"fill must fit x's {x.dtype}, or be infinite, but got {fill}")
         return to_dense(x, self._handle, self._shape, fill)

@@ -1,16 +1,18 @@
 """The public convolutions, `fold` and `unfold`: they check their arguments, and call the operators."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from pullback.coords._autograd import on_any_dtype
+from pullback.ops.conv import onnx
 from pullback.ops.conv.call import DGRAD, FPROP
 from pullback.ops.conv.checks import Padding, PerAxis, Windows, checked_windows, per_axis
 from pullback.ops.conv.memory_format import is_channels_last
 from pullback.ops.conv.ops import run_fold, run_pass, run_unfold
-from pullback.runtime.checks import as_integer, check_tensor, checked_alike
+from pullback.runtime._torch_compat import is_exporting_onnx
+from pullback.runtime.checks import as_integer, check_tensor, checked_alike, surely
 from pullback.runtime.dtensors import is_dtensor, over_batch
 from pullback.runtime.ops import narrowed, widened
 from pullback.runtime.plan import planned
@@ -54,6 +56,9 @@ def conv_backward_data(
     sizes = per_axis("input_size", input_size[-rank:], rank, 0)
     windows = checked_windows(list(weight.shape)[2:], stride, padding, dilation)
     windows.check_fit("input_size", sizes, "grad_output", grad_output.shape[2:])
+    if is_exporting_onnx():
+        extra = [size - windows.least_size(axis, grad_output.shape[2 + axis]) for axis, size in enumerate(sizes)]
+        return onnx.convolve_transposed(grad_output, weight, None, windows, groups, extra)
     return _run(DGRAD, grad_output, weight, None, leading + sizes, is_channels_last(grad_output), windows, groups)
 
 
@@ -81,7 +86,10 @@ def convolve(
         spans = [windows.span(axis) for axis in range(rank)]
         windows = windows._replace(left=[(span - 1) // 2 for span in spans], right=[span // 2 for span in spans])
     shape = [batched.shape[0], weight.shape[0], *windows.output_size("input", batched.shape[2:])]
-    result = _run(FPROP, batched, weight, bias, shape, _wants_channels_last(batched, weight), windows, groups)
+    if is_exporting_onnx():
+        result = onnx.convolve(batched, weight, bias, windows, groups)
+    else:
+        result = _run(FPROP, batched, weight, bias, shape, _wants_channels_last(batched, weight), windows, groups)
     return result if input.ndim == weight.ndim else result.squeeze(0)
 
 
@@ -103,21 +111,24 @@ def convolve_transposed(
     shape = [batched.shape[0], weight.shape[1] * groups]
     _check_bias(bias, shape[1])
     windows = checked_windows(list(weight.shape)[2:], stride, padding, dilation)
-    for axis, extra in enumerate(per_axis("output_padding", output_padding, rank, 0)):
+    extras = per_axis("output_padding", output_padding, rank, 0)
+    for axis, extra in enumerate(extras):
         if extra >= (limit := max(windows.stride[axis], windows.dilation[axis])):
             raise ValueError(
                 f"output_padding must be under {limit}, the larger of stride and dilation, on spatial axis {axis}, "
                 f"but got {extra}"
             )
-        count, cut = batched.shape[2 + axis], windows.left[axis] + windows.right[axis]
-        shape.append((count - 1) * windows.stride[axis] + windows.span(axis) + extra - cut)
-        if count < 1 or shape[-1] < 1:
+        shape.append(windows.least_size(axis, count := batched.shape[2 + axis]) + extra)
+        if surely(count < 1) or surely(shape[-1] < 1):
             least = max(count - (shape[-1] - 1) // windows.stride[axis], 1)
             raise ValueError(
                 f"input must be at least {least} long on spatial axis {axis} to leave any output, but is {count}"
             )
     per_axis("each spatial size of the output, which input and stride set,", shape[2:], rank, 1)
-    result = _run(DGRAD, batched, weight, bias, shape, _wants_channels_last(batched, weight), windows, groups)
+    if is_exporting_onnx():
+        result = onnx.convolve_transposed(batched, weight, bias, windows, groups, extras)
+    else:
+        result = _run(DGRAD, batched, weight, bias, shape, _wants_channels_last(batched, weight), windows, groups)
     return result if input.ndim == weight.ndim else result.squeeze(0)
 
 
@@ -139,7 +150,7 @@ def unfold(
             "The length of a tuple, such as kernel_size, sets the number of spatial axes"
         )
     sizes = per_axis("each spatial size of input", list(input.shape[-rank:]), rank, 0)
-    return _run_im2col(run_unfold, input, rank + 2, sizes, windows.output_size("input", sizes), windows)
+    return _run_im2col(run_unfold, onnx.unfold, input, rank + 2, sizes, windows.output_size("input", sizes), windows)
 
 
 @planned
@@ -156,12 +167,12 @@ def fold(
     windows = _im2col_windows(kernel_size, dilation, padding, stride, output_size)
     sizes = per_axis("output_size", output_size, len(windows.kernel_size), 0)
     counts, window_size = windows.output_size("output_size", sizes), math.prod(windows.kernel_size)
-    if input.ndim not in (2, 3) or input.shape[-2] % window_size != 0 or input.shape[-1] != math.prod(counts):
+    if input.ndim not in (2, 3) or input.shape[-2] % window_size != 0 or surely(input.shape[-1] != math.prod(counts)):
         raise ValueError(
             f"input must be [N, C * {window_size}, {math.prod(counts)}], with or without N, for output_size {sizes} "
             f"has {counts} windows along its spatial axes, but got {list(input.shape)}"
         )
-    return _run_im2col(run_fold, input, 3, sizes, counts, windows)
+    return _run_im2col(run_fold, onnx.fold, input, 3, sizes, counts, windows)
 
 
 def _run(
@@ -250,11 +261,19 @@ def _im2col_windows(
 
 
 def _run_im2col(
-    operator: object, input: Tensor, axes: int, sizes: list[int], counts: list[int], windows: Windows
+    operator: object,
+    for_onnx: Callable[..., Tensor],
+    input: Tensor,
+    axes: int,
+    sizes: list[int],
+    counts: list[int],
+    windows: Windows,
 ) -> Tensor:
     batched = input if input.ndim == axes else input.unsqueeze(0)
 
     def run(own: Tensor) -> Tensor:
+        if is_exporting_onnx():
+            return on_any_dtype("input", for_onnx, own, sizes, counts, windows)
         geometry = sizes, counts, windows.kernel_size, windows.stride, windows.dilation, windows.left
         return on_any_dtype("input", operator, own, *geometry)
 

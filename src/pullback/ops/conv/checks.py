@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pullback.runtime.checks import as_integer
+from pullback.runtime.checks import as_integer, surely
 
 LARGEST = 2**30  # of any size along one axis, padding included
 
@@ -21,12 +21,16 @@ class Windows(NamedTuple):
     def span(self, axis: int) -> int:
         return (self.kernel_size[axis] - 1) * self.dilation[axis] + 1
 
+    def least_size(self, axis: int, count: int) -> int:
+        """Of an input in which `count` windows fit."""
+        return (count - 1) * self.stride[axis] + self.span(axis) - self.left[axis] - self.right[axis]
+
     def output_size(self, name: str, input_size: Sequence[int]) -> list[int]:
         """How many windows fit along each axis."""
         counts = []
         for axis, size in enumerate(input_size):
             room = self.left[axis] + size + self.right[axis] - self.span(axis)
-            if room < 0:
+            if surely(room < 0):
                 raise ValueError(
                     f"{name} must be at least {size - room} long on spatial axis {axis}, for a window that spans "
                     f"{self.span(axis)} with padding {(self.left[axis], self.right[axis])}, but is {size}"
@@ -37,8 +41,8 @@ class Windows(NamedTuple):
     def check_fit(self, name: str, input_size: Sequence[int], other: str, output_size: Sequence[int]) -> None:
         for axis, (size, count) in enumerate(zip(input_size, output_size, strict=True)):
             stride, padding = self.stride[axis], (self.left[axis], self.right[axis])
-            least = (count - 1) * stride + self.span(axis) - padding[0] - padding[1]
-            if count < 1 or not least <= size < least + stride:
+            least = self.least_size(axis, count)
+            if surely(count < 1) or surely(size < least) or surely(size >= least + stride):
                 most = least + stride - 1
                 fitting = f"the sizes {max(least, 0)} to {most} fit" if stride > 1 else f"only {most} fits"
                 fitting = "no size fits" if count < 1 or most < 0 else fitting
@@ -60,13 +64,19 @@ def _spread(name: str, value: object, rank: int) -> Sequence[object]:
 
 def _size(name: str, value: object, least: int) -> int:
     size = as_integer(name, value)
-    if not least <= size <= LARGEST:
+    if surely(size < least) or surely(size > LARGEST):
         raise ValueError(f"{name} must be {least} to 2**30, but got {size}")
     return size
 
 
 def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
     return [_size(name, item, least) for item in _spread(name, value, rank)]
+
+
+def check_sizes(input_size: Sequence[int], output_size: Sequence[int]) -> None:
+    """For the operators. An exported program has made no check of the sizes that vary."""
+    per_axis("each spatial size of input", list(input_size), len(input_size), 0)
+    per_axis("the number of windows along each axis", list(output_size), len(output_size), 1)
 
 
 def checked_windows(kernel_size: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis) -> Windows:

@@ -12,12 +12,14 @@ from typing import Any
 from torch import Tensor
 
 from pullback.coords._dispatch import explain_copies
-from pullback.ops.conv import dispatch, im2col
-from pullback.ops.conv.call import WGRAD, Convolution
+from pullback.ops.conv import dispatch, im2col, vmap
+from pullback.ops.conv.call import FPROP, WGRAD, Convolution
+from pullback.ops.conv.checks import check_sizes
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.memory_format import empty_in_format, is_channels_last
 from pullback.runtime.dispatch import Route
-from pullback.runtime.ops import define_operator, differentiable, needs_gradient, with_plans
+from pullback.runtime.flops import count_flops
+from pullback.runtime.ops import by_batch, define_operator, differentiable, map_through, needs_gradient, with_plans
 from pullback.runtime.plan import fixed
 
 # Exported programs store the names of operators and of their arguments, so these must not change.
@@ -48,6 +50,7 @@ def _call_of(kind: int, first: Tensor, second: Tensor, *rest: Any) -> Convolutio
 
 def _compute(kind: int, *arguments: Any) -> Tensor:
     call = _call_of(kind, *fixed(arguments))  # index maps take no symbols
+    check_sizes(call.input.shape[2:], call.output.shape[2:])
     if call.is_empty:
         result, bias = call.result(kind), call.bias
         return result.zero_() if bias is None else result.copy_(bias.view(-1, *[1] * len(call.axes)))
@@ -82,15 +85,23 @@ def _pass_gradients(kind: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | Non
     return *gradients, dbias, *[None] * 6
 
 
-def _pass_tangent(kind: int, tensors: Sequence[Any], tangents: Sequence[Any], settings: Sequence[Any]) -> Tensor:
+def _pass_tangent(kind: int, tensors: Sequence[Any], tangents: Sequence[Any], settings: Sequence[Any]) -> Any:
     along_first = run_pass(kind, tangents[0], tensors[1], tangents[2], *settings)
-    return along_first + run_pass(kind, tensors[0], tangents[1], None, *settings)
+    return along_first, run_pass(kind, tensors[0], tangents[1], None, *settings)
+
+
+def _flops(kind: int, first: Tensor, second: Tensor, bias: Tensor | None, shape: Sequence[int], *_: Any) -> int:
+    shapes: list[Sequence[int]] = [first.shape, second.shape]
+    shapes.insert(kind, shape)
+    return 2 * math.prod(shapes[FPROP]) * math.prod(shapes[WGRAD][1:])
 
 
 def _define_pass(kind: int, name: str) -> Callable[..., Tensor]:
     schema = f"(Tensor first, Tensor second, {_REST}) -> Tensor"
     compute, explain = with_plans(functools.partial(_compute, kind)), functools.partial(_explain_pass, kind)
     operator = define_operator(name, schema, compute, empty_result, explain=explain)
+    map_through(operator, functools.partial(vmap.pass_rule, kind))
+    count_flops(operator, functools.partial(_flops, kind))
     rules = (functools.partial(rule, kind) for rule in (_pass_gradients, _pass_tangent))
     return differentiable(operator, _remember_pass, *rules)
 
@@ -112,11 +123,17 @@ def empty_folded(
 
 def _unfold(input: Tensor, *windows: Any) -> Tensor:
     input, windows = fixed((input, windows))
+    check_sizes(*windows[:2])
     return im2col.unfold(input, as_axes(*windows))
 
 
 def _fold(columns: Tensor, *windows: Any) -> Tensor:
     columns, windows = fixed((columns, windows))
+    check_sizes(*windows[:2])
+    if columns.shape[2] != math.prod(windows[1]):
+        raise ValueError(
+            f"input must have a column for each of {list(windows[1])} windows, but is {list(columns.shape)}"
+        )
     folded = empty_folded(columns, *windows)
     im2col.fold(columns, folded, as_axes(*windows))
     return folded
@@ -135,7 +152,9 @@ def _define_im2col(
         )
 
     schema = f"(Tensor {argument}, {_WINDOWS}) -> Tensor"
-    return define_operator(name, schema, with_plans(compute), fake, explain=explain)
+    operator = define_operator(name, schema, with_plans(compute), fake, explain=explain)
+    map_through(operator, by_batch)
+    return operator
 
 
 run_unfold = differentiable(

@@ -5,11 +5,14 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from pullback.ops.embedding.autograd import DenseLookup, FusedLookup, SparseLookup, apply_plain_lookup
 from pullback.ops.embedding.call import Batch
-from pullback.ops.embedding.ops import DenseLookup, FusedLookup, SparseLookup, apply_plain_lookup, forward_operator
-from pullback.ops.embedding.tables import requires_grad
-from pullback.runtime._torch_compat import is_exporting
+from pullback.ops.embedding.derivatives import Lookup, look_up_differentiably
+from pullback.ops.embedding.ops import forward_operator
+from pullback.ops.embedding.tables import requires_grad, table_set_of
+from pullback.runtime._torch_compat import has_derivative_transform, is_exporting
 
 Destination = Literal["optimizer", "sparse", "dense"]
 
@@ -47,23 +50,41 @@ def look_up(
     dtype: torch.dtype,
 ) -> Tensor:
     """A differentiable lookup of a checked batch."""
-    trains = torch.is_grad_enabled() and first_trained(tables) is not None
-    if is_exporting():
+    ids, offsets, weights, sizes = batch
+    if (is_compiling := torch.compiler.is_compiling()) and is_exporting():
         exported: Tensor = forward_operator(handle, tables, shape, dtype, *batch)
         return exported
-    ids, offsets, weights, sizes = batch
+    if not is_compiling and has_derivative_transform():
+        fused = tables if destination == "optimizer" and _are_fused(handle, tables) else ()
+        return look_up_differentiably(Lookup(handle, shape, dtype, sizes, fused), batch, tables)
+    trains = torch.is_grad_enabled() and (
+        first_trained(tables) is not None if is_compiling else any(map(requires_grad, tables))
+    )
     if trains and destination == "dense":
         dense: Tensor = DenseLookup.apply(weights, ids, offsets, sizes, handle, shape, dtype, *tables)
         return dense
     if trains and destination == "sparse":
         sparse_lookup = SparseLookup.apply
-        if torch.compiler.is_compiling():
+        if is_compiling:
             sparse_lookup = torch.compiler.disable(sparse_lookup, reason="sparse gradients cannot be compiled")
         sparse: Tensor = sparse_lookup((handle, shape, dtype, batch), batch.weights, *tables)
         return sparse
-    if torch.compiler.is_compiling():
+    if is_compiling:
         # torch 2.11 does not recompile when a parameter is unfrozen, so the update itself checks `requires_grad`.
         tables, trains = [table.detach() for table in tables], destination == "optimizer" and torch.is_grad_enabled()
     inputs = (anchor, weights, proxy) if trains else (None, weights, None)
-    fused: Tensor = FusedLookup.apply(*inputs, ids, offsets, sizes, handle, tables, shape, dtype)
-    return fused
+    out: Tensor = FusedLookup.apply(*inputs, ids, offsets, sizes, handle, tables, shape, dtype)
+    return out
+
+
+def _are_fused(handle: Tensor, tables: Sequence[Tensor]) -> bool:
+    """Tensors that `functional_call` has put in the parameters' places get their gradients, and their tangents."""
+    if all(isinstance(table, Parameter) for table in tables):
+        return True
+    optimizer, bases = table_set_of(handle).optimizer, map(torch.func.debug_unwrap, tables)
+    if optimizer and optimizer.in_backward and any(isinstance(own, Parameter) and own.requires_grad for own in bases):
+        raise NotImplementedError(
+            "with in_backward=True, a gradient that reaches the tables through torch.func would not be applied. "
+            "Give functional_call all the trainable tables, detached"
+        )
+    return False

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pullback.ops.embedding.call import MAX_IDS, Batch, Schema
-from pullback.runtime._torch_compat import is_fake
-from pullback.runtime.checks import as_integer, check_device, check_float_dtype, check_index_dtype, check_tensor
+from pullback.runtime._torch_compat import is_exporting, is_fake
+from pullback.runtime.checks import as_integer, check_device, check_float_dtype, check_index_dtype, check_tensor, surely
 
 BatchSizes = Sequence[int] | Sequence[Sequence[int]] | None
 
@@ -22,21 +22,22 @@ def checked_batch(
     lengths: Tensor | None,
     batch_sizes: BatchSizes = None,
 ) -> Batch:
-    _check_integers("ids", ids, device)
-    if offsets is not None and lengths is None:
-        name, extra = "offsets", 1
-        _check_integers(name, offsets, device)
-    elif lengths is not None and offsets is None:
-        name, extra = "lengths", 0
-        _check_integers(name, lengths, device)
-        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    else:
+    if (offsets is None) == (lengths is None):
         raise TypeError(f"pass either offsets or lengths, but got {'neither' if offsets is None else 'both'}")
+    name, given, extra = ("offsets", offsets, 1) if lengths is None else ("lengths", lengths, 0)
+    assert given is not None
+    holds = surely if is_exporting() else bool  # each Python call counts here
+    for own_name, own in (("ids", ids), (name, given)):
+        _check_vector(own_name, own, device)
+        check_index_dtype(own_name, own.dtype)
+        if holds(own.shape[0] > MAX_IDS):
+            raise ValueError(f"{own_name} must have at most {MAX_IDS} entries, but has {own.shape[0]}")
+    offsets = given if lengths is None else torch.nn.functional.pad(given.cumsum(0), (1, 0))
 
     bags, features, sizes = offsets.shape[0] - 1, len(schema.features), _flat_sizes(schema, batch_sizes)
     if sizes and bags != sum(sizes):
         raise ValueError(f"{name} must have {sum(sizes) + extra} entries to fit batch_sizes, but has {bags + extra}")
-    if not sizes and (bags < 0 or bags % features != 0):
+    if not sizes and (holds(bags < 0) or holds(bags % features != 0)):
         raise ValueError(
             f"{name} must have {features} * B{' + 1' * extra} entries for B samples of {features} features, "
             f"but has {bags + extra}"
@@ -64,13 +65,6 @@ def _check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.ndim != 1:
         raise ValueError(f"{name} must be flat, but has shape {list(tensor.shape)}")
     check_device(name, tensor.device, "the tables'", device)
-    if tensor.shape[0] > MAX_IDS:
-        raise ValueError(f"{name} must have at most {MAX_IDS} entries, but has {tensor.shape[0]}")
-
-
-def _check_integers(name: str, tensor: Tensor, device: torch.device) -> None:
-    _check_vector(name, tensor, device)
-    check_index_dtype(name, tensor.dtype)
 
 
 def _flat_sizes(schema: Schema, batch_sizes: BatchSizes) -> list[int]:

@@ -27,6 +27,10 @@ from pullback.runtime.uploads import Uploads, upload
 
 CHECKS_KEPT = 8  # tables under fully_shard or a parametrization move between a few addresses
 LOOKUP_VECTOR = 8  # the most elements that a thread of the lookup loads at once
+OTHER_TENSORS = (
+    "this lookup read other tensors than the module's tables, as under functional_call or a "
+    "parametrization. That needs trainable tables with sparse gradients, and no optimizer of pullback's"
+)
 
 requires_grad, is_not_none = operator.attrgetter("requires_grad"), functools.partial(operator.is_not, None)
 _dtype_of, _shape_of = map(operator.attrgetter, ("dtype", "shape"))
@@ -108,8 +112,8 @@ class TableOptimizer(Protocol):
 
 
 class TableSet:
-    def __init__(self, schema: Schema, tables: Callable[[], list[Tensor]]) -> None:
-        self.schema = schema
+    def __init__(self, schema: Schema, tables: Callable[[], list[Tensor]], is_shard: bool = False) -> None:
+        self.schema, self.is_shard = schema, is_shard
         self.tables = tables
         self.bounds_errors = BoundsErrors(schema)
         self.optimizer: TableOptimizer | None = None

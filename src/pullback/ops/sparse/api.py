@@ -7,10 +7,11 @@ from torch import Tensor
 
 from pullback.ops.block_layout.checks import check_compressed
 from pullback.ops.block_layout.layout import BlockLayout, check_layout
-from pullback.ops.sparse import ops
+from pullback.ops.sparse import onnx, ops
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Softmax
 from pullback.ops.sparse.checks import broadcasts, dense_operand, dense_term, with_four_axes
-from pullback.runtime.checks import as_flag, check_device, check_float_dtype, checked_alike
+from pullback.runtime._torch_compat import is_exporting_onnx
+from pullback.runtime.checks import as_flag, check_device, check_float_dtype, checked_alike, surely
 from pullback.runtime.ops import narrowed, widened
 from pullback.runtime.plan import planned
 from pullback.runtime.softmax_checks import check_bias, check_bool, checked_scale, named_terms
@@ -59,7 +60,7 @@ def sparse_softmax(
         masks.append(dense_term(name, term, x, layout))
     causal = as_flag("causal", causal) or layout.causal
     call = Softmax(x, biases, compressed_biases, masks, checked_scale(scale), causal)
-    return ops.softmax(call, layout._handle)
+    return onnx.softmax(call, layout) if is_exporting_onnx() else ops.softmax(call, layout._handle)
 
 
 @planned
@@ -102,11 +103,14 @@ def sparse_matmul(
         kept, summed = (rows, columns) if result_index == LEFT else (columns, rows)
         name, dense, transposed = ("b", b, trans_b) if mode == "dsd" else ("a", a, not trans_a)
         second, shape = dense_operand(name, dense, layout, summed, "K", transposed, mode), [heads, kept]
-    if a.shape[0] != b.shape[0]:
-        if a.shape[0] != 1 and b.shape[0] != 1:
+    if not surely(a.shape[0] == b.shape[0]):
+        batch = b.shape[0] if surely(a.shape[0] == 1) else a.shape[0]
+        if not surely(b.shape[0] == 1) and b.shape[0] != batch:
             raise ValueError(f"b must have a's batch size or 1, but a is {list(a.shape)} and b is {list(b.shape)}")
-        batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
         first, second = first.expand(batch, -1, -1, -1), second.expand(batch, -1, -1, -1)
+    if is_exporting_onnx():
+        result = onnx.matmul(first, second, layout, result_index)
+        return result.transpose(2, 3) if mode == "dds" else result
     result = ops.matmul(widened(first), widened(second), layout._handle, result_index, shape, mode == "dds")
     result = narrowed(result, a.dtype)
     return result.mT if mode == "dds" else result

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pullback.ops.block_layout.checks import check_dense, describe
 from pullback.ops.block_layout.layout import BlockLayout
-from pullback.runtime.checks import check_tensor
+from pullback.runtime.checks import check_tensor, surely
 
 
 def dense_operand(
@@ -19,7 +19,7 @@ def dense_operand(
 
 def broadcasts(term: Tensor, shape: Sequence[int]) -> bool:
     return term.ndim <= 4 and all(
-        term.shape[axis] == 1 or term.shape[axis] == shape[axis] for axis in range(-term.ndim, 0)
+        surely(term.shape[axis] == 1) or term.shape[axis] == shape[axis] for axis in range(-term.ndim, 0)
     )
 
 

@@ -1,5 +1,6 @@
 """The operators, their fakes and their derivatives."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,14 +9,18 @@ from torch import Tensor
 
 from pullback.ops.block_layout.compression import sum_into_dense
 from pullback.ops.block_layout.structure import structure_of
+from pullback.ops.sparse import formulas, vmap
 from pullback.ops.sparse.call import LEFT, RIGHT, SPARSE, Matmul, Softmax, empty_like_compressed, empty_product
 from pullback.ops.sparse.dispatch import DISPATCHER, run
-from pullback.runtime._torch_compat import is_exporting
+from pullback.runtime._torch_compat import has_derivative_transform, is_exporting
 from pullback.runtime.autograd_nodes import apply
 from pullback.runtime.dispatch import Route
+from pullback.runtime.higher_order import Settings, evaluate
 from pullback.runtime.ops import (
+    UNCAPTURED,
     define_operator,
     differentiable,
+    map_through,
     narrowed,
     needs_gradient,
     refuse_derivative,
@@ -75,6 +80,7 @@ _softmax_operator = define_operator(
     f"(Tensor layout, Tensor x, {_BIASES}, Tensor[] masks, float scale, bool causal) -> Tensor",
     with_plans(_softmax, _digest),
     lambda layout, x, *_: empty_like_compressed(x),
+    UNCAPTURED,
     explain=_explain_softmax,
 )
 _softmax_backward_operator = define_operator(
@@ -82,19 +88,24 @@ _softmax_backward_operator = define_operator(
     f"(Tensor layout, Tensor y, Tensor dy, {_BIASES}, float scale) -> Tensor[]",
     with_plans(_softmax_backward, _digest),
     _empty_gradients,
+    UNCAPTURED,
 )
-refuse_derivative(_softmax_backward_operator, "pullback.sparse_softmax has no second derivative")
+refuse_derivative(_softmax_backward_operator, "pullback.sparse_softmax has no second derivative under torch.compile")
+map_through(_softmax_operator, vmap.softmax_rule)
+map_through(_softmax_backward_operator, vmap.softmax_backward_rule)
+
+_Ends = tuple[int, int]
+
+
+def _in_lists(terms: Sequence[Tensor], ends: _Ends) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """`terms` is the dense biases, the compressed ones and the masks. `ends` is where the first two stop."""
+    return list(terms[: ends[0]]), list(terms[ends[0] : ends[1]]), list(terms[ends[1] :])
 
 
 class _Softmax(torch.autograd.Function):
-    """`terms` is the dense biases, the compressed ones and the masks. `ends` is where the first two stop."""
-
     @staticmethod
-    def forward(
-        ctx: Any, layout: Tensor, ends: tuple[int, int], scale: float, causal: bool, x: Tensor, *terms: Tensor
-    ) -> Tensor:
-        lists = list(terms[: ends[0]]), list(terms[ends[0] : ends[1]]), list(terms[ends[1] :])
-        y: Tensor = untracked(_softmax_operator, layout, x, *lists, scale, causal)
+    def forward(ctx: Any, layout: Tensor, ends: _Ends, scale: float, causal: bool, x: Tensor, *terms: Tensor) -> Tensor:
+        y: Tensor = untracked(_softmax_operator, layout, x, *_in_lists(terms, ends), scale, causal)
         ctx.scale, ctx.dense_count, ctx.term_count = scale, ends[0], len(terms)
         ctx.wanted = [place for place, term in enumerate(terms) if term.requires_grad]
         ctx.save_for_backward(layout, y, *[terms[place] for place in ctx.wanted])
@@ -104,16 +115,63 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         layout, y, *biases = ctx.saved_tensors
         dense = len([place for place in ctx.wanted if place < ctx.dense_count])
-        dx, *dbiases = untracked(_softmax_backward_operator, layout, y, dy, biases[:dense], biases[dense:], ctx.scale)
+        dx, *dbiases = _softmax_gradients(ctx.scale, dense, y, layout, dy, *biases)
         gradients = dict(zip(ctx.wanted, dbiases, strict=True))
         return None, None, None, None, dx, *[gradients.get(place) for place in range(ctx.term_count)]
+
+
+class _TransformableSoftmax(torch.autograd.Function):
+    """For `torch.func` and forward mode, which compilers and launch plans do not take."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(layout: Tensor, settings: Settings, x: Tensor, *terms: Tensor) -> Any:
+        ends, scale, causal = settings.values
+        return _softmax_operator(layout, x, *_in_lists(terms, ends), scale, causal)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        layout, settings, _, *terms = inputs
+        ctx.ends, ctx.scale, _ = settings.values
+        ctx.save_for_backward(layout, output, *terms)
+        ctx.save_for_forward(layout, output, *terms)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        layout, y, *terms = ctx.saved_tensors
+        wanted = [place for place, is_needed in enumerate(ctx.needs_input_grad[3:]) if is_needed]
+        dense = len([place for place in wanted if place < ctx.ends[0]])
+        dx, *dbiases = _softmax_gradients(ctx.scale, dense, y, layout, dy, *[terms[place] for place in wanted])
+        gradients = dict(zip(wanted, dbiases, strict=True))
+        return None, None, dx, *[gradients.get(place) for place in range(len(terms))]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        layout, y, *_ = ctx.saved_tensors
+        formula = functools.partial(formulas.tangent, ctx.scale, ctx.ends[0])
+        return evaluate(formula, (y, layout, *tangents[2 : 3 + ctx.ends[1]]))[0]
+
+
+def _softmax_gradients(scale: float, dense: int, *tensors: Tensor) -> Any:
+    """Its arguments are those of `formulas.gradients`."""
+
+    def kernel(given: Sequence[Tensor]) -> Any:
+        y, layout, dy, *biases = given
+        return untracked(_softmax_backward_operator, layout, y, dy, biases[:dense], biases[dense:], scale)
+
+    if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or has_derivative_transform()):
+        return evaluate(functools.partial(formulas.gradients, scale, dense), tensors, kernel)
+    return kernel(tensors)
 
 
 def _tracked(layout: Tensor, *arguments: Any) -> Any:
     call = Softmax(*arguments)
     tensors = separate([call.x, *call.biases, *call.compressed_biases, *call.masks])
-    ends = len(call.biases), len(call.biases) + len(call.compressed_biases)
-    return apply(_Softmax, layout, ends, call.scale, call.causal, *tensors)
+    settings = (len(call.biases), len(call.biases) + len(call.compressed_biases)), call.scale, call.causal
+    if not torch.compiler.is_compiling() and has_derivative_transform():
+        return _TransformableSoftmax.apply(layout, Settings(settings), *tensors)
+    return apply(_Softmax, layout, *settings, *tensors)
 
 
 track_through(_softmax_operator, _tracked)
@@ -195,19 +253,17 @@ def _matmul_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 def _matmul_tangent(tensors: Sequence[Tensor], tangents: Sequence[Tensor | None], settings: Sequence[Any]) -> Any:
     first, second, layout = tensors
     pairs = [(a, b) for a, b in ((tangents[0], second), (first, tangents[1])) if a is not None and b is not None]
-    return sum(matmul(*pair, layout, *settings) for pair in pairs)
+    return [matmul(*pair, layout, *settings) for pair in pairs]
 
 
-matmul = differentiable(
-    define_operator(
-        "sparse_matmul",
-        # Exported programs store the names of the arguments.
-        "(Tensor first, Tensor second, Tensor layout, int made, SymInt[] shape, bool transposed) -> Tensor",
-        with_plans(_matmul, lambda first, second, *rest: _digest(*rest)),
-        _fake_matmul,
-        explain=_explain_matmul,
-    ),
-    _remember,
-    _matmul_gradients,
-    _matmul_tangent,
+_matmul_operator = define_operator(
+    "sparse_matmul",
+    # Exported programs store the names of the arguments.
+    "(Tensor first, Tensor second, Tensor layout, int made, SymInt[] shape, bool transposed) -> Tensor",
+    with_plans(_matmul, lambda first, second, *rest: _digest(*rest)),
+    _fake_matmul,
+    UNCAPTURED,
+    explain=_explain_matmul,
 )
+map_through(_matmul_operator, vmap.matmul_rule)
+matmul = differentiable(_matmul_operator, _remember, _matmul_gradients, _matmul_tangent)
