@@ -107,7 +107,7 @@ def test_exported_attention_takes_any_length(device, function, strict):
         shapes = (2, length, 8), (length, length)
         return tuple(torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
 
-    length = torch.export.Dim("length", min=2, max=1000)
+    length = torch.export.Dim("length")
     dynamic = {"inputs": ({1: length}, {0: length, 1: length})}
     exported = torch.export.export(Calling(function), inputs(6), dynamic_shapes=dynamic, strict=strict).module()
     for count in (3, 21, 70):

@@ -27,7 +27,11 @@ def with_lse(out, lse):
 def with_everything(q, k, pair, padding, sinks):
     options = {"causal": True, "window": (9, None), "softcap": 3.0, "sinks": sinks, "return_lse": True}
     v = k[..., :4].masked_fill(padding.transpose(2, 3) >= 1, math.nan)
-    return with_lse(*pullback.attention(q, k, v, bias=(pair, padding), mask=(pair < 1, padding < 1), **options))
+    return with_lse(
+        *pullback.attention(
+            q, k, v, bias=(pair, padding), mask=(pullback.prepare_mask(pair < 1), padding < 1), **options
+        )
+    )
 
 
 def in_sequences(q, k, bias, sinks, causal=True):
@@ -106,7 +110,7 @@ def test_the_graph_serves_any_size(name, dynamo):
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", ["sdpa", "three-steps", "layers", "pooled"])
+@pytest.mark.parametrize("name", ["everything", "sdpa", "three-steps", "layers", "pooled"])
 def test_an_example_of_one_sample_fixes_no_size(name, dynamo):
     case, inputs = CASES[name], CASES[name].inputs(OTHERS[0])
     run = exported(case, module := case.module(), dynamo, case.inputs(EXAMPLE | {"b": 1}))

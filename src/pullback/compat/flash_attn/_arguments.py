@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pullback.ops.attention.api import run
-from pullback.ops.attention.call import Call
-from pullback.ops.attention.checks import MAX_LENGTH, Options, check_term, checked_qkv, checked_rate, checked_varlen
+from pullback.ops.attention.call import MAX_LENGTH, Call
+from pullback.ops.attention.checks import Options, check_term, checked_qkv, checked_rate, checked_varlen
 from pullback.ops.attention.terms import ALiBi
 from pullback.runtime.checks import as_integer, as_number, check_float_dtype, check_tensor
 

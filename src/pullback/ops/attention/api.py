@@ -26,6 +26,7 @@ from pullback.ops.attention.ops import pack
 from pullback.ops.block_layout.layout import BlockLayout
 from pullback.runtime._torch_compat import is_exporting_onnx
 from pullback.runtime.checks import as_flag
+from pullback.runtime.onnx import without_tracer_warnings
 from pullback.runtime.plan import planned
 from pullback.runtime.softmax_checks import check_bool
 
@@ -184,8 +185,11 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
         return mask
     check_bool("mask", mask)
     # A mask that was first needed in validation must serve training too.
-    with contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
-        tensors = pack(mask) if varies(mask, -2) else (unexpanded(mask).clone(),)
+    with (
+        without_tracer_warnings(),
+        contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False),
+    ):
+        tensors = pack(mask) if varies(mask, -2) and not is_exporting_onnx() else (unexpanded(mask).clone(),)
     return PreparedMask(tuple(mask.shape), tensors)
 
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from pullback.ops.block_layout.structure import structure_of
 from pullback.runtime.plan import empty, opaque
 
+# Kernels count positions in 32 bits, and a tile may reach past the end.
+MAX_LENGTH = 2**30
+
 
 class Call(NamedTuple):
     """The arguments of the forward operator, in its order.

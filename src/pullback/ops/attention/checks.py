@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pullback.ops.attention.bitmask import PreparedMask, unexpanded
-from pullback.ops.attention.call import Call, split_heads, varies
+from pullback.ops.attention.call import MAX_LENGTH, Call, split_heads, varies
 from pullback.ops.attention.ops import pack
 from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.checks import describe
@@ -23,6 +23,7 @@ from pullback.runtime.checks import (
     check_index_dtype,
     check_tensor,
     checked_alike,
+    surely,
 )
 from pullback.runtime.ops import needs_gradient
 from pullback.runtime.plan import fixed
@@ -31,8 +32,6 @@ from pullback.runtime.sizes import round_up
 from pullback.runtime.softmax_checks import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
 
 MAX_HEAD_SIZE = 512
-# Kernels count positions in 32 bits, and a tile may reach past the end.
-MAX_LENGTH = 2**30
 
 Bias = Tensor | RelativeBias | ALiBi
 Biases = Bias | Sequence[Bias | None] | None
@@ -159,7 +158,7 @@ def check_term(name: str, term: Tensor | PreparedMask, call: Call) -> None:
 def _broadcasts(shape: Sequence[int], call: Call) -> bool:
     scores, kv_heads = call.shape, call.k.shape[-3]
     return len(shape) <= len(scores) and all(
-        shape[axis] == 1 or shape[axis] == scores[axis] or (axis == -3 and shape[-3] == kv_heads)
+        surely(shape[axis] == 1) or shape[axis] == scores[axis] or (axis == -3 and shape[-3] == kv_heads)
         for axis in range(-len(shape), 0)
     )
 
@@ -183,7 +182,7 @@ def _check_sizes(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
     for name, tensor in (("q", q), ("v", v)):
         if not 1 <= tensor.shape[-1] <= MAX_HEAD_SIZE:
             raise ValueError(f"{name}'s head size must be 1 to {MAX_HEAD_SIZE}, but got {tensor.shape[-1]}")
-        if tensor.shape[-2] > MAX_LENGTH:
+        if surely(tensor.shape[-2] > MAX_LENGTH):
             raise ValueError(f"{name}'s length must be at most {MAX_LENGTH}, but got {tensor.shape[-2]}")
 
 
@@ -192,7 +191,7 @@ def _length(name: str, value: object) -> int:
         raise TypeError(
             f"{name} must be an int, but got a tensor. Reading one may wait for the GPU, so call int() once"
         )
-    if not 0 <= (length := as_integer(name, value)) <= MAX_LENGTH:
+    if surely((length := as_integer(name, value)) < 0) or surely(length > MAX_LENGTH):
         raise ValueError(f"{name} must be 0 to {MAX_LENGTH}, but got {length}")
     return length
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pullback.ops.attention import vmap
 from pullback.ops.attention.bitmask import empty_packed, unexpanded
-from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
+from pullback.ops.attention.call import MAX_LENGTH, Call, Cotangents, Gradients, Outputs, empty_gradients, empty_outputs
 from pullback.ops.attention.dispatch import MASK_DISPATCHER, explain_passes, run_pass
 from pullback.ops.block_layout.structure import structure_of
 from pullback.runtime.ops import (
@@ -47,6 +47,8 @@ def with_masks_packed(call: Call) -> Call:
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = with_masks_packed(Call(*arguments))
+    if max(call.q.shape[-2], call.k.shape[-2]) > MAX_LENGTH:  # an exported program has not checked
+        raise ValueError(f"lengths must be at most {MAX_LENGTH}, but got {call.q.shape[-2]} and {call.k.shape[-2]}")
     outputs = empty_outputs(call)
     if call.is_varlen:  # some tokens may belong to no sequence
         outputs.out.zero_()
