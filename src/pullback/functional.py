@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.ops.attention import tools  # noqa: F401
 from pullback.ops.attention.api import attention, attention_varlen
 from pullback.ops.attention.call import Call
 from pullback.ops.attention.checks import Causal, check_term

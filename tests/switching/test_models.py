@@ -52,6 +52,7 @@ def on_text(padding, device):
 
 
 def assert_all_attention_moved(report, seen):
+    assert not [name for name, layer in report._layers.items() if getattr(layer, "weights_are_read", False)]
     assert {"forward", "backward"} <= {name for name, _ in seen}
     assert not {name: why for name, why in report.stayed.items() if "kind of convolution" not in why}
 
@@ -209,15 +210,14 @@ def test_torchs_encoder(padding, causal):
     assert all(bias.numel() < 2 * 2 * 14 * 14 for _, call in seen for bias in call.biases)
 
 
-@pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize(
     "settings", [{}, {"kdim": 8, "vdim": 8}, {"add_bias_kv": True, "add_zero_attn": True}], ids=str
 )
-def test_multihead_attention(settings, need_weights, device):
+def test_multihead_attention(settings, device):
     model = livened(nn.MultiheadAttention(32, 2, **settings)).to(device)
     x, memory = torch.randn(7, 2, 32, device=device), torch.randn(9, 2, model.kdim, device=device)
     masks = {"key_padding_mask": ~kept_by("left", 9, device), "attn_mask": torch.eye(7, 9, device=device).bool()}
-    assert_all_attention_moved(*check(model, lambda own: own(x, memory, memory, **masks, need_weights=need_weights)[0]))
+    assert_all_attention_moved(*check(model, lambda own: own(x, memory, memory, **masks, need_weights=False)[0]))
 
 
 def compiled_cases(name):

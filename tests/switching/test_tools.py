@@ -183,7 +183,8 @@ def test_an_error_leaves_no_mode_behind():
 
 
 def test_what_our_checks_refuse_goes_to_torch():
-    report, _ = check(nn.MultiheadAttention(520, 1), lambda model: model(*[torch.ones(3, 1, 520).tril()] * 3)[0])
+    x = torch.randn(3, 1, 520)
+    report, _ = check(nn.MultiheadAttention(520, 1), lambda model: model(x, x, x, need_weights=False)[0])
     assert "head size must be 1 to 512" in report.stayed[""]
 
 
@@ -282,9 +283,15 @@ def test_checkpointing_repeats_the_dropout(way):
     report, options = pullback.accelerate(model, always=True), {"use_reentrant": way == "reentrant"}
     if way == "selective":
         options["context_fn"] = lambda: torch.utils.checkpoint.create_selective_checkpoint_contexts([])
-    x, attend = X.clone().requires_grad_(), lambda x: model(x, x, x)[0]
+    x, attend = X.clone().requires_grad_(), lambda x: model(x, x, x, need_weights=False)[0]
     assert_same(results(model, lambda _: checkpoint(attend, x, **options)), results(model, lambda _: attend(x)), 1e-6)
     assert report.moved
+
+
+def test_weights_that_multihead_attention_is_asked_for_are_torchs():
+    x = X.clone().requires_grad_()
+    report, _ = check(nn.MultiheadAttention(8, 2, 0.5), lambda own: checkpoint(own, x, x, x, use_reentrant=True)[1], 0)
+    assert "returns" in report.stayed[""]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

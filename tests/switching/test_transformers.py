@@ -17,6 +17,7 @@ T5 = {"d_model": 32, "d_kv": 16, "d_ff": 16, "num_layers": 2, "num_heads": 2, "v
 MODELS = {
     "llama": ("AutoModelForCausalLM", SMALL | {"num_key_value_heads": 1}),
     "mistral": ("AutoModelForCausalLM", SMALL | {"num_key_value_heads": 1, "sliding_window": 4}),
+    "gpt2": ("AutoModelForCausalLM", {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 50}),
     "bloom": ("AutoModelForCausalLM", {"hidden_size": 32, "n_layer": 2, "n_head": 2, "vocab_size": 50}),
     "t5": ("AutoModelForSeq2SeqLM", T5 | {"decoder_start_token_id": 0}),
 }
@@ -60,6 +61,21 @@ def test_weights_are_given_when_asked_for(kind, monkeypatch):
     name = "decoder_attentions" if kind == "t5" else "attentions"
     torch.testing.assert_close(*(own(IDS, labels=IDS, output_attentions=True)[name] for own in (ours, model)))
     assert set(report.stayed.values()) == {"its weights are asked for, and our kernels store none"}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bloom"])
+def test_a_hook_gets_the_weights(kind):
+    seen = []
+    for model in twins(built(kind, "eager"))[:2]:
+        layer = next(own for own in model.modules() if "Attention" in type(own).__name__)
+        layer.register_forward_hook(lambda module, inputs, output: seen.append(output[1]))
+        model(IDS)
+    torch.testing.assert_close(*seen)
+
+
+def test_with_a_mask_positions_may_restart():
+    batch = {"input_ids": IDS[:1], "position_ids": torch.arange(9)[None] % 5, "attention_mask": KEEP[:1]}
+    torch.testing.assert_close(*(own(**batch).logits for own in twins(built("gpt2"))[:2]))
 
 
 def test_a_model_with_the_same_config_is_untouched():

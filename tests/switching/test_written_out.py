@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from accelerated import assert_same, check, results, twins
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pullback
 
@@ -52,6 +53,11 @@ def many_terms(q, k, v, bias):
     return F.softmax(scores, -1) @ v
 
 
+def mask_like_the_scores(q, k, v, bias):
+    scores = q @ k.mT
+    return (scores + scores.new_zeros(L)).masked_fill(torch.ones_like(scores).triu(1).bool(), -1e9).softmax(-1) @ v
+
+
 MOVE = {
     "in place": in_place,
     "merged heads": merged_heads,
@@ -62,6 +68,8 @@ MOVE = {
     "one key head": lambda q, k, v, bias: (q @ k[:, :1].mT).softmax(-1) @ v[:, :1],
     "where": lambda q, k, v, bias: torch.where(KEEP, q @ k.mT, -1e30).softmax(-1) @ v,
     "an empty row": lambda q, k, v, bias: (q @ k.mT).masked_fill(~WITH_AN_EMPTY_ROW, -1e9).softmax(-1) @ v,
+    "scaled after its mask": lambda q, k, v, bias: ((q @ k.mT).masked_fill(~KEEP, -1e20) / 3).softmax(-1) @ v,
+    "a mask like the scores": mask_like_the_scores,
     "a bias from q": lambda q, k, v, bias: (q @ k.mT + q[..., :L]).softmax(-1) @ v,
     "no dropout": lambda q, k, v, bias: F.dropout((q @ k.mT).softmax(-1), 0.5, False, True) @ v,
 }
@@ -146,6 +154,7 @@ STAY = {
     **{own.__name__: own for own in (bias_changed_later, changed_through_a_view, changed_after_its_use)},
     **{own.__name__: own for own in (changed_by_a_function, without_gradients)},
     "over the queries": lambda q, k, v, bias: (q @ k.mT).softmax(-2) @ v,
+    "a fill scaled away": lambda q, k, v, bias: ((q @ k.mT).masked_fill(~KEEP, -1e4) / 1e4).softmax(-1) @ v,
     "a mild fill": lambda q, k, v, bias: (q @ k.mT).masked_fill(~KEEP, -1.0).softmax(-1) @ v,
     "a scale for each key": lambda q, k, v, bias: (q @ k.mT * bias[0, 0]).softmax(-1) @ v,
     "a negated mask": lambda q, k, v, bias: ((q @ k.mT).masked_fill(~KEEP, -1e9) * -1).softmax(-1) @ v,
@@ -201,45 +210,167 @@ def test_a_gradient_penalty():
 
 
 def with_weights(q, k, v, bias):
-    weights = (q @ k.mT + bias).softmax(-1)
-    return weights @ v, weights.mean(1)
+    weights = F.dropout((q @ k.mT + bias).softmax(-1), 0.2)
+    return weights @ v, weights
 
 
-def test_weights_are_computed_when_read_and_the_layer_then_stays():
-    ours, model, report = twins(Written(with_weights))
+def hooked_later(q, k, v, bias):
+    out = (weights := (q @ k.mT).softmax(-1)) @ v
+    if weights.requires_grad:
+        weights.register_hook(lambda gradient: 2 * gradient)
+    return out
+
+
+def used_twice(q, k, v, bias):
+    weights = F.dropout((q @ k.mT).softmax(-1), 0.5)
+    return sum([weights @ v, weights @ q])
+
+
+def scores_used_in_a_loop(q, k, v, bias):
+    scores, out = q @ k.mT, 0
+    for _ in range(2):
+        out = out + scores.softmax(-1) @ v
+    return out
+
+
+def from_a_helper(q, k, v, bias):
+    return torch.cat(with_weights(q, k, v, bias), -1)
+
+
+@pytest.mark.parametrize("formula", [hooked_later, used_twice, scores_used_in_a_loop, from_a_helper])
+def test_weights_that_are_needed_later_stay(formula):
+    report, seen = check(Written(formula), Written.__call__, share=1e-6)
+    assert not seen and "keeps, returns or reuses" in report.stayed[""]
+
+
+def test_a_name_that_is_assigned_again_is_no_later_use():
+    def formula(q, k, v, bias):
+        for _ in range(2):
+            x = (q @ k.mT).softmax(-1)
+            x = x @ v
+            q = x + 1
+        return x
+
+    assert check(Written(formula), Written.__call__)[0].moved
+
+
+class Keeping(Written):
+    def forward(self):
+        q, k, v = self.qkv
+        self.weights = (q @ k.mT + self.bias).softmax(-1)
+        return self.weights @ v
+
+
+def test_weights_in_an_attribute_are_torchs():
+    ours, model, report = twins(Keeping(None))
+    torch.testing.assert_close(*(torch.autograd.grad(own().square().sum(), own.weights) for own in (ours, model)))
+    assert type(ours.weights) is torch.Tensor and not report.moved
+
+
+def test_weights_that_slip_out_are_computed_before_their_sources_change():
+    kept = []
+
+    def formula(q, k, v, bias):
+        kept.append((q @ k.mT + bias).softmax(-1))
+        return kept[-1] @ v
+
+    for own in twins(Written(formula))[:2]:
+        own()
+        own.bias.data.neg_()
+    torch.testing.assert_close(*(own + 0 for own in kept))
+
+
+class Unasked(Written):
+    """As transformers' layers are written."""
+
+    def forward(self, output_attentions=False):
+        q, k, v = self.qkv
+        weights = (q @ k.mT + self.bias).softmax(-1)
+        return weights @ v, weights
+
+
+def test_unasked_weights_are_computed_when_read_and_the_layer_then_stays():
+    ours, model, report = twins(Unasked(None))
+    assert type(ours(True)[1]) is torch.Tensor and not report.moved
+    ours()
+    assert report.moved
     for _ in range(2):
         assert_same(*(results(own, lambda own: own()[0].sum() + own()[1].square()) for own in (ours, model)))
-    assert report.moved and type(ours()[1]) is torch.Tensor
+    assert not report.moved and type(ours()[1]) is torch.Tensor
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_reading_weights_does_not_change_a_checkpointed_call(reentrant):
     def forward(model):
-        run = lambda x: tuple(x * own for own in model())  # noqa: E731
-        both = [torch.utils.checkpoint.checkpoint(run, model.bias.sum(), use_reentrant=reentrant) for _ in range(2)]
+        def run(x):
+            return tuple(x * own for own in model())
+
+        both = [checkpoint(run, model.bias.sum(), use_reentrant=reentrant) for _ in range(2)]
         return both[0][0] * both[1][1].sum()
 
-    check(Written(with_weights), forward)
+    check(Unasked(None), forward)
 
 
-def test_weights_that_can_no_longer_be_computed_raise():
-    model = Written(with_weights)
+@pytest.mark.parametrize("change", [torch.Tensor.neg_, lambda bias: bias.untyped_storage().resize_(0)])
+def test_weights_that_can_no_longer_be_computed_raise(change):
+    model = Unasked(None)
     pullback.accelerate(model, always=True)
     weights = model()[1]
-    with torch.no_grad():
-        model.bias += 1
-    with pytest.raises(RuntimeError, match="changed in place"):
+    change(model.bias.detach())
+    weights.register_hook(print)  # as FSDP does, after it has freed the parameters
+    with pytest.raises(RuntimeError, match="Pass output_attentions=True"):
         weights.sum()
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_weights_are_an_ordinary_tensor_to_their_reader(context):
-    ours, model, _ = twins(Written(with_weights))
+    ours, model, _ = twins(Unasked(None))
     with context():
         weights, expected = ours()[1], model()[1]
     torch.testing.assert_close(torch.from_numpy(weights.numpy()), expected)
     torch.testing.assert_close(copy.deepcopy(weights), expected)
     assert repr(weights) == repr(expected)
+
+
+def written(q, k, v):
+    return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
+
+
+def fused(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+
+
+recompute = checkpoint  # a name that the code is not known by
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("way", ["written", "fused", "scores"])
+def test_a_checkpoint_within_the_layer(way, reentrant):
+    def of_scores(q, k, v, bias):
+        return checkpoint(lambda scores: scores.softmax(-1) @ v.detach(), q @ k.mT, use_reentrant=reentrant)
+
+    def whole(q, k, v, bias):
+        return recompute(written if way == "written" else fused, q, k, v, use_reentrant=reentrant)
+
+    report, seen = check(Written(of_scores if way == "scores" else whole), Written.__call__, share=1e-6)
+    assert not seen and report.stayed == {"": "it checkpoints within its own forward"}
+
+
+class WithModules(Written):
+    def __init__(self):
+        super().__init__(None)
+        self.attend = nn.Softmax(-1)
+
+    def forward(self):
+        q, k, v = self.qkv
+        return self.attend(q @ k.mT) @ v
+
+
+def test_a_softmax_module_moves_unless_it_has_a_hook():
+    model = WithModules()
+    assert check(model, Written.__call__)[0].moved
+    model.attend.register_forward_hook(lambda module, inputs, output: None)
+    assert not check(model, Written.__call__)[0].moved
 
 
 def test_a_hook_on_the_weights_fires():

@@ -11,7 +11,7 @@ from pullback.switching.attention import Attention, attention_modules
 from pullback.switching.convolutions import convolution_layers, is_torchs_convolution, kind_of
 from pullback.switching.layer import Layer, check_model, layer_of
 
-_NOT_RUN = "it has not yet run, or only under torch.compile"
+_NOT_RUN = "its forward has not yet run, or only under torch.compile"
 _NO_CALL = "it made no call that our kernels serve"
 _ORDINARY_CONVOLUTION = "torch is as fast for this kind of convolution"
 

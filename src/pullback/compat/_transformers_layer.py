@@ -14,7 +14,7 @@ from pullback.ops.attention.bitmask import unexpanded
 from pullback.ops.attention.terms import RelativeBias
 from pullback.runtime import _torch_compat as compat
 from pullback.switching import gains
-from pullback.switching.attention import WANTS_WEIGHTS, Attention, wants_weights
+from pullback.switching.attention import WANTS_WEIGHTS, Attention
 from pullback.switching.code import names_used_by
 from pullback.switching.deferred import computed
 from pullback.switching.layer import outside_modes, why_torch_must_see_its_calls
@@ -27,6 +27,7 @@ class InterfaceLayer(Attention):
 
     def __init__(self, module: nn.Module, always: bool, implementation: str) -> None:
         super().__init__(module, always or implementation == "pullback")
+        self._drops_weights = implementation == "eager"
         self.implementation, self._eager = implementation, eager_function_of(module)
         self._adds_biases = "relative_position_bias" in names_used_by(module)  # to its mask, as Swin does
         makes_bias = inspect.signature(getattr(module, "compute_bias", lambda: None)).parameters
@@ -56,7 +57,7 @@ class InterfaceLayer(Attention):
 
     def _why_not(self, module: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> str | None:
         q, k, v, mask = tensors[:4]
-        if wants_weights(module, None, options):
+        if self.is_asked_for_weights(None, options, self._drops_weights):
             return WANTS_WEIGHTS
         if not gains.are_plain(q, k, v):
             return gains.NOT_PLAIN

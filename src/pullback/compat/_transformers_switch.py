@@ -52,7 +52,9 @@ def _can_switch(model: Any) -> bool:
     from transformers import PreTrainedModel
 
     is_served = all(interface.can_serve(own, isinstance(own, PreTrainedModel)) for own in model.modules())
-    return is_served and all(_implementation_of(own) in ("eager", "sdpa", "pullback") for _, _, own in _configs(model))
+    configs = [own for *_, own in _configs(model)]
+    is_free = all(_implementation_of(own) in ("eager", "sdpa", "pullback") for own in configs)
+    return is_served and is_free and not any(own.output_attentions for own in configs)  # which needs "eager"
 
 
 def _can_hand_back(module: Any) -> bool:

@@ -143,7 +143,9 @@ def _make_mask(*, q_length: int, **options: Any) -> Any:
     mask = sdpa_mask(q_length=q_length, **options)
     # A single query is decoding: it sees the whole cache.
     if mask is None and options.get("allow_is_causal_skip", True) and q_length > 1:
-        return CausalMask((options["batch_size"], 1, q_length, options["kv_length"]), options.get("device", "cpu"))
+        mask = CausalMask((options["batch_size"], 1, q_length, options["kv_length"]), options.get("device", "cpu"))
+        if options.get("attention_mask") is not None:  # then positions that restart are no sign of documents
+            mask.documents = []
     return mask
 
 

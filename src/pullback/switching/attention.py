@@ -1,6 +1,7 @@
 """Switching the layers that call torch's attention, or write it out."""
 
 import inspect
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from pullback.runtime import _torch_compat as compat
 from pullback.switching import gains
 from pullback.switching.code import names_used_by
 from pullback.switching.layer import Catching, Layer
-from pullback.switching.pattern import Following
+from pullback.switching.pattern import KEEPS_WEIGHTS, Following
 from pullback.switching.rules import terms_of
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
@@ -85,9 +86,16 @@ class Attention(Layer):
         self.weights_are_read, self._calls_fused = False, not _FUSED.isdisjoint(names_used_by(module))
         names = list(inspect.signature(type(module).forward).parameters)[1:]
         self._flag_place = names.index("output_attentions") if "output_attentions" in names else None
-        # An extension would be handed a tensor that has no memory.
-        parts = [module, *(own for own in module.modules() if "softmax" in type(own).__name__.lower())]
-        self._has_extension = any("apply" in names_used_by(own) for own in parts)
+        self._opaque: str | None = None  # why its scores must be ordinary tensors
+        if any("apply" in names_used_by(own) for own in (module, *filter(_is_softmax, module.modules()))):
+            self._opaque = "it calls a custom autograd function"
+        elif not {"checkpoint", "_gradient_checkpointing_func"}.isdisjoint(names_used_by(module)):
+            self._opaque = "it checkpoints within its own forward"
+        # transformers' layers return their weights always, and its models keep them only if asked to.
+        self._drops_weights = (
+            type(module).forward.__module__.startswith("transformers.") or "output_attentions" in names
+        )
+        self._was_asked = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A compiler cannot trace deferred tensors, and fuses written-out attention in its own way.
@@ -96,11 +104,26 @@ class Attention(Layer):
         return self.original(*args, **kwargs)
 
     def mode(self) -> Catching:
-        return Following(self, "it calls a custom autograd function" if self._has_extension else None)
+        steps = (own for own in self.module.children() if isinstance(own, (nn.Softmax, nn.Dropout)))
+        is_hooked = any(map(_has_users_hook, steps))
+        return Following(self, self._opaque or (WANTS_WEIGHTS if is_hooked else None), self._drops_weights)
+
+    def is_asked_for_weights(self, flag: Any, kwargs: dict[str, Any], stores_them: bool) -> bool:
+        """In transformers' ways. Some of its models tell no layer, and only collect the results with hooks."""
+        if flag or kwargs.get(
+            "output_attentions", getattr(getattr(self.module, "config", None), "output_attentions", 0)
+        ):
+            return True
+        if not stores_them or torch.compiler.is_compiling():
+            return False
+        if compat.backward_number() < 0:  # a checkpoint repeats the call with nothing collecting
+            self._was_asked = _has_users_hook(self.module) or any("attentions" in name for name in _collected())
+        return self._was_asked
 
     def _refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         module, place = self.module, self._flag_place
-        if wants_weights(module, args[place] if place is not None and place < len(args) else None, kwargs):
+        flag = args[place] if place is not None and place < len(args) else None
+        if self.is_asked_for_weights(flag, kwargs, self._drops_weights):
             return WANTS_WEIGHTS
         if isinstance(module, nn.MultiheadAttention) and _has_fast_path(module, args, kwargs):
             return "torch has a fused path for inference"
@@ -108,13 +131,24 @@ class Attention(Layer):
             return None
         # Activation checkpointing must repeat a call as it was, so within it nothing may change.
         is_first_run = not module.training or (torch.is_grad_enabled() and compat.backward_number() < 0)
-        return WANTS_WEIGHTS if is_first_run and not compat.has_saved_tensor_hooks() else None
+        if not is_first_run or compat.has_saved_tensor_hooks():
+            return None
+        self.moved = None
+        return KEEPS_WEIGHTS
 
 
-def wants_weights(module: nn.Module, flag: Any, kwargs: dict[str, Any]) -> bool:
-    """In transformers' ways of asking."""
-    by_default = getattr(getattr(module, "config", None), "output_attentions", False)
-    return bool(flag or kwargs.get("output_attentions", by_default))
+def _is_softmax(module: nn.Module) -> bool:
+    return "softmax" in type(module).__name__.lower()
+
+
+def _has_users_hook(module: nn.Module) -> bool:
+    homes = (str(getattr(hook, "__module__", "")) for hook in module._forward_hooks.values())
+    return not all(home.startswith(("torch.", "transformers.", "deepspeed.")) for home in homes)
+
+
+def _collected() -> Any:
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    return (None if capturing is None else capturing._active_collector.get()) or ()
 
 
 def _has_fast_path(module: nn.MultiheadAttention, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -128,8 +162,8 @@ def attends(module: nn.Module) -> bool:
     if type(module).__module__.startswith("pullback."):
         return False
     names = names_used_by(module)
-    is_written_out = not _MATMULS.isdisjoint(names) and any("softmax" in name.lower() for name in names)
-    return is_written_out or not _FUSED.isdisjoint(names)
+    has_softmax = any("softmax" in name.lower() for name in names) or any(map(_is_softmax, module.children()))
+    return (has_softmax and not _MATMULS.isdisjoint(names)) or not _FUSED.isdisjoint(names)
 
 
 def attention_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

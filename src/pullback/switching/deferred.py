@@ -22,6 +22,10 @@ _METADATA = {
 }
 # They take only a shape, dtype or device from their second tensor.
 _LIKE_ANOTHER = {Tensor.view_as, Tensor.reshape_as, Tensor.expand_as, Tensor.type_as, Tensor.to}
+_MAKE_ALIKE = {
+    *(getattr(torch, f"{name}_like") for name in ("ones", "zeros", "empty", "full")),
+    *(getattr(Tensor, f"new_{name}") for name in ("ones", "zeros", "empty", "full", "tensor")),
+}
 
 
 class Step:
@@ -40,19 +44,24 @@ class Step:
         self.has_grad, self._autocast = torch.is_grad_enabled(), compat.autocast_dtype(self.device)
         self._value: Tensor | None = None
         self._inputs: list[Tensor] = []
+        self.tensor: Callable[[], Tensor | None]  # a weak reference
         owner.steps.append(weakref.ref(self))
 
-    def spend(self) -> None:
-        self.is_spent = True
-        for parent in self.parents:
-            parent.spend()
+    @property
+    def is_held(self) -> bool:
+        """Whether the model still has its tensor, and not merely a later step."""
+        return self.tensor() is not None
+
+    def chain(self) -> set["Step"]:
+        return {self}.union(*(parent.chain() for parent in self.parents))
 
     def value(self) -> Tensor:
         if self._value is None:
-            if _versions_of(self.sources) != self._versions:
+            is_freed = any(own.numel() and not own.untyped_storage().nbytes() for own in self.sources)  # as by FSDP
+            if is_freed or _versions_of(self.sources) != self._versions:
                 raise RuntimeError(
-                    "pullback.accelerate computes attention weights only when they are read, but a tensor that they "
-                    "depend on has been changed in place since. Read them before that, as with weights.clone()"
+                    "these attention weights were not asked for, so pullback.accelerate put off computing them, and a "
+                    "tensor that they depend on has since been changed in place. Pass output_attentions=True"
                 )
             self.owner.note_read(self)
             self.scores = None
@@ -94,8 +103,14 @@ class Deferred(Tensor):
         if func in _METADATA or (func in _LIKE_ANOTHER and not isinstance(args[0], Deferred)):
             with compat.without_subclass_hooks():
                 return func(*args, **kwargs)
+        if func in _MAKE_ALIKE and isinstance(given := args[0], Deferred):
+            with compat.without_subclass_hooks():
+                like = torch.empty((), dtype=given.dtype, device=given.device).expand(given.shape)
+            return func(like, *mapped(computed, args[1:]), **kwargs)
         deferred = [own for own in leaves((args, kwargs)) if isinstance(own, Deferred)]
         with compat.without_subclass_hooks():
+            if func is Tensor.register_hook and deferred[0].step.is_spent:  # FSDP hooks all of a layer's results
+                return func(*args, **kwargs)
             if any(_versions_of([own]) not in ([], [own.version]) for own in deferred):
                 return func(*args, **kwargs)  # an autograd function has written to one, and must get its gradient
         if (result := deferred[0].step.owner.continued(func, args, kwargs)) is not None:
@@ -124,7 +139,7 @@ def defer(owner: Any, scores: Scores, func: Any, args: Any, kwargs: Any, in_plac
         if torch.is_grad_enabled() and any(own.requires_grad for own in tensors):
             result = _attach((step, result, in_place), *tensors)
         result.version = sum(_versions_of([result]))
-    result.step = step
+    result.step, step.tensor = step, weakref.ref(result)
     return result
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pullback.runtime import _torch_compat as compat
+from pullback.switching import frames
 
 _LAYER = "_pullback_layer"
 VERDICTS_KEPT = 1024
@@ -138,6 +139,9 @@ class Layer:
         return types.MethodType(function, self)
 
 
+ENTRY = Layer.original.__code__
+
+
 def _call(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
     return layer(*args, **kwargs)
 
@@ -160,6 +164,9 @@ class Catching(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def attempt(self, what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not compat.is_compiler_active() and frames.is_checkpointed_within(ENTRY):
+            self.layer.takes("it checkpoints within its own forward")
+            return None
         result = self.layer.attempt(what, function, *args, **kwargs)
         if result is not None and not torch.compiler.is_compiling():
             self.has_moved = True

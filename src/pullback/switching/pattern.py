@@ -10,24 +10,29 @@ import weakref
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pullback.runtime import _torch_compat as compat
 from pullback.runtime.trees import leaves
-from pullback.switching import gains, rules
+from pullback.switching import frames, gains, rules
 from pullback.switching.deferred import Deferred, Step, computed, defer
-from pullback.switching.layer import Catching, Layer
+from pullback.switching.layer import ENTRY, Catching, Layer
 from pullback.switching.scores import Scores
+
+KEEPS_WEIGHTS = "it keeps, returns or reuses its scores or weights, and our kernels store none"
 
 
 class Following(Catching):
     """One call of a layer that may write attention out."""
 
-    def __init__(self, layer: Layer, refusal: str | None) -> None:
+    def __init__(self, layer: Layer, refusal: str | None, drops_weights: bool) -> None:
         super().__init__(layer)
         self.refusal = refusal  # why written-out attention must stay as it is
+        self.drops_weights = drops_weights  # whether its callers ignore the weights that it returns
         self.steps: list[weakref.ref[Step]] = []
         self.is_running, self.has_refused = True, False
+        self._last_use = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -39,7 +44,7 @@ class Following(Catching):
 
     def continued(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The result of a call that has a deferred argument, or None if that must be computed."""
-        given = args[0] if args else None
+        given, self._last_use = args[0] if args else None, getattr(func, "__name__", "")
         if isinstance(given, Deferred) and given.step.is_spent:
             return self._reshaped_weights(func, args, kwargs)
         if func in rules.ENDS and self.is_running:
@@ -75,13 +80,17 @@ class Following(Catching):
             return None
         if not scores._replace(shape=(*scores.leading, *v.shape[-2:])).fits(v):
             return None
+        if not self.layer.takes(KEEPS_WEIGHTS if self._is_needed_later(weights.step) else None):
+            self.has_refused = True
+            return None
         out: Tensor | None = self.attempt(
             "written-out attention", scores.times, rules.expanded(v, scores.leading), dtype
         )
         if out is None:
             self.has_refused = True
         else:
-            weights.step.spend()
+            for step in weights.step.chain():
+                step.is_spent = True
         return out
 
     def note_read(self, step: Step) -> None:
@@ -89,16 +98,42 @@ class Following(Catching):
         if step.is_spent:
             layer.weights_are_read = True
         elif step.scores is not None and step.scores.q is not None and not self.has_refused:
-            layer.takes("its scores or weights go through a step that our kernels lack")
+            step_name = self._last_use.strip("_") or "TorchScript"
+            layer.takes(f"its scores or weights go through a step that our kernels lack ({step_name})")
 
     def finish(self, result: Any) -> Any:
-        """Only weights that a kernel has used leave a layer uncomputed."""
+        """Only weights that nobody is expected to read leave a layer uncomputed. Their sources may change later."""
         self.is_running = False
+        results = result if type(result) is tuple else (result,)
+        returned = [own.step for own in results if type(own) is Deferred and own.step.is_spent]
+        spared = set().union(*(step.chain() for step in returned if self.drops_weights))
+        for reference in self.steps:
+            if (step := reference()) is not None and step not in spared and step.is_held:
+                step.value()
+        attributes = vars(self.layer.module) if self.steps else {}
+        attributes.update({name: computed(own) for name, own in attributes.items() if type(own) is Deferred})
 
         def settled(own: Any) -> Any:
-            return own if isinstance(own, Deferred) and own.step.is_spent else computed(own)
+            return own if type(own) is Deferred and own.step in spared else computed(own)
 
         return tuple(map(settled, result)) if type(result) is tuple else settled(result)
+
+    def _is_needed_later(self, last: Step) -> bool:
+        """Weights that are computed after the kernel would miss its dropout, and hooks on them would not fire."""
+        chain = last.chain()
+
+        def is_in_chain(value: Any) -> bool:
+            return type(value) is Deferred and value.step in chain
+
+        if any(map(is_in_chain, vars(self.layer.module).values())):
+            return True
+        for frame in frames.frames_within(ENTRY):
+            uses = frames.later_uses(frame, is_in_chain)
+            if frame.f_code is F.multi_head_attention_forward.__code__:  # it averages them first
+                uses = {"returned"}
+            if "other" in uses or (uses and not self.drops_weights):
+                return True
+        return False
 
     def _reshaped_weights(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         """Models average and reshape the weights that they return, whether or not anyone wants them."""

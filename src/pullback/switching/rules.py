@@ -164,15 +164,21 @@ def _subtract(first: Any, second: Any) -> Scores | None:
 def _multiply(first: Any, second: Any) -> Scores | None:
     if (scores := _open(first)) is None:
         return None if _open(second) is None else _multiply(second, first)
-    if scores.q is None or scores.masks:
-        return None
     if (number := _number(second)) is not None:
+        if scores.masks and not (fill := scores.fill * number) <= HIDES:
+            return None
         biases = tuple(own._replace(tensor=own.tensor * number) for own in scores.biases)
-        return scores._replace(scale=scores.scale * number, biases=biases)
+        return scores._replace(scale=scores.scale * number, biases=biases, fill=fill if scores.masks else scores.fill)
     # A factor for each head or query, as SwinV2 has, goes into q.
-    if scores.biases or not gains.are_plain(second) or not scores.fits(second) or second.shape[-1:] not in ((), (1,)):
+    if (
+        scores.biases
+        or scores.masks
+        or not gains.are_plain(second)
+        or not scores.fits(second)
+        or second.shape[-1:] not in ((), (1,))
+    ):
         return None
-    if (q := scores.q).leading != scores.leading:
+    if (q := scores.q) is None or q.leading != scores.leading:
         return None
     dtype = torch.promote_types(scores.dtype, second.dtype) if second.ndim else scores.dtype
     return scores._replace(dtype=dtype, q=q._replace(tensor=(q.tensor * second).to(q.tensor.dtype)))
@@ -190,7 +196,7 @@ def _keep(scores: Scores | None, kept: Callable[[], Tensor], mask: Any, fill: An
     if not gains.are_plain(mask) or mask.dtype != torch.bool or not scores.fits(mask) or mask.ndim == 0:
         return None
     masks = (*scores.masks, Placed(kept(), scores.leading))
-    return scores._replace(masks=masks, averages=scores.averages or math.isfinite(fill))
+    return scores._replace(masks=masks, fill=max(scores.fill, fill))
 
 
 def _masked_fill(input: Any, mask: Any, value: Any) -> Scores | None:

@@ -41,13 +41,18 @@ class Scores(NamedTuple):
     scale: float = 1.0
     biases: tuple[Placed, ...] = ()
     masks: tuple[Placed, ...] = ()  # True keeps
-    averages: bool = False  # whether a row with no key averages the values, as under a finite fill value
+    fill: float = -math.inf  # the most that a hidden score is
     is_softmaxed: bool = False
     dropout: float = 0.0
 
     @property
     def leading(self) -> Shape:
         return self.shape[:-2]
+
+    @property
+    def averages(self) -> bool:
+        """Whether a row with no key averages the values."""
+        return math.isfinite(self.fill)
 
     def fits(self, term: Tensor) -> bool:
         """Whether it broadcasts to the scores."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from pullback.ops.attention import tools  # noqa: F401 (it registers the operators with them)
 from pullback.ops.attention.autograd import attend
 from pullback.ops.attention.bitmask import PreparedMask, unexpanded
 from pullback.ops.attention.call import Call, varies
