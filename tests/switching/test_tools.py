@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from accelerated import assert_same, check, livened, passes, results, twins
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -170,6 +171,19 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(copied):
     with passes() as seen:
         torch.testing.assert_close(run(twin), run(model))
     assert len(seen) == 4
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_masked_result_is_laid_out_as_torchs(transposed, device):
+    class Masked(nn.Module):
+        def forward(self, q, bias):
+            with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+                return F.scaled_dot_product_attention(q, q, q, bias)
+
+    q = torch.randn(2, 16, 2, 8, device=device).transpose(1, 2)
+    inputs = q if transposed else q.contiguous(), torch.randn(2, 2, 16, 16, device=device, requires_grad=True)
+    ours, model, report = twins(Masked())
+    assert ours(*inputs).stride() == model(*inputs).stride() and report.moved
 
 
 def test_an_error_leaves_no_mode_behind():

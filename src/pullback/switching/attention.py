@@ -51,9 +51,18 @@ def _fused(
         return None
     if len(terms) > 1:
         options = {"causal": "top-left" if is_causal else False, "scale": scale, "dropout": dropout_p}
-        return mode.attempt("attention", attention, query, key, value, bias=terms, **options)
-    tensors, named = (query, key, value, terms[0]), {"scale": scale, "enable_gqa": enable_gqa}
-    return mode.attempt("attention", scaled_dot_product_attention, *tensors, dropout_p, is_causal, **named)
+        out = mode.attempt("attention", attention, query, key, value, bias=terms, **options)
+    else:
+        tensors, named = (query, key, value, terms[0]), {"scale": scale, "enable_gqa": enable_gqa}
+        out = mode.attempt("attention", scaled_dot_product_attention, *tensors, dropout_p, is_causal, **named)
+    return out if out is None or attn_mask is None else _in_torchs_layout(out, terms)
+
+
+def _in_torchs_layout(out: Tensor, terms: list[Tensor]) -> Tensor:
+    """Under a mask, torch's result does not follow q's layout, and a model's next `view` may rely on that."""
+    if out.ndim != 4 or (out.is_cpu and any(own.requires_grad for own in terms)):
+        return out.contiguous()
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if out.is_cuda and out.is_contiguous() else out
 
 
 def _without_overrides(function: Any) -> Any:

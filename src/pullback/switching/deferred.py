@@ -37,7 +37,9 @@ class Step:
         self.is_spent = False  # a kernel has done its work, so computing it is a loss
         self.arguments = mapped(lambda own: own.step if isinstance(own, Deferred) else own, (args, kwargs))
         operands = [own for own in leaves(self.arguments) if isinstance(own, (Step, Tensor))]
-        self.parents = [own for own in operands if isinstance(own, Step)]
+        # A sum of biases is no parent: a model may want it again, and it is cheap to compute.
+        self.parents = [own for own in operands if isinstance(own, Step) and own.is_attention]
+        self.is_attention: bool = scores.q is not None or bool(self.parents)
         self.sources = [own for own in operands if isinstance(own, Tensor)]
         self.device: torch.device = operands[0].device
         self._versions = _versions_of(self.sources)

@@ -97,7 +97,7 @@ class Following(Catching):
         layer: Any = self.layer
         if step.is_spent:
             layer.weights_are_read = True
-        elif step.scores is not None and step.scores.q is not None and not self.has_refused:
+        elif step.is_attention and not self.has_refused:
             step_name = self._last_use.strip("_") or "TorchScript"
             layer.takes(f"its scores or weights go through a step that our kernels lack ({step_name})")
 
