@@ -80,20 +80,21 @@ def test_the_interpreter_takes_every_call(kernel_device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "is_plain", "reason"),
+    ("shape", "dtype", "kind", "reason"),
     [
-        ((16, 12, 512, 64), torch.bfloat16, False, None),
-        ((128, 12, 197, 64), torch.float16, True, None),
-        ((16, 12, 512, 64), torch.float32, False, "16 bits"),
-        ((2, 8, 4096, 256), torch.bfloat16, False, "wider than 128"),
-        ((1, 24, 8192, 128), torch.bfloat16, True, "no bias or mask"),
-        ((1, 12, 128, 64), torch.bfloat16, False, "too small"),
+        ((16, 12, 512, 64), torch.bfloat16, "masked", None),
+        ((128, 12, 197, 64), torch.float16, "plain", None),
+        ((16, 12, 512, 64), torch.float32, "masked", "16 bits"),
+        ((2, 8, 4096, 256), torch.bfloat16, "masked", "wider than 128"),
+        ((1, 24, 8192, 128), torch.bfloat16, "plain", "no bias or mask"),
+        ((4, 12, 512, 64), torch.bfloat16, "written out", "too small"),
+        ((1, 12, 128, 64), torch.bfloat16, "masked", "too small"),
     ],
 )
-def test_which_attention_gains(shape, dtype, is_plain, reason, monkeypatch):
+def test_which_attention_gains(shape, dtype, kind, reason, monkeypatch):
     monkeypatch.setattr(gains, "_why_no_gpu", lambda tensor: None)
     q = torch.empty(shape, dtype=dtype, device="meta")
-    found = gains.why_attention_loses(q, (*shape[:-1], shape[-2]), is_plain, always=False)
+    found = gains.why_attention_loses(q, (*shape[:-1], shape[-2]), kind, always=False)
     assert found is None if reason is None else reason in found
 
 

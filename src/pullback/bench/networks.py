@@ -49,7 +49,7 @@ class _Attending(Network):
     config: Mapping[str, Any]
     batch: int
 
-    peers = ("eager", "SDPA")
+    peers: ClassVar[tuple[str, ...]] = ("eager", "SDPA")
     autocasts = False
     kind: ClassVar[str]
     head: ClassVar[str]
@@ -156,7 +156,7 @@ class Swin(_Attending):
 class _Accelerated(_Attending):
     """A model that refuses `attn_implementation="pullback"`. Ours is the last peer, after `accelerate`."""
 
-    peers = ("eager",)
+    peers: ClassVar[tuple[str, ...]] = ("eager",)
 
     def build(self, contender: str) -> nn.Module:
         model = super().build(self.peers[-1] if contender == OURS else contender)

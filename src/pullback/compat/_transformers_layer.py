@@ -1,5 +1,6 @@
 """A layer that `accelerate` has reached through transformers' attention interface."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -26,9 +27,12 @@ class InterfaceLayer(Attention):
     """What does not gain goes back to the `implementation` that the model had."""
 
     def __init__(self, module: nn.Module, always: bool, implementation: str) -> None:
+        from transformers import AttentionInterface
+
         super().__init__(module, always or implementation == "pullback")
         self._drops_weights = implementation == "eager"
-        self.implementation, self._eager = implementation, eager_function_of(module)
+        self.implementation = implementation
+        self._theirs = AttentionInterface()["sdpa"] if implementation == "sdpa" else eager_function_of(module)
         self._adds_biases = "relative_position_bias" in names_used_by(module)  # to its mask, as Swin does
         makes_bias = inspect.signature(getattr(module, "compute_bias", lambda: None)).parameters
         self._is_like_t5 = "past_seen_tokens" in makes_bias and hasattr(module, "has_relative_attention_bias")
@@ -41,49 +45,43 @@ class InterfaceLayer(Attention):
         return self.original(*args, **kwargs)
 
     def attend(self, ours: Callable[..., Any], module: Any, *tensors: Any, **options: Any) -> Any:
-        """`tensors` are q, k, v and the mask."""
+        """`tensors` are q, k, v and the mask. Decoding is bound by the host, so a small call goes back at once."""
         if self._is_like_t5:
             options["position_bias"] = _as_term(options.get("position_bias"), *tensors[:2])
-        if torch.compiler.is_compiling():
-            return self._choose(self, ours, module, tensors, options)
-        with outside_modes() as mode:
-            return self._choose(mode or self, ours, module, tensors, options)
-
-    def _choose(self, noting: Any, ours: Any, module: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Any:
         result = None
-        if self.takes(why_torch_must_see_its_calls() or self._why_not(module, tensors, options)):
-            result = noting.attempt("attention", ours, module, *tensors, **options)
+        if self.takes(self._why_it_loses(module, tensors, options) or self._why_not(tensors, options)):
+            with contextlib.nullcontext() if torch.compiler.is_compiling() else outside_modes() as mode:
+                result = (mode or self).attempt("attention", ours, module, *tensors, **options)
         return result or self._hand_back(module, *tensors, **options)
 
-    def _why_not(self, module: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> str | None:
-        q, k, v, mask = tensors[:4]
-        if self.is_asked_for_weights(None, options, self._drops_weights):
-            return WANTS_WEIGHTS
-        if not gains.are_plain(q, k, v):
-            return gains.NOT_PLAIN
-        terms = [options.get(name) for name in ("position_bias", "softcap", "s_aux")]
-        has_no_mask = mask is None or (isinstance(mask, CausalMask) and mask.left is None)
-        is_plain = self.implementation == "sdpa" and has_no_mask and all(own is None for own in terms)
-        reason = gains.why_attention_loses(q, (*q.shape[:-1], k.shape[-2]), is_plain, self.always)
+    def _why_it_loses(self, module: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> str | None:
+        if compat.is_exporting():  # a look at the sizes would add guards
+            return why_torch_must_see_its_calls()
+        q, k, _, mask = tensors[:4]
+        has_term = options.get("position_bias") is not None or options.get("s_aux") is not None
+        has_mask = mask is not None and not (isinstance(mask, CausalMask) and mask.left is None)
+        kind: gains.Kind = "masked" if has_term or has_mask or self.implementation != "sdpa" else "plain"
+        reason = gains.why_attention_loses(q, (*q.shape[:-1], k.shape[-2]), kind, self.always)
         try:  # whether documents are kept apart must not depend on their size
             return reason if reason is None or bounds_for(module, q, k, mask, options) is None else None
         except (ValueError, NotImplementedError):
             return reason
 
-    def _hand_back(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *more: Any, **options: Any) -> Any:
-        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    def _why_not(self, tensors: tuple[Any, ...], options: dict[str, Any]) -> str | None:
+        if self.is_asked_for_weights(None, options, self._drops_weights):
+            return WANTS_WEIGHTS
+        return why_torch_must_see_its_calls() if gains.are_plain(*tensors[:3]) else gains.NOT_PLAIN
 
+    def _hand_back(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *more: Any, **options: Any) -> Any:
         if isinstance(bias := options.get("position_bias"), RelativeBias):
             options["position_bias"] = bias.table.unfold(-1, k.shape[-2], 1).flip(-2)
         if isinstance(mask, CausalMask):
             if self.implementation == "sdpa" and mask.left is None and mask.describes(q, k):
-                return sdpa_attention_forward(module, q, k, v, None, *more, **options | {"is_causal": True})
+                return self._theirs(module, q, k, v, None, *more, **options | {"is_causal": True})
             mask = mask.built()
-        if self.implementation == "sdpa":
-            return sdpa_attention_forward(module, q, k, v, computed(mask), *more, **options)
-        if mask is not None and mask.dtype == torch.bool:
+        if self.implementation != "sdpa" and mask is not None and mask.dtype == torch.bool:
             mask = torch.where(unexpanded(mask), q.new_zeros(()), torch.finfo(q.dtype).min).expand(mask.shape)
-        return self._eager(module, q, k, v, computed(mask), *more, **options)
+        return self._theirs(module, q, k, v, computed(mask), *more, **options)
 
     def _first_bias(self, hidden: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
         """The layers of a T5 stack pass on what the first was given. Tensors, unlike our terms, survive checkpointing.
@@ -100,7 +98,9 @@ class InterfaceLayer(Attention):
             return None
         if length < LEAST_RELATIVE_LENGTH or kwargs.get("key_value_states") is not None:
             return None
-        if gains.why_attention_loses(hidden[..., :1], (length, length), False, self.always):
+        if gains.why_attention_loses(
+            hidden[..., :1], (module.relative_attention_bias.weight.shape[1], length, length), "masked", self.always
+        ):
             return None
         row: Tensor = module.compute_bias(1, 2 * length - 1, device=hidden.device, past_seen_tokens=length - 1)
         return row.contiguous()

@@ -165,8 +165,9 @@ def _attend(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **options: Any
 ) -> Any:
     """A layer of `accelerate`'s may hand the call back."""
-    choose, arguments = getattr(layer_of(module), "attend", None), (module, query, key, value, attention_mask, *more)
-    return _on_kernels(*arguments, **options) if choose is None else choose(_on_kernels, *arguments, **options)
+    if (choose := getattr(layer_of(module), "attend", None)) is None:
+        return _on_kernels(module, query, key, value, attention_mask, *more, **options)
+    return choose(_on_kernels, module, query, key, value, attention_mask, *more, **options)
 
 
 def _on_kernels(

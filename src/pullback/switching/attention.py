@@ -44,7 +44,9 @@ def _fused(
     ):
         return None
     scores = (*query.shape[:-1], key.shape[-2])
-    if not layer.takes(gains.why_attention_loses(query, scores, attn_mask is None, layer.always)):
+    if not layer.takes(
+        gains.why_attention_loses(query, scores, "plain" if attn_mask is None else "masked", layer.always)
+    ):
         return None
     terms = terms_of(attn_mask)
     if not layer.takes(None if gains.are_plain(*terms) else gains.NOT_PLAIN):
@@ -106,12 +108,6 @@ class Attention(Layer):
         )
         self._was_asked = False
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A compiler cannot trace deferred tensors, and fuses written-out attention in its own way.
-        if (self._calls_fused or not compat.is_compiler_active()) and self.takes(self._refusal(args, kwargs)):
-            return super().run(args, kwargs)
-        return self.original(*args, **kwargs)
-
     def mode(self) -> Catching:
         steps = (own for own in self.module.children() if isinstance(own, (nn.Softmax, nn.Dropout)))
         is_hooked = any(map(_has_users_hook, steps))
@@ -129,7 +125,9 @@ class Attention(Layer):
             self._was_asked = _has_users_hook(self.module) or any("attentions" in name for name in _collected())
         return self._was_asked
 
-    def _refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if not self._calls_fused and compat.is_compiler_active():
+            return "torch.compile fuses written-out attention in its own way"
         module, place = self.module, self._flag_place
         flag = args[place] if place is not None and place < len(args) else None
         if self.is_asked_for_weights(flag, kwargs, self._drops_weights):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,9 +12,11 @@ from pullback.runtime._torch_compat import autocast_dtype
 from pullback.runtime.device import has_triton, interpreting
 
 # Under these sizes the GPU's saving is less than what catching a call costs the host.
-LEAST_SCORES, LEAST_PLAIN_SCORES, LEAST_PIXELS = 2**22, 2**25, 2**20
+LEAST_SCORES, LEAST_PIXELS = {"masked": 2**23, "written out": 2**24, "plain": 2**25}, 2**20
 WIDEST_HEAD, WIDEST_PLAIN_HEAD, MOST_PLAIN_KEYS = 128, 64, 1024
 NARROW_GROUP, THIN_OUTPUT = 8, 32  # channels
+
+Kind = Literal["masked", "written out", "plain"]
 
 NOT_PLAIN = "its tensors are nested, sparse or of a subclass"
 
@@ -37,7 +40,7 @@ def computed_dtype(tensor: Tensor) -> torch.dtype:
     return (autocast_dtype(tensor.device) if casts else None) or tensor.dtype
 
 
-def why_attention_loses(q: Tensor, scores: Sequence[int], is_plain: bool, always: bool) -> str | None:
+def why_attention_loses(q: Tensor, scores: Sequence[int], kind: Kind, always: bool) -> str | None:
     """A *plain* call has no bias or mask, so torch has a fused kernel for it. `scores` is their shape."""
     if always or interpreting():
         return None
@@ -47,9 +50,9 @@ def why_attention_loses(q: Tensor, scores: Sequence[int], is_plain: bool, always
         return "torch is as fast unless attention is in 16 bits; try autocast"
     if q.shape[-1] > WIDEST_HEAD:
         return f"torch is faster for heads wider than {WIDEST_HEAD}"
-    if is_plain and (q.shape[-1] > WIDEST_PLAIN_HEAD or scores[-1] > MOST_PLAIN_KEYS):
+    if kind == "plain" and (q.shape[-1] > WIDEST_PLAIN_HEAD or scores[-1] > MOST_PLAIN_KEYS):
         return "with no bias or mask, torch is as fast at this head size and length"
-    return "it is too small to gain" if math.prod(scores) < (LEAST_PLAIN_SCORES if is_plain else LEAST_SCORES) else None
+    return "it is too small to gain" if math.prod(scores) < LEAST_SCORES[kind] else None
 
 
 def why_convolution_loses(input: Tensor, always: bool) -> str | None:

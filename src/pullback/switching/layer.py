@@ -76,11 +76,13 @@ class Layer:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if compat.is_compiler_active():
+            if not self.takes(self.refusal(args, kwargs)):
+                return self.original(*args, **kwargs)
             return compat.despite_side_effects(Layer._run_compiled, self, args, kwargs)
         # A mode slows every operator, so inputs for which nothing moved go without one. The first verdict stands,
         # because activation checkpointing must repeat a call as it was.
         key = _key_of(args, kwargs)
-        if self._catches.get(key) is False:
+        if self._catches.get(key) is False or not self.takes(self.refusal(args, kwargs)):
             return self.original(*args, **kwargs)
         with outside_modes(), self.mode() as mode:
             result = self.original(*args, **kwargs)
@@ -91,6 +93,10 @@ class Layer:
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with Catching(self):
             return self.original(*args, **kwargs)
+
+    def refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """Why this call of the module must stay as it is."""
+        return None
 
     def mode(self) -> "Catching":
         return Catching(self)

@@ -66,7 +66,7 @@ class Following(Catching):
         return None
 
     def may_defer(self, q: Tensor, shape: tuple[int, ...]) -> bool:
-        refusal = self.refusal or gains.why_attention_loses(q, shape, False, self.layer.always)
+        refusal = self.refusal or gains.why_attention_loses(q, shape, "written out", self.layer.always)
         if refusal is not None and not self.has_refused:  # later matmuls give no scores
             self.has_refused = not self.layer.takes(refusal)
         return refusal is None
