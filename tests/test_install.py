@@ -41,7 +41,7 @@ def test_installed_package_works(source, with_triton, tmp_path):
         outside["env"]["CUDA_VISIBLE_DEVICES"] = ""
 
     script = "\n".join([*snippets_of(ROOT / "README.md"), "print(pullback.__file__)"])
-    assert run(sys.executable, "-c", script, **outside).strip() == str(site / "pullback" / "__init__.py")
+    assert run(sys.executable, "-c", script, **outside).splitlines()[-1] == str(site / "pullback" / "__init__.py")
     assert (site / "pullback" / "py.typed").exists()
     report = run(sys.executable, site / "bin" / "pullback", "bench", "--quick", **outside)
     assert "fold-small" in report

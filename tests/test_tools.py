@@ -50,6 +50,21 @@ def test_exported_programs_check_their_sizes(case, fitting, unfit):
         program(*case.inputs(dict(zip("mn", unfit, strict=True))))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_input_size_must_fit(strict):
+    class Gradient(torch.nn.Module):
+        def forward(self, dy, x):
+            return pullback.conv_backward_data(dy, torch.ones(2, 2, 3), x.shape, 2, 1)
+
+    dynamic = [{2: torch.export.Dim(name)} for name in "mn"]
+    inputs = torch.ones(1, 2, 4), torch.ones(1, 2, 8)
+    program = torch.export.export(Gradient(), inputs, dynamic_shapes=dynamic, strict=strict).module()
+    assert program(torch.ones(1, 2, 5), torch.ones(1, 2, 9)).shape == (1, 2, 9)
+    for size in (8, 11):
+        with pytest.raises(RuntimeError, match="input_size does not fit grad_output"):
+            program(torch.ones(1, 2, 5), torch.ones(1, 2, size))
+
+
 def test_a_batch_size_may_depend_on_the_data():
     def attend(x, v):
         x = x[x[:, 0, 0, 0] > 0]

@@ -1,5 +1,6 @@
 """What is particular to accelerating transformers' models."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -88,6 +89,13 @@ def test_a_model_with_the_same_config_is_untouched():
     assert not seen and first.config.to_dict() == config.to_dict()
     report.undo()
     assert first.config._attn_implementation == first.layers[0].self_attn.config._attn_implementation == "sdpa"
+
+
+def test_continuous_batching_gets_an_implementation_that_it_knows():
+    pullback.accelerate(model := built("llama"))
+    with contextlib.suppress(Exception):  # on a CPU it may not get far
+        model.init_continuous_batching()
+    assert "sdpa" in model.config._attn_implementation
 
 
 def test_an_explicit_implementation_stays_explicit():

@@ -364,3 +364,10 @@ def active_flop_registries() -> list[dict[Any, Callable[..., Any]]]:
     """The formulas of each `FlopCounterMode` that is running, by operator packet."""
     modes = [_C._get_dispatch_stack_at(place) for place in range(_C._len_torch_dispatch_stack())]
     return [mode.counter.flop_registry for mode in modes if type(mode).__name__ == "_FlopCounterMode"]
+
+
+def assert_when_exported(number: int, end: int, message: str) -> None:
+    """That it is in `range(end)`, when the program runs. Comparing the symbols themselves would add a guard."""
+    if is_exporting() and not is_exporting_onnx():
+        value = torch.scalar_tensor(number, dtype=torch.int64, device="cpu")
+        torch._assert_async((value >= 0) & (value < end), message)

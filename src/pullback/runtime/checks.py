@@ -38,7 +38,7 @@ def as_integer(name: str, value: object) -> int:
 def surely(fault: bool) -> bool:
     """Whether sizes have a fault. Where `torch.export` would need a guard to tell, it is left to the operator."""
     if not is_exporting():
-        return bool(fault)
+        return fault
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # it imports SymPy
 
     return statically_known_true(fault)

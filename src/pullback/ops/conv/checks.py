@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pullback.runtime._torch_compat import assert_when_exported
 from pullback.runtime.checks import as_integer, surely
 
 LARGEST = 2**30  # of any size along one axis, padding included
@@ -50,6 +51,8 @@ class Windows(NamedTuple):
                     f"{name} is {size} on spatial axis {axis}, but {fitting} {other}'s {count} there, with a window "
                     f"that spans {self.span(axis)}, stride {stride} and padding {padding}"
                 )
+            # The operator is not told the padding on the right, so it cannot check this itself.
+            assert_when_exported(size - least, stride, f"{name} does not fit {other} on spatial axis {axis}")
 
 
 def _spread(name: str, value: object, rank: int) -> Sequence[object]:
