@@ -1,6 +1,5 @@
 """What is particular to accelerating transformers' models."""
 
-import contextlib
 import subprocess
 import sys
 
@@ -93,8 +92,7 @@ def test_a_model_with_the_same_config_is_untouched():
 
 def test_continuous_batching_gets_an_implementation_that_it_knows():
     pullback.accelerate(model := built("llama"))
-    with contextlib.suppress(Exception):  # on a CPU it may not get far
-        model.init_continuous_batching()
+    model.init_continuous_batching()
     assert "sdpa" in model.config._attn_implementation
 
 
