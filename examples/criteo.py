@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 
 COUNTS, CATEGORIES = 13, 26
-FIELDS = [("0 or 1", re.compile("[01]"))]
-FIELDS += [("an integer, or empty", re.compile(r"(-?\d{1,18})?"))] * COUNTS
+FIELDS = [("0 or 1", re.compile(r"[01](\.0*)?"))]  # pandas writes a column with gaps as floats
+FIELDS += [("an integer, or empty", re.compile(r"(-?\d{1,18}(\.0*)?)?"))] * COUNTS
 FIELDS += [("hexadecimal, or empty", re.compile("[0-9a-fA-F]*"))] * CATEGORIES
 LINE = re.compile("\t".join(pattern.pattern for _, pattern in FIELDS))
 MISSING = -1
@@ -75,7 +75,7 @@ def read_batches(paths, batch_size, rows):
             raise BadFile(f"{path} does not exist.")
     samples = itertools.chain.from_iterable(map(read_samples, paths))
     while lines := list(itertools.islice(samples, batch_size)):
-        numbers = torch.tensor([[int(field or 0) for field in line[: 1 + COUNTS]] for line in lines])
+        numbers = torch.tensor([[int(field.partition(".")[0] or 0) for field in line[: 1 + COUNTS]] for line in lines])
         categories = [[int(field, 16) % rows if field else MISSING for field in line[1 + COUNTS :]] for line in lines]
         yield as_batch(numbers[:, 0], numbers[:, 1:], torch.tensor(categories))
 

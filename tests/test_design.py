@@ -30,8 +30,8 @@ PUBLIC = {
     "explain functional nn optim prepare_mask sparse_matmul sparse_softmax",
     ".functional": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d fold unfold "
     "scaled_dot_product_attention",
-    ".nn": "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d EmbeddingTables Table "
-    "swap_convolutions",
+    ".nn": "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Embedding EmbeddingBag "
+    "EmbeddingTables Table swap_convolutions",
     ".optim": "LAMB LARS SGD Adagrad Adam AdamW FusedOptimizer PartialRowWiseAdam PartialRowWiseLAMB "
     "RowWiseAdagrad register_rule",
     ".coords": "Embed Freeze Merge Pad PassThrough Slice UnMerge View gather scatter_add",

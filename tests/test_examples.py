@@ -79,8 +79,9 @@ CLICKS = "\t".join(["1", "-1", "", *["5"] * 11, "0000000b", *[""] * 25]) + "\n" 
         CLICKS.encode(),
         ("\ufeff" + CLICKS + "\n\n").replace("\n", "\r\n").encode(),
         gzip.compress((CLICKS + "\n").encode()),
+        CLICKS.replace("1\t", "1.0\t").replace("5\t", "5.0\t").replace("\n0\t\t", "\n0.0\t0.0\t").encode(),
     ],
-    ids=["bare", "windows", "gzip"],
+    ids=["bare", "windows", "gzip", "floats"],
 )
 def test_criteo_files(tmp_path, content):
     (path := tmp_path / "day_0").write_bytes(content)
@@ -98,8 +99,9 @@ def test_criteo_files(tmp_path, content):
         (CLICKS.replace("FF", "zz").encode(), "line 2: field 40 must be hexadecimal"),
         (gzip.compress(CLICKS.encode())[:-9], "cannot be read"),
         (b"", "holds no samples"),
+        (CLICKS.replace("-1", "0.5").encode(), "line 1: field 2 must be an integer"),
     ],
-    ids=["unlabelled", "not-hexadecimal", "cut-short", "empty"],
+    ids=["unlabelled", "not-hexadecimal", "cut-short", "empty", "fraction"],
 )
 def test_bad_criteo_files(tmp_path, capsys, content, message):
     (path := tmp_path / "day_0").write_bytes(content)

@@ -64,7 +64,7 @@ CASES = {
     "lr must be at least 0": lambda: optim.SGD(tables(), -1),
     "betas must be two numbers": lambda: optim.Adam(tables(), betas=(0.9, 1)),
     "max_norm must be above 0": lambda: optim.SGD(tables(), max_norm=0),
-    "takes the settings": lambda: optim.SGD(tables(), momentum=0.9),
+    "takes the settings": lambda: optim.SGD(tables(), eps=0.9),
     "rule must be one of": lambda: optim.FusedOptimizer(tables(), "lion"),
     "lr must be finite": lambda: optim.SGD(tables()).param_groups[0].update(lr=float("nan")),
     "serves one EmbeddingTables": lambda: optim.SGD(tables()).add_param_group({"params": [torch.ones(1)]}),

@@ -5,6 +5,7 @@ from pullback.compat.fbgemm._module import _Tables as FbgemmsTables
 from pullback.nn import EmbeddingTables, Table
 from pullback.ops.embedding.call import Batch, LookupGradient
 from pullback.ops.embedding.checks import output_shape
+from pullback.ops.embedding.host_tensor import host_copy
 
 
 def embedding(
@@ -19,15 +20,23 @@ def embedding(
     ids_dtype=torch.int64,
     bad_ids="error",
     clips=False,
+    padding_idx=None,
+    on_host=False,
     **options,
 ):
     from pullback.ops.embedding.triton import backend as kernels
 
-    specs = {f"t{n}": Table(rows, width, pooling, dtype=dtypes[n % len(dtypes)]) for n, width in enumerate(widths)}
+    specs = {
+        f"t{n}": Table(rows, width, pooling, dtype=dtypes[n % len(dtypes)], padding_idx=padding_idx)
+        for n, width in enumerate(widths)
+    }
     module = FbgemmsTables if bad_ids in FbgemmsTables._BAD_IDS else EmbeddingTables
     tables = module(specs, bad_ids=bad_ids, output_dtype=torch.float32, device="cpu")
     updater = getattr(pullback.optim, optimizer)(tables, in_backward=False, **options)._updater
-    table_set, weights = tables._table_set, tables.to("meta")._table_set.tables()
+    tables.to("meta")
+    if on_host:  # which a module on meta leaves for later
+        tables["t0"].weight = torch.nn.Parameter(host_copy(tables["t0"].weight))
+    table_set, weights = tables._table_set, tables._table_set.tables()
     ids, offsets = (torch.empty(size, dtype=ids_dtype, device="meta") for size in (5000, 100 * len(widths) + 1))
     batch = Batch(ids, offsets, torch.empty(5000, device="meta") if weighted else None, [100] * len(widths) * uneven)
     out = torch.empty(output_shape(table_set.schema, batch), device="meta")
@@ -39,3 +48,4 @@ def embedding(
     if clips:
         updater.kept().squared_norms()
     updater.apply_kept(None, None)
+    table_set.cache.flush()

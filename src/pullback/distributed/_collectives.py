@@ -1,11 +1,14 @@
 """All-to-all with its gradient, and the permutation of its splits before and after it."""
 
+import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from pullback.runtime.host_memory import check_host_memory, free_host_memory
 
 
 class Splits(NamedTuple):
@@ -63,6 +66,14 @@ def gathered(value: object, group: dist.ProcessGroup | None = None) -> list[Any]
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+def check_host_memory_together(nbytes: int, purpose: str, group: dist.ProcessGroup) -> None:
+    """The ranks of one machine share its memory. If any machine has too little, all ranks raise."""
+    ranks = gathered((socket.gethostname(), nbytes, free_host_memory()), group)
+    for host in dict.fromkeys(own[0] for own in ranks):
+        _, wanted, free = zip(*(own for own in ranks if own[0] == host), strict=True)
+        check_host_memory(sum(wanted), f"on {host}, {purpose}", min(free))
 
 
 def reordered(tensor: Tensor, sizes: Sequence[int], order: Sequence[int]) -> Tensor:

@@ -23,7 +23,9 @@ from pullback.ops.embedding.call import Batch
 from pullback.runtime._torch_compat import all_gather_single
 from pullback.runtime.uploads import upload
 
-SAMPLES, IS_REFUSED, WEIGHTS, FIRST_ID, BOUNDS_ERRORS = range(5)  # of a header; counts by slot follow the bounds errors
+SAMPLES, IS_REFUSED, WEIGHTS, FIRST_ID, BOUNDS_ERRORS = range(
+    5
+)  # of a header. Counts of padding and by slot come last.
 _WEIGHTS = ("no weights", "weights that need no gradient", "weights that need a gradient")
 
 
@@ -74,14 +76,16 @@ class RoutedBatch:
         self._slots, self._group, self._batch, self._dtype = slots, group, batch, dtype
         self._transfers: tuple[Transfer, Transfer] | None = None
         self._error: Exception | None = None
+        self._own_bags: tuple[Tensor, Tensor] | None = None
         if isinstance(batch, Exception):
-            rest = 1 + len(slots.routes.schema.features) + 1 + slots.routes.slots
+            rest = 1 + len(slots.routes.schema.features) + 1 + len(slots.routes.padding_slots) + slots.routes.slots
             header = upload([0, True, 0] + [0] * rest, device)
         else:
             self._routed: Routed = slots.routes.route(batch, dtype)
             weights = 0 if batch.weights is None else 1 + batch.weights.requires_grad
             known = upload([self._routed.lengths.shape[1], False, weights], device)
-            header = torch.cat([known, batch.offsets[:1], self._routed.bounds_errors, self._routed.lengths.sum(1)])
+            counts = *self._routed.paddings, self._routed.lengths.sum(1)
+            header = torch.cat([known, batch.offsets[:1], self._routed.bounds_errors, *counts])
         headers = header.new_empty((slots.world_size, len(header)))
         all_gather_single(headers.view(-1), header, group)
         self._headers, self._arrival = headers.to("cpu", non_blocking=True), None
@@ -112,6 +116,14 @@ class RoutedBatch:
         """`[rank, feature]`"""
         return self._headers.numpy()[:, BOUNDS_ERRORS:][:, : len(self._slots.routes.schema.features)]
 
+    def _reached_slots(self) -> NDArray[np.bool_]:
+        """Those with an id that gets a gradient."""
+        counts, routes = self._counts.sum(0), self._slots.routes
+        if padded := routes.padding_slots:
+            np.subtract.at(counts, padded, self._headers.numpy()[:, : -routes.slots][:, -len(padded) :].sum(0))
+        reached: NDArray[np.bool_] = counts > 0
+        return reached
+
     def _agreed_error(self, headers: NDArray[np.int64]) -> Exception | None:
         schema, rank = self._slots.routes.schema, self._slots.rank
         has_error = (headers[:, IS_REFUSED] != 0) | (headers[:, BOUNDS_ERRORS + len(schema.features)] != 0)
@@ -132,15 +144,21 @@ class RoutedBatch:
     def _own_error(self) -> Exception:
         return self._batch if isinstance(self._batch, Exception) else self._slots.routes.error_in(self._batch)
 
-    def _look_up(self, look_up: Callable[[Batch], Tensor]) -> Tensor:
-        """This rank's results, given the lookup in its own shards."""
+    def _arrived(self) -> tuple[Tensor, Tensor]:
+        """The ids and the offsets for this rank's shards."""
         self.send()
         assert self._transfers is not None
-        lengths, ids = (
-            exchange.to_look_up(own.result())
-            for exchange, own in zip((self._bags, self._ids), self._transfers, strict=True)
-        )
-        results = look_up(Batch(ids, F.pad(lengths.cumsum(0), (1, 0)), self._weights(), []))
+        if self._own_bags is None:
+            lengths, ids = (
+                exchange.to_look_up(own.result())
+                for exchange, own in zip((self._bags, self._ids), self._transfers, strict=True)
+            )
+            self._own_bags = ids, F.pad(lengths.cumsum(0), (1, 0))
+        return self._own_bags
+
+    def _look_up(self, look_up: Callable[[Batch], Tensor]) -> Tensor:
+        """This rank's results, given the lookup in its own shards."""
+        results = look_up(Batch(*self._arrived(), self._weights(), []))
         return self._pooled(results) if self._slots.routes.schema.is_pooled else self._unpooled(results)
 
     def _in_slots(self, values: Tensor) -> Tensor:

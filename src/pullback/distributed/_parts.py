@@ -142,7 +142,7 @@ class FusedOptimizerPart(Part):
             raise misfit(f"its {self.name}.rule is {saved!r}, but this optimizer's is {own!r}")
 
     def rehearse(self, undo: ExitStack) -> None:
-        self._optimizer._checked_group(self._loaded)
+        self._optimizer._checked_groups(self._loaded)
 
     def finish(self) -> None:
         self._optimizer.load_state_dict(self._loaded)

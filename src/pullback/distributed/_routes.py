@@ -9,10 +9,11 @@ import itertools
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pullback.ops.embedding.bounds import bad_bags, bad_offsets, describe_bad_id
-from pullback.ops.embedding.call import ROWS, Assignment, Batch, Schema
+from pullback.ops.embedding.call import FIRST_SLOT, IS_MEAN, ROWS, SHARD_ROWS, Assignment, Batch, Schema
 from pullback.ops.embedding.dispatch import DISPATCHER, Target
 from pullback.runtime._torch_compat import uncompiled
 from pullback.runtime.ops import with_plans
@@ -28,6 +29,7 @@ class Routed(NamedTuple):
     mean_scales: Tensor | None  # in the batch's order
     lengths: Tensor  # [slot, sample]
     bounds_errors: Tensor  # each feature's count of bad ids; and last, whether the offsets are bad
+    paddings: tuple[Tensor, ...] = ()  # each feature's count of padding ids, if a table has a padding row
 
 
 @pickled_as("pullback.ops.embedding.routes.Routes")
@@ -51,6 +53,13 @@ class Routes:
         """A shard that sees only a part of a bag cannot take its mean, so each id carries 1 / the bag's length."""
         return self.sorts and "mean" in self.schema.poolings
 
+    @functools.cached_property
+    def padding_slots(self) -> list[int]:
+        """Where each feature's padding goes, if a table has a padding row."""
+        schema, each, first = self.schema, self._fields[SHARD_ROWS], self._fields[FIRST_SLOT]
+        paddings = map(schema.padding_of, schema.features if schema.paddings else ())
+        return [first[feature] + max(row, 0) // each[feature] for feature, row in enumerate(paddings)]
+
     def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
         return (len(self.schema.features), self.slots, self.sorts, self.scales_means), ()
 
@@ -61,7 +70,24 @@ class Routes:
     def route(self, batch: Batch, dtype: torch.dtype) -> Routed:
         """It does not wait for the GPU. `dtype` is that of sums."""
         routed: Routed = _route(self, batch.ids, batch.offsets, dtype)
-        return routed
+        return self._with_padding(routed, batch) if self.schema.paddings else routed
+
+    def _with_padding(self, routed: Routed, batch: Batch) -> Routed:
+        """Padding travels like any id, and its shard leaves it out. But a mean's length is taken here."""
+        (ids, offsets, *_), features, samples = batch, self.schema.features, routed.lengths.shape[1]
+        if samples == 0:
+            return routed._replace(paddings=(routed.bounds_errors.new_zeros(len(features)),))
+        rows = self._uploads.get(
+            "padding", ids.device, lambda: upload([*map(self.schema.padding_of, features)], ids.device)
+        )
+        offsets, positions = offsets.long().clamp(0, len(ids)), torch.arange(len(ids), device=ids.device)
+        bags = torch.searchsorted(offsets[1:-1], positions, right=True)
+        is_padding = (ids == rows[bags // samples]) & (ids >= 0)
+        counts = F.pad(is_padding.cumsum(0), (1, 0))[offsets].diff()
+        if (scales := routed.mean_scales) is not None:
+            is_mean = self.fields_on(ids.device)[IS_MEAN][bags // samples] != 0
+            scales = 1 / (offsets.diff() - counts)[bags].where(is_mean, 1).clamp(min=1).to(scales.dtype)
+        return routed._replace(mean_scales=scales, paddings=(counts.view(-1, samples).sum(1),))
 
     def error_in(self, batch: Batch) -> Exception:
         """Find on the host what `route` has reported."""

@@ -1,5 +1,6 @@
 """`ShardedEmbeddingTables`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -10,15 +11,17 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from pullback.distributed._collectives import gathered
+from pullback.distributed._collectives import check_host_memory_together, gathered
 from pullback.distributed._exchange import RoutedBatch, Slots
 from pullback.distributed._plan import Place, Plan
 from pullback.distributed._routes import Routes
 from pullback.distributed._saved import OneRanksRows, as_dtensor, is_placed
 from pullback.distributed._updater import ShardUpdater
 from pullback.nn._embedding import EmbeddingTables, Table, TableWeight
+from pullback.nn._table_module import checked_cache_bytes
 from pullback.ops.embedding.call import BadIds, Batch
 from pullback.ops.embedding.checks import BatchSizes, checked_batch
+from pullback.ops.embedding.host_tensor import as_ordinary
 from pullback.optim._kept import Reach
 from pullback.optim._replicas import refuse_uneven_inputs
 from pullback.runtime._torch_compat import active_ddp
@@ -30,14 +33,14 @@ MEMORY_SHARE = 0.8  # of a GPU, for a plan that is not given
 
 class _Shard(TableWeight):
     def __init__(self, rows: range, table: Table, dtype: torch.dtype, device: torch.types.Device) -> None:
-        self.rows = rows
-        super().__init__(len(rows), table, dtype, device)
+        self.rows, own_padding = rows, table.padding_row - rows.start if table.padding_row in rows else None
+        super().__init__(len(rows), dataclasses.replace(table, padding_idx=own_padding), dtype, device)
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Ranks that were seeded alike stay so, though their shards differ in size and must differ in values."""
         seed = int(torch.randint(2**31, (), device="cpu")) + self.rows.start
         if not self.weight.is_meta:
-            nn.init.normal_(self.weight, generator=torch.Generator(self.weight.device).manual_seed(seed))
+            super().reset_parameters(generator or torch.Generator(self.weight.device).manual_seed(seed))
 
 
 class ShardedEmbeddingTables(EmbeddingTables):
@@ -50,6 +53,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
     Args:
         mesh: Of one dimension. The shards lie on its device, unless `device` is `"meta"`.
         plan: A `Plan`, or places for some of the tables. By default one is made, within 80% of a GPU's memory.
+        cache_bytes: For each rank. By default, the plan's.
     """
 
     def __init__(
@@ -62,10 +66,24 @@ class ShardedEmbeddingTables(EmbeddingTables):
         device: torch.types.Device = None,
         bad_ids: Literal["error", "skip"] = "error",
         plan: Mapping[str, Place] | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
-        super().__init__(tables, features, dtype, output_dtype, "meta", bad_ids)
+        if cache_bytes is None:
+            cache_bytes = plan.cache_bytes if isinstance(plan, Plan) else 0
+        super().__init__(tables, features, dtype, output_dtype, "meta", bad_ids, cache_bytes)
         self._mesh, device = mesh, _checked_device(mesh, device)
-        self._plan = plan = _agreed_plan(tables, mesh, features, dtype, plan, (self._schema, dtype, output_dtype))
+        self._plan = plan = _agreed_plan(
+            tables, mesh, features, dtype, cache_bytes, plan, (self._schema, dtype, output_dtype)
+        )
+        tables = {
+            name: dataclasses.replace(table, location="host") if plan.location(name) == "host" else table
+            for name, table in tables.items()
+        }
+        on_host = {name: table.row_bytes(dtype) for name, table in tables.items() if table.location == "host"}
+        checked_cache_bytes(cache_bytes, on_host.values())
+        if on_host and device.type != "meta":
+            own_bytes = sum(len(plan.rows_on(name, mesh.get_local_rank())) * size for name, size in on_host.items())
+            check_host_memory_together(own_bytes, "the host tables", mesh.get_group())
         whole, rank, ranks = self._schema, mesh.get_local_rank(), range(mesh.size())
         holders = [[own for own in ranks if plan.rows_on(name, own)] for name in whole.names]
         routes = Routes(
@@ -82,6 +100,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
             poolings=("sum",) * len(tables) if routes.scales_means else whole.poolings,
             features=tuple(self._slot_tables[self._slots.own].tolist()) or (0,),
             bad_ids=BadIds(reported=True),
+            paddings=tuple(shard._padding_row for shard in self._shards.values()) if whole.paddings else (),
         )
         self._holds = OneRanksRows() if mesh.size() > 1 else None
         self._stand_in = nn.Parameter(torch.zeros((), dtype=torch.float32, device=device))
@@ -114,6 +133,30 @@ class ShardedEmbeddingTables(EmbeddingTables):
         return RoutedBatch(self._slots, self._mesh.get_group(), batch, first.device, sums)
 
     @torch.compiler.disable(reason="the sizes of an all-to-all depend on the ids")
+    def prefetch(
+        self,
+        ids: Tensor | RoutedBatch,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        batch_sizes: BatchSizes = None,
+    ) -> RoutedBatch:
+        """Send a later lookup's ids, and start to fetch their rows of host tables. Call the module with the result."""
+        routed = self._routed(ids, offsets, weights, lengths, batch_sizes)
+        self._prefetch(*routed._arrived(), None, None)
+        return routed
+
+    def _routed(self, ids: Tensor | RoutedBatch, *given: Any) -> RoutedBatch:
+        if not isinstance(ids, RoutedBatch):
+            offsets, weights, lengths, batch_sizes = given
+            return self.route(ids, offsets, weights, lengths=lengths, batch_sizes=batch_sizes)
+        if ids._slots is not self._slots or any(own is not None for own in given):
+            raise ValueError("a RoutedBatch must come alone, and from this module's route")
+        self._check_setting(self._table_set.tables()[0].device)
+        return ids
+
+    @torch.compiler.disable(reason="the sizes of an all-to-all depend on the ids")
     def forward(
         self,
         ids: Tensor | RoutedBatch,
@@ -124,13 +167,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
         batch_sizes: BatchSizes = None,
     ) -> Tensor:
         """As `EmbeddingTables`, for this rank's samples. Ranks may differ in their number, which may be 0."""
-        if not isinstance(ids, RoutedBatch):
-            routed = self.route(ids, offsets, weights, lengths=lengths, batch_sizes=batch_sizes)
-        elif ids._slots is not self._slots or any(own is not None for own in (offsets, weights, lengths, batch_sizes)):
-            raise ValueError("a RoutedBatch must come alone, and from this module's route")
-        else:
-            routed = ids
-            self._check_setting(self._table_set.tables()[0].device)
+        routed = self._routed(ids, offsets, weights, lengths, batch_sizes)
         dtype, routes = self._result_dtype(self._table_set.tables()), self._slots.routes
         adds = routes.schema.is_pooled and routes.slots > len(routes.schema.features)
         sent = torch.promote_types(dtype, torch.float32) if adds else dtype
@@ -142,7 +179,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
         results, updater = self._look_up(self._table_set.tables(), batch, dtype), self._table_set.optimizer
         if results.requires_grad and isinstance(updater, ShardUpdater):
             is_trained = np.array([table.requires_grad for table in self._table_set.tables()])
-            reached = routed._counts.any(0) & is_trained[self._slot_tables]
+            reached = routed._reached_slots() & is_trained[self._slot_tables]
             reach = Reach(bool(reached.any()), bool(reached[self._slots.own].any()))
             results.register_hook(lambda _: updater.expect(reach))
         return results
@@ -203,6 +240,10 @@ class ShardedEmbeddingTables(EmbeddingTables):
     def extra_repr(self) -> str:
         return repr(self._plan)
 
+    @property
+    def _is_shard(self) -> bool:
+        return True
+
     def _proxies(self, tables: list[Tensor]) -> list[Tensor]:
         return [self._stand_in]
 
@@ -222,7 +263,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
 
     def _as_saved(self, name: str, own: Tensor) -> Tensor:
         whole = self._slots.routes.schema
-        return as_dtensor(own, whole.rows[whole.names.index(name)], self._plan[name], self._mesh)
+        return as_dtensor(as_ordinary(own), whole.rows[whole.names.index(name)], self._plan[name], self._mesh)
 
     def _own_part(self, key: str, name: str, saved: object, shape: Sequence[int]) -> Tensor:
         """A whole tensor serves too."""
@@ -267,11 +308,13 @@ def _agreed_plan(
     mesh: DeviceMesh,
     features: Sequence[str] | None,
     dtype: torch.dtype,
+    cache_bytes: int,
     given: Mapping[str, Place] | None,
     settings: object,
 ) -> Plan:
     memory = MEMORY_SHARE * torch.cuda.get_device_properties().total_memory if mesh.device_type == "cuda" else None
-    own = (settings, list(tables.values()), dict(given) if isinstance(given, Mapping) else None), memory
+    locations = [*map(given.location, given)] if isinstance(given, Plan) else None
+    own = (settings, list(tables.values()), dict(given) if isinstance(given, Mapping) else None, locations), memory
     everyone = gathered(own, mesh.get_group())
     for rank, (theirs, _) in enumerate(everyone):
         if theirs != everyone[0][0]:
@@ -282,7 +325,9 @@ def _agreed_plan(
         raise TypeError(f"plan must be a Plan, or a dict of places by table name, but got {given!r}")
     if not isinstance(given, Plan):
         least = None if memory is None else min(theirs for _, theirs in everyone)
-        return Plan(tables, mesh.size(), features=features, dtype=dtype, places=given, memory=least)
+        return Plan(
+            tables, mesh.size(), features=features, dtype=dtype, places=given, memory=least, cache_bytes=cache_bytes
+        )
     if given.world_size != mesh.size():
         raise ValueError(f"plan must be for the mesh's {mesh.size()} ranks, but is for {given.world_size}")
     if {name: cost.rows for name, cost in given._costs.items()} != {name: own.rows for name, own in tables.items()}:

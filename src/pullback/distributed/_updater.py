@@ -1,5 +1,6 @@
 """An optimizer's state for one rank's shards, kept in step with the other ranks'."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from pullback.distributed._collectives import gathered
+from pullback.distributed._collectives import check_host_memory_together, gathered
 from pullback.optim._kept import NOWHERE, Kept, Reach
 from pullback.optim._kept_gradient import KeptGradient
 from pullback.optim._updater import Gradients, Updater
@@ -24,9 +25,10 @@ class ShardUpdater(Updater):
         super().__init__(*arguments, False)  # type: ignore[call-arg]
         self._mesh, self._stand_in, self._reach = mesh, stand_in, NOWHERE
         self._stand_ins = (stand_in,)
-        kinds = gathered((self.rule.name, dict(self.settings), f"in_backward={self.in_backward}"), mesh.get_group())
+        kinds = gathered((self.rule.name, repr(self.groups), f"in_backward={self.in_backward}"), mesh.get_group())
         if other := next((own for own in kinds if own != kinds[0]), None):
             raise ValueError(f"every rank must make the same optimizer, but got {kinds[0]} and {other}")
+        self._check_room(arguments[1], functools.partial(check_host_memory_together, group=mesh.get_group()))
         dist.broadcast(self.seed, group=mesh.get_group(), group_src=0)  # a checkpoint holds one
 
     def expect(self, reach: Reach) -> None:

@@ -9,6 +9,7 @@ from pullback.nn._conv import (
     ConvTranspose3d,
 )
 from pullback.nn._embedding import EmbeddingTables, Table
+from pullback.nn._single_table import Embedding, EmbeddingBag
 from pullback.switching.convolutions import swap_convolutions
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "Embedding",
+    "EmbeddingBag",
     "EmbeddingTables",
     "Table",
     "swap_convolutions",

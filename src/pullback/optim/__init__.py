@@ -1,4 +1,4 @@
-"""Optimizers for `pullback.nn.EmbeddingTables`, which sum and apply each row's gradient in one pass."""
+"""Optimizers for the tables of `pullback.nn`, which sum and apply each row's gradient in one pass."""
 
 from pullback.optim._built_in import (
     LAMB,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.tables import TableSet
-from pullback.optim._settings import Settings
+from pullback.optim._groups import Groups
 from pullback.optim._updater import Updater
 from pullback.runtime._torch_compat import after_backward, local_part
 from pullback.runtime.state_dict_checks import check_saved_tensor, misfit
@@ -19,7 +19,7 @@ class FullyShardedUpdater(Updater):
 
     is_fully_sharded = True
 
-    def __init__(self, rule: Rule, table_set: TableSet, settings: Settings, in_backward: bool, *rest: Any) -> None:
+    def __init__(self, rule: Rule, table_set: TableSet, groups: Groups, in_backward: bool, *rest: Any) -> None:
         from torch.distributed.tensor import Replicate, distribute_tensor
 
         self._names, tables = table_set.schema.names, table_set.tables()
@@ -34,7 +34,7 @@ class FullyShardedUpdater(Updater):
         self._own_rows = TableSet(
             table_set.schema._replace(rows=rows), lambda: [local_part(own).detach() for own in tables]
         )
-        super().__init__(rule, self._own_rows, settings, in_backward, rest[0], replicated=False)
+        super().__init__(rule, self._own_rows, groups, in_backward, rest[0], replicated=False)
         mesh = self._tables[0].device_mesh
         self.seed = distribute_tensor(self.seed, mesh, [Replicate()] * mesh.ndim).to_local()  # rank 0's
 

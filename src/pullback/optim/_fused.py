@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pullback.nn import EmbeddingTables
+from pullback.nn._table_module import TableModule
 from pullback.ops.embedding.rules import RULES, Extent, Rule, Twin
 from pullback.optim._fsdp import FullyShardedUpdater
+from pullback.optim._groups import Groups, check_groups, grouped
 from pullback.optim._others import OWN_HOOKS, watch_others
 from pullback.optim._reminder import Reminder
 from pullback.optim._settings import LIMITS, Settings
@@ -22,7 +23,7 @@ from pullback.runtime.state_dict_checks import check_format_version, check_keys,
 
 FORMAT_VERSION = 1
 MISSED = "missed_steps"  # in a saved parameter group, if a table has been frozen for some
-_TAKEN = ("tables", "rule", "params", "in_backward", "stochastic_rounding", "replicated", *LIMITS)
+_TAKEN = ("tables", "rule", "params", "groups", "in_backward", "stochastic_rounding", "replicated", *LIMITS)
 
 
 def register_rule(
@@ -50,7 +51,7 @@ def register_rule(
     RULES[name] = Rule(name, twin, tuple(settings), dict(states), kernel)
 
 
-def _new_updater(tables: EmbeddingTables, rule: Rule, *arguments: Any) -> Updater:
+def _new_updater(tables: TableModule, rule: Rule, *arguments: Any) -> Updater:
     """Sharded tables, which are a layer above, bring their own."""
     is_fully_sharded = any(map(is_dtensor, tables._table_set.tables()))
     make: Callable[..., Updater] = FullyShardedUpdater if is_fully_sharded else tables._new_updater or Updater
@@ -67,6 +68,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     Args:
         rule: The name of a rule. Its settings follow as keywords.
+        groups: Dicts of other settings, each with the tables' names or weights as `"params"`. The tables that they
+            leave out make a last group.
         in_backward: If True, each lookup's backward is one update. Otherwise `step` makes one update of them all;
             and unless it is False, a loop that never calls `step` is told so.
         max_gradient: Clamps each element of the gradient of a lookup's output.
@@ -79,12 +82,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     # GradScaler then calls `step` whatever it found, and without a host wait.
     _step_supports_amp_scaling = True
     _resumes: Sequence[str] = ()  # other rules whose saved state it takes, and then follows
+    _own_settings: Sequence[str] = ()  # that the rule is not given
 
     def __init__(
         self,
-        tables: EmbeddingTables,
+        tables: TableModule,
         rule: str,
         *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
         in_backward: bool | None = None,
         max_gradient: float | None = None,
         max_norm: float | None = None,
@@ -92,11 +97,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         replicated: "bool | dist.ProcessGroup | None" = None,
         **settings: Any,
     ) -> None:
-        if not isinstance(tables, EmbeddingTables):
-            raise TypeError(f"tables must be a pullback.nn.EmbeddingTables, but got {type(tables).__name__}")
+        if not isinstance(tables, TableModule):
+            found = f"{type(tables).__module__}.{type(tables).__name__}".removeprefix("builtins.")
+            raise TypeError(f"tables must be a pullback.nn.EmbeddingTables, Embedding or EmbeddingBag, but got {found}")
         if not isinstance(rule, str) or rule not in RULES:
             raise ValueError(f"rule must be one of {list(RULES)}, but got {rule!r}")
-        if set(settings) != set(RULES[rule].settings):
+        if set(settings) != {*RULES[rule].settings, *self._own_settings}:
             raise TypeError(f"rule {rule!r} takes the settings {list(RULES[rule].settings)}, but got {list(settings)}")
         is_at_once = in_backward is not None and as_flag("in_backward", in_backward)
         flags = is_at_once, as_flag("stochastic_rounding", stochastic_rounding)
@@ -104,18 +110,25 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise TypeError(f"replicated must be a process group, True, False or None, but got {replicated!r}")
         if replicated and is_at_once:
             raise ValueError("replicated must be None with in_backward=True, which updates before any exchange")
+        tables._follow_attributes(for_optimizer=True)
         weights = tables._table_set.tables()
         if weights[0].is_meta:
             raise ValueError("tables must be on a real device, but are on meta. Call to_empty first")
         defaults = {**settings, "max_gradient": max_gradient, "max_norm": max_norm}
-        group = Settings(RULES[rule].settings, defaults, weights[0].device)
+        for own in (settings, *check_groups(groups)):
+            self._check_settings(own)
+        by_name = dict(zip(tables._schema.names, weights, strict=True))
+        all_groups = grouped(groups or (), defaults, RULES[rule].settings, by_name)
 
         self._tables, self._is_patient, self._has_trained = tables, in_backward is not None, False
-        self._updater = _new_updater(tables, RULES[rule], group, *flags, replicated)
-        super().__init__(weights, dict(group))
-        self.param_groups = [group]
+        self._updater = _new_updater(tables, RULES[rule], all_groups, *flags, replicated)
+        super().__init__(weights, dict(Settings(RULES[rule].settings, defaults, torch.device("cpu"))))
+        self.param_groups = list(all_groups.settings)
         self.state.update(zip(weights, self._updater.states, strict=True))
         self._attach()
+
+    def _check_settings(self, settings: Mapping[str, Any]) -> None:
+        """Of the optimizer, or those that one group changes."""
 
     def _attach(self) -> None:
         updater, self._reminder = self._updater, Reminder(self._is_patient)
@@ -141,7 +154,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
             raise NotImplementedError(
-                f"{type(self).__name__} serves one EmbeddingTables. Give other parameters an optimizer of their own"
+                f"{type(self).__name__} serves one module of tables. Pass groups= when you make it, and give other "
+                "parameters an optimizer of their own"
             )
         super().add_param_group(param_group)
 
@@ -195,31 +209,38 @@ class FusedOptimizer(torch.optim.Optimizer):
             name: {key: self._placement._as_saved(name, own) for key, own in states.items()}
             for name, states in zip(names, updater.states, strict=True)
         }
-        missed = {MISSED: steps} if any(steps := tuple(updater.missed_steps())) else {}
+        groups = [
+            {**own, "params": held}
+            for own, held in zip(updater.groups.settings, updater.groups.split(names), strict=True)
+        ]
+        if any(steps := tuple(updater.missed_steps())):
+            groups[0][MISSED] = steps
         return {
             "format_version": FORMAT_VERSION,
             "rule": updater.rule.name,
             "state": state,
-            "param_groups": [{**updater.settings, **missed, "params": list(names)}],
+            "param_groups": groups,
             "step": updater.clock[0].clone(),
             "seed": updater.seed.clone(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy a state dict in, in place. One that does not fit is refused before anything changes."""
-        updater, group, saved = (
+        updater, groups, saved = (
             self._updater,
-            self._checked_group(state_dict),
+            self._checked_groups(state_dict),
             self._checked_states(state_dict["state"]),
         )
         self._allocate_states(list(map(bool, saved)))
+        missed = groups[0].pop(MISSED, [0] * len(saved))
+        for settings, group in zip(updater.groups.settings, groups, strict=True):
+            settings.update(group)
         with torch.no_grad():
-            for states, values in zip(updater.states, saved, strict=True):
-                for name, state in states.items():
-                    state.copy_(values.get(name, state.new_zeros(())))  # a table that was frozen has saved none
-            updater.load_steps(state_dict["step"], group.pop(MISSED, [0] * len(saved)))
+            for number, (states, values) in enumerate(zip(updater.states, saved, strict=True)):
+                for name, state in states.items():  # a table that was frozen has saved none
+                    state.copy_(values[name]) if values else state.fill_(updater.initial_state(number))
+            updater.load_steps(state_dict["step"], missed)
             updater.seed.copy_(state_dict["seed"])
-        updater.settings.update(group)
         updater.rule = RULES[state_dict["rule"]] if state_dict["rule"] != updater.rule.name else updater.rule
         updater.discard_kept()
 
@@ -240,7 +261,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         return states
 
-    def _checked_group(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked_groups(self, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Check all of a state dict but the tables' states, and return its settings."""
         updater = self._updater
         if not isinstance(saved, Mapping) or "format_version" not in saved:
@@ -251,21 +272,22 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise misfit(f"it is for the rule {saved['rule']!r}, but this optimizer's is {updater.rule.name!r}")
         check_saved_tensor("step", saved["step"], (), is_float=False)
         check_saved_tensor("seed", saved["seed"], updater.seed.shape, is_float=False)
-        groups, needed = saved["param_groups"], [*updater.rule.settings, *LIMITS]
-        if not (
-            isinstance(groups, list)
-            and len(groups) == 1
-            and isinstance(groups[0], dict)
-            and groups[0].keys() >= set(needed)
-        ):
-            raise misfit(f"its param_groups must be one dict that holds {needed}")
+        groups, held = saved["param_groups"], updater.groups.split(self._tables._schema.names)
+        if not (isinstance(groups, list) and len(groups) == len(held) and all(isinstance(own, dict) for own in groups)):
+            raise misfit(f"its param_groups must be a dict for each of this optimizer's groups, which hold {held}")
+        for number, (group, names) in enumerate(zip(groups, held, strict=True)):
+            if not group.keys() >= set(needed := [*updater.rule.settings, *(() if number else LIMITS)]):
+                raise misfit(f"its param_groups[{number}] must hold {needed}")
+            if len(held) > 1 and group.get("params") != names:
+                raise misfit(f"its param_groups[{number}] must be for {names}, but is for {group.get('params')}")
         missed = groups[0].get(MISSED, (0,) * len(updater.states))
         if not isinstance(missed, (tuple, list)) or [type(own) for own in missed] != [int] * len(updater.states):
             raise misfit(f"its {MISSED} must be an integer for each table, but is {missed!r}")
         try:
-            return {
-                name: updater.settings.validated(name, value) for name, value in groups[0].items() if name != "params"
-            }
+            return [
+                {name: settings.validated(name, value) for name, value in group.items() if name != "params"}
+                for settings, group in zip(updater.groups.settings, groups, strict=True)
+            ]
         except (TypeError, ValueError) as error:
             raise misfit(str(error)) from None
 
@@ -286,8 +308,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _upgrade_and_attach(self) -> None:
         """For a pickle without `_is_attached`, whose updater has only the state, and one step count for all tables."""
         old, device = self._updater, self._updater.seed.device
+        groups = Groups([old.settings], [0] * len(old.states))
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # a new updater draws a seed
-            new = _new_updater(self._tables, old.rule, old.settings, old.in_backward, old.stochastic_rounding, False)
+            new = _new_updater(self._tables, old.rule, groups, old.in_backward, old.stochastic_rounding, False)
         new.states, new.clock, new.seed, new.counts_by_table = old.states, old.clock, old.seed, False
         self._updater, self._is_patient, self._has_trained = new, True, False
         self._attach()

@@ -15,13 +15,16 @@ LIMITS = ("max_gradient", "max_norm")
 @pickled_as("pullback.ops.embedding.updater.Settings")
 @pickled_as("pullback.ops.embedding.settings.Settings")
 class Settings(dict[str, Any]):
-    """A parameter group that copies its numbers to the device as they are set, so that a replayed graph sees them."""
+    """A parameter group that copies its numbers to the device as they are set, so that a replayed graph sees them.
+
+    The limits hold for all tables, and only the first group has them.
+    """
 
     def __init__(self, names: Sequence[str], values: Mapping[str, Any], device: torch.device) -> None:
         super().__init__(values)
         self._names = (*LIMITS, *names)
         self.absent_from_graphs: set[str] = set()  # limits that a captured update was compiled without
-        super().update({name: _as_setting(name, self[name]) for name in self._names})
+        super().update({name: _as_setting(name, self[name]) for name in self._names if name in self})
         self.numbers = self._flattened()
         self.on_device = torch.tensor(self.numbers, dtype=torch.float32, device=device)
 
@@ -51,6 +54,10 @@ class Settings(dict[str, Any]):
     def validated(self, name: str, value: Any) -> Any:
         if name not in self._names:
             return value
+        if name not in self:
+            raise ValueError(
+                f"{name} holds for all tables, so only the optimizer and its first parameter group take it"
+            )
         value = _as_setting(name, value)
         if name in self.absent_from_graphs and value is not None:
             raise ValueError(f"{name} was None when a graph captured the update, so set it before capturing")
@@ -59,7 +66,7 @@ class Settings(dict[str, Any]):
         return value
 
     def _flattened(self) -> list[float]:
-        return _flatten(self[name] for name in self._names)
+        return _flatten(map(self.get, self._names))
 
 
 def _as_setting(name: str, value: Any) -> Any:

@@ -3,29 +3,38 @@
 import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
 
+from pullback.ops.embedding.cache import row_bytes_of, slots_within
 from pullback.ops.embedding.call import Update
 from pullback.ops.embedding.dispatch import DISPATCHER
+from pullback.ops.embedding.host_tensor import HostTensor, host_empty, placed_like
 from pullback.ops.embedding.linearised import SKIP_UPDATE, LinearisedGradient
 from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.tables import CheckedTables, TableSet, requires_grad
+from pullback.optim._groups import Groups
 from pullback.optim._kept import Reach
-from pullback.optim._settings import LIMITS, Settings
+from pullback.optim._settings import LIMITS
+from pullback.runtime.host_memory import check_host_memory
 from pullback.runtime.random import draw_seed
 from pullback.runtime.uploads import is_capturing, refuse_first_use_in_capture
 
-_bytes_of = operator.attrgetter("nbytes")
+INITIAL_STATE = "initial_accumulator_value"  # a setting that no rule is given
+
+_bytes_of, _numbers_of = operator.attrgetter("nbytes"), operator.attrgetter("numbers")
+_rule_settings = operator.itemgetter(slice(len(LIMITS), None))
 
 
 class TrainedTables:
     """The tables that train and their states, as last checked. A user may replace either at any time."""
 
-    def __init__(self, parameters: Sequence[Tensor], states: Sequence[dict[str, Tensor]], names: Iterable[str]) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], states: Sequence[dict[str, Tensor]], names: Iterable[str], groups: Groups
+    ) -> None:
         self.parameters, self.flags = parameters, tuple(map(requires_grad, parameters))
         self.numbers = frozenset(compress(itertools.count(), self.flags))
         self.frozen = frozenset(range(len(parameters))) - self.numbers
@@ -35,8 +44,8 @@ class TrainedTables:
         self._first = parameters[0].device, parameters[0].dtype
         self._all_states = [state for own in states for state in own.values()]
         self._spans = _spans_of(self._all_states)
-        addresses = [own and [state.data_ptr() for state in own] for own in self.states]
-        self.key = repr(addresses)  # a string caches its hash
+        addresses = [own and [*map(Tensor.data_ptr, own)] for own in self.states]
+        self.key = repr((addresses, groups.of_tables))  # a string caches its hash
 
     def has_parameters(self, parameters: Sequence[Tensor]) -> bool:
         first = parameters[0]
@@ -55,12 +64,17 @@ def _spans_of(states: Sequence[Tensor]) -> tuple[list[int], list[int]]:
     return [*map(Tensor.data_ptr, states)], [*map(_bytes_of, states)]
 
 
+def _device_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 class OptimizerState(ABC):
     counts_by_table = True
 
-    def __init__(self, rule: Rule, tables: int, settings: Settings, stochastic_rounding: bool) -> None:
-        device = settings.on_device.device
-        self.rule, self.settings, self.stochastic_rounding = rule, settings, stochastic_rounding
+    def __init__(self, rule: Rule, tables: int, groups: Groups, stochastic_rounding: bool) -> None:
+        self.rule, self.groups, self.stochastic_rounding = rule, groups, stochastic_rounding
+        self.settings = groups.settings[0]  # which has the limits
+        device = self.settings.on_device.device
         self.states: list[dict[str, Tensor]] = [{} for _ in range(tables)]
         self.clock = torch.zeros(2, dtype=torch.int64, device=device)
         self.seed = draw_seed(device)
@@ -81,7 +95,25 @@ class OptimizerState(ABC):
     def allocate(self, number: int, table: Tensor) -> None:
         dtype = torch.promote_types(table.dtype, torch.float32)
         shapes = self.state_shapes(table)
-        self.states[number].update({name: table.new_zeros(shape, dtype=dtype) for name, shape in shapes.items()})
+        empty = host_empty if isinstance(table, HostTensor) else _device_empty
+        states = {name: empty(shape, dtype, table.device) for name, shape in shapes.items()}
+        self.states[number].update({name: own.fill_(self.initial_state(number)) for name, own in states.items()})
+
+    def initial_state(self, number: int) -> float:
+        return float(self.groups.settings[self.groups.of_tables[number]].get(INITIAL_STATE, 0))
+
+    def _check_room(self, table_set: TableSet, check: Callable[[int, str], None] = check_host_memory) -> None:
+        """For the states of host tables, before any is allocated."""
+        row_bytes, wanted = [], 0
+        for table, states in zip(table_set.tables(), self.states, strict=True):
+            if isinstance(table, HostTensor):
+                shapes = self.state_shapes(table).values() if table.requires_grad else ()
+                sizes = [shape[1:].numel() * max(table.itemsize, 4) for shape in shapes]
+                row_bytes.append([*row_bytes_of([table]), *sizes])
+                wanted += 0 if states else len(table) * sum(sizes)
+        if row_bytes:
+            slots_within(table_set.cache.cache_bytes, row_bytes)
+            check(wanted, "the optimizer's state for the host tables")
 
     def trained(self, parameters: Sequence[Tensor], reads_states: bool = True) -> TrainedTables:
         """Up to date. The states are checked only for a caller that `reads_states`."""
@@ -92,7 +124,7 @@ class OptimizerState(ABC):
             or (reads_states and not trained.has_states(self.states))
         ):
             self._refresh(parameters)
-            trained = self._trained = TrainedTables(parameters, self.states, self.rule.states)
+            trained = self._trained = TrainedTables(parameters, self.states, self.rule.states, self.groups)
         return trained
 
     def _refresh(self, parameters: Sequence[Tensor]) -> None:
@@ -100,7 +132,8 @@ class OptimizerState(ABC):
         device, dtype = parameters[0].device, torch.promote_types(parameters[0].dtype, torch.float32)
         refuse_first_use_in_capture(device)
         self.clock, self.seed = self.clock.to(device), self.seed.to(device)
-        self.settings.on_device = self.settings.on_device.to(device)
+        self._check_room(self.table_set)
+        self.groups.place(parameters)
         for number, (table, states) in enumerate(zip(self.table_set.tables(), self.states, strict=True)):
             if parameters[number].requires_grad and not states:
                 self.allocate(number, table)
@@ -109,8 +142,7 @@ class OptimizerState(ABC):
                     raise ValueError(
                         f"state {name!r} must have shape {list(shape)}, but has {list(states[name].shape)}"
                     )
-                states[name] = states[name].to(device, dtype).contiguous()
-        self.settings["params"] = list(parameters)  # where GradScaler looks
+                states[name] = placed_like(table, states[name], dtype)
         frozen = {number for number, parameter in enumerate(parameters) if not parameter.requires_grad}
         if self.counts_by_table and frozen != self._frozen_since.keys():
             self._count_from(self.missed_steps(), frozen)
@@ -148,14 +180,15 @@ class OptimizerState(ABC):
         update = Update(
             self.rule,
             trained.states,
-            settings.numbers[len(LIMITS) :],
+            [*map(_rule_settings, map(_numbers_of, self.groups.settings))],
             settings["max_gradient"],
             settings["max_norm"],
-            settings.on_device,
+            self.groups.on_device,
             self.clock,
             self.seed,
             self.stochastic_rounding,
             self._missed,
+            self.groups.of_tables,
             trained.key,
         )
         DISPATCHER.run("update", checked, tables, linearised, update)

@@ -21,9 +21,9 @@ from pullback.ops.embedding.linearised import LinearisedGradient, empty_gradient
 from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.tables import CheckedTables, TableSet, is_not_none, requires_grad
 from pullback.optim import _replicas as replicas
+from pullback.optim._groups import Groups
 from pullback.optim._kept import NOWHERE, Kept, Reach
 from pullback.optim._kept_gradient import KeptGradient, Placeholders, set_gradients
-from pullback.optim._settings import Settings
 from pullback.optim._state import OptimizerState, TrainedTables
 from pullback.runtime._torch_compat import (
     accumulator_of,
@@ -60,16 +60,14 @@ class Updater(OptimizerState):
         self,
         rule: Rule,
         table_set: TableSet,
-        settings: Settings,
+        groups: Groups,
         in_backward: bool,
         stochastic_rounding: bool,
         replicated: Any,
     ) -> None:
-        super().__init__(rule, len(table_set.schema.names), settings, stochastic_rounding)
+        super().__init__(rule, len(table_set.schema.names), groups, stochastic_rounding)
         self.in_backward, self.times_passed_over = in_backward, 0
-        self._replicas = replicas.Replicas(
-            not in_backward and replicated, (table_set.schema, rule.name, dict(settings))
-        )
+        self._replicas = replicas.Replicas(not in_backward and replicated, (table_set.schema, rule.name, groups))
         self._forget_transients()
 
     def _forget_transients(self) -> None:

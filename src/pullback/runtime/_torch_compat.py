@@ -49,6 +49,7 @@ tree_map_only = _pytree.tree_map_only
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 REPLICATE = "_replicate_for_data_parallel"
 without_subclass_hooks = _C.DisableTorchFunctionSubclass
+without_subclass_dispatch = _C._DisableTorchDispatch
 are_aliases = _C._is_alias_of
 
 
@@ -252,6 +253,13 @@ def wrapper_of(kind: type[Wrapper], shape: Sequence[int], dtype: torch.dtype, de
     """A tensor with no memory, whose class serves its operators."""
     wrapper: Wrapper = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
     return wrapper
+
+
+def alias_as(kind: type[Wrapper], tensor: Tensor) -> Wrapper:
+    """Detached, and without asking the class that it has."""
+    with without_subclass_dispatch():
+        alias: Wrapper = Tensor._make_subclass(kind, tensor)
+    return alias
 
 
 def allow_in_foreach(kind: type[Tensor]) -> None:

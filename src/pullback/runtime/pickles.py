@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
-Class = TypeVar("Class", bound=type)
+Class = TypeVar("Class", bound=Callable[..., Any])
 
 
 def pickled_as(path: str) -> Callable[[Class], Class]:
-    """Pickle finds a class by its module's name and its own, and `torch.load` allows one by the same two."""
+    """Pickle finds a class or a function by its module's name and its own, as does `torch.load`'s allowlist."""
     module, _, name = path.rpartition(".")
 
     def register(kind: Class) -> Class:

@@ -11,3 +11,8 @@ def round_up(size: int, step: int) -> int:
 
 def next_power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
+
+
+def spelled(nbytes: float) -> str:
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.{2 * bool(power)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

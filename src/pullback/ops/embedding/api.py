@@ -10,8 +10,9 @@ from torch.nn import Parameter
 from pullback.ops.embedding.autograd import DenseLookup, FusedLookup, SparseLookup, apply_plain_lookup
 from pullback.ops.embedding.call import Batch
 from pullback.ops.embedding.derivatives import Lookup, look_up_differentiably
+from pullback.ops.embedding.dispatch import DISPATCHER
 from pullback.ops.embedding.ops import forward_operator
-from pullback.ops.embedding.tables import requires_grad, table_set_of
+from pullback.ops.embedding.tables import TableSet, requires_grad, table_set_of
 from pullback.runtime._torch_compat import has_derivative_transform, is_exporting
 
 Destination = Literal["optimizer", "sparse", "dense"]
@@ -75,6 +76,11 @@ def look_up(
     inputs = (anchor, weights, proxy) if trains else (None, weights, None)
     out: Tensor = FusedLookup.apply(*inputs, ids, offsets, sizes, handle, tables, shape, dtype)
     return out
+
+
+def prefetch(table_set: TableSet, tables: list[Tensor], batch: Batch) -> None:
+    if (checked := table_set.checked(tables)).cache is not None:
+        DISPATCHER.run("prefetch", checked, tables, batch._replace(weights=None))
 
 
 def _are_fused(handle: Tensor, tables: Sequence[Tensor]) -> bool:

@@ -78,7 +78,10 @@ class _PlainLookup(FusedLookup):
         handle.table_set.bounds_errors.raise_reported()
         checked = handle.table_set.checked(tables)
         arguments = checked, ops.Unkeyed(tables), dtype or checked.dtype, ids, offsets, weights, lengths
-        results: tuple[Tensor, Tensor] = run_planned(ops.check_and_look_up, arguments, {})
+        if checked.cache is None:
+            results: tuple[Tensor, Tensor] = run_planned(ops.check_and_look_up, arguments, {})
+        else:  # a cache has work for the host at every call
+            results = ops.check_and_look_up(*arguments)
         out, offsets = results
         ctx.sizes, ctx.handle, ctx.updates, ctx.tables = [], handle, anchor is not None, tables
         ctx.save_for_backward(ids, offsets, weights)

@@ -12,6 +12,7 @@ from pullback.ops.embedding.rules import Rule
 MAX_WIDTH = 4096
 MAX_ROWS = 2**32
 MAX_IDS = 2**30  # kernels count ids and bags in 32 bits, and a tile may reach past the end
+NO_PADDING = -1
 
 # The fields that `bucketize` is given for each feature.
 ROWS, SHARD_ROWS, FIRST_SLOT, IS_MEAN = range(4)
@@ -33,10 +34,14 @@ class Schema(NamedTuple):
     poolings: tuple[str, ...]
     features: tuple[int, ...]  # each feature's table
     bad_ids: BadIds
+    paddings: tuple[int, ...] = ()  # each table's padding row, or NO_PADDING; empty if none has one
 
     @property
     def is_pooled(self) -> bool:
         return self.poolings[0] != "none"
+
+    def padding_of(self, table: int) -> int:
+        return self.paddings[table] if self.paddings else NO_PADDING
 
     @property
     def feature_widths(self) -> list[int]:
@@ -74,20 +79,21 @@ class Update:
 
     rule: Rule
     states: Sequence[Sequence[Tensor] | None]  # for each table; None if it is frozen
-    values: Sequence[float]  # the rule's settings
+    values: Sequence[Sequence[float]]  # the rule's settings, for each parameter group
     max_gradient: float | None
     max_norm: float | None
-    settings: Tensor  # max_gradient, max_norm, then the rule's settings
+    settings: Tensor  # for each group: max_gradient, max_norm, then the rule's settings
     clock: Tensor  # the number of updates so far, and a word of scratch
     seed: Tensor
     rounds_stochastically: bool
     missed_steps: tuple[int, ...] = ()  # for each table; its rule counts without them
-    states_key: str = ""  # equal for states at equal addresses
+    groups: tuple[int, ...] = ()  # each table's
+    states_key: str = ""  # equal for states at equal addresses, and equal groups
 
     def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
-        """The states and the missed steps reach kernels through the table metadata."""
+        """The states, the missed steps and the groups reach kernels through the table metadata."""
         rule, flags = self.rule, (self.max_gradient is None, self.max_norm is None, self.rounds_stochastically)
-        facts = rule.name, rule.kernel, *rule.states.values(), len(self.values), flags
+        facts = rule.name, rule.kernel, *rule.states.values(), len(self.values), len(self.values[0]), flags
         return facts, (self.settings, self.clock, self.seed)
 
 

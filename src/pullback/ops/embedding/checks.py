@@ -28,7 +28,7 @@ def checked_batch(
     assert given is not None
     holds = surely if is_exporting() else bool  # each Python call counts here
     for own_name, own in (("ids", ids), (name, given)):
-        _check_vector(own_name, own, device)
+        check_vector(own_name, own, device)
         check_index_dtype(own_name, own.dtype)
         if holds(own.shape[0] > MAX_IDS):
             raise ValueError(f"{own_name} must have at most {MAX_IDS} entries, but has {own.shape[0]}")
@@ -43,7 +43,7 @@ def checked_batch(
             f"but has {bags + extra}"
         )
     if weights is not None:
-        _check_vector("weights", weights, device)
+        check_vector("weights", weights, device)
         check_float_dtype("weights", weights.dtype)
         if weights.shape != ids.shape:
             raise ValueError(f"weights must have one entry for each of {len(ids)} ids, but has {len(weights)}")
@@ -60,7 +60,7 @@ def output_shape(schema: Schema, batch: Batch) -> list[int]:
     return [sum([size * widths[place // ranks] for place, size in enumerate(batch.sizes)])]
 
 
-def _check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
+def check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
     check_tensor(name, tensor)
     if tensor.ndim != 1:
         raise ValueError(f"{name} must be flat, but has shape {list(tensor.shape)}")
@@ -99,7 +99,7 @@ def check_tables(schema: Schema, tables: Sequence[Tensor]) -> None:
             raise TypeError(f"all tables or none must be float64, but got {first.dtype} and {table.dtype}")
     if first.is_meta or any(map(is_fake, tables)):
         return
-    spans = sorted((x.data_ptr(), x.nbytes, name) for name, x in zip(schema.names, tables, strict=True))
+    spans = sorted((Tensor.data_ptr(x), x.nbytes, name) for name, x in zip(schema.names, tables, strict=True))
     for (start, size, name), (next_start, _, other) in itertools.pairwise(spans):
         if next_start < start + size:
             raise ValueError(f"tables {name!r} and {other!r} share memory. To share a table, name it twice in features")

@@ -74,6 +74,15 @@ def _replaced(factor: int, lookup: Lookup, factors: Factors, values: Sequence[An
     return lookup, [values if place == factor else own for place, own in enumerate(factors)]
 
 
+def _without_padding(lookup: Lookup, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A lookup without pooling reads the padding row, but the gradient of that row depends on nothing."""
+    paddings = table_set_of(lookup.handle).schema.paddings
+    return [
+        own.masked_fill((torch.arange(len(own), device=own.device) == padding)[:, None], 0)
+        for own, padding in zip(tables, paddings, strict=False)
+    ] or tables
+
+
 def _gradients(lookup: Lookup, bags: Sequence[Tensor], factors: Factors, needs: Sequence[bool]) -> list[Tensor | None]:
     gradients: list[Tensor | None] = [
         _partial(factor, lookup, bags, factors)[0] if needs[factor] else None for factor in (OUTPUT, WEIGHTS)
@@ -137,6 +146,8 @@ class _Partial(torch.autograd.Function):
             given = iter(cotangents)
             cotangents = tuple(next(given) if want else None for want in ctx.lookup.wanted)
         lookup, factors = _replaced(ctx.factor, ctx.lookup, _split(tensors), cotangents)
+        if ctx.factor == TABLES:
+            factors[TABLES] = _without_padding(lookup, factors[TABLES])
         needs = [need and min(place, TABLES) != ctx.factor for place, need in enumerate(ctx.needs_input_grad[4:])]
         return None, None, None, None, *_gradients(lookup, (ids, offsets), factors, needs)
 

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from pullback.ops.embedding import reference
+from pullback.ops.embedding.host_tensor import as_ordinary
 from pullback.ops.embedding.tables import CheckedTables
 from pullback.runtime.device import interpreting
 from pullback.runtime.dispatch import PYTORCH, Dispatcher
 from pullback.runtime.plan import logs_choices, without_plan
+
+_USE_ROWS = {"prefetch", "forward", "weights_gradient", "update"}  # and take the tables first
 
 
 class Target(NamedTuple):
@@ -29,7 +32,12 @@ class _CachingDispatcher(Dispatcher):
             choice = checked.choices[key] = self.choose(operation, checked, checked.schema, checked.memory.dtypes)
         if choice.backend == PYTORCH:
             without_plan("runs in PyTorch")
-        return choice.run(checked, *arguments)
+        if checked.cache is None or operation not in _USE_ROWS:
+            return choice.run(checked, *arguments)
+        with checked.cache.turn(checked.device):
+            if choice.backend == PYTORCH:  # it uses every row at home
+                arguments = ([*map(as_ordinary, arguments[0])], *arguments[1:])
+            return choice.run(checked, *arguments)
 
 
 DISPATCHER = _CachingDispatcher("embedding", {"triton": "pullback.ops.embedding.triton.backend"}, reference)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pullback.ops.embedding.call import Batch, Schema, first_bags
+from pullback.ops.embedding.call import NO_PADDING, Batch, Schema, first_bags
 
 
 def look_up_for_onnx(schema: Schema, tables: Sequence[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
@@ -19,14 +19,18 @@ def look_up_for_onnx(schema: Schema, tables: Sequence[Tensor], batch: Batch, dty
         first, end, count = bounds[feature], bounds[feature + 1], schema.rows[table]
         is_own, exists = (bags >= first) & (bags < end), (ids >= 0) & (ids < count)
         is_kept = schema.bad_ids.reads_first_row or schema.bad_ids.reported
-        positions = (is_own if is_kept else is_own & exists).nonzero()[:, 0]
+        is_used, counted = is_own if is_kept else is_own & exists, lengths
+        if schema.is_pooled and (padding := schema.padding_of(table)) != NO_PADDING:
+            is_used = is_used & (ids != padding)
+            counted = lengths.scatter_add(0, bags * is_own, -(is_own & (ids == padding)).to(wide))
+        positions = is_used.nonzero()[:, 0]
         # To report a bad id, read past the table's end. Gather would take a negative one.
         rows = ids.masked_fill(~exists, 0 if schema.bad_ids.reads_first_row else count).index_select(0, positions)
         vectors, own_bags = tables[table].index_select(0, rows).to(wide), bags.index_select(0, positions)
         if batch.weights is not None:
             vectors = vectors * batch.weights.index_select(0, positions).to(wide)[:, None]
         if schema.poolings[table] == "mean":
-            vectors = vectors / lengths.index_select(0, own_bags)[:, None]
+            vectors = vectors / counted.index_select(0, own_bags)[:, None]
         targets, height = (own_bags - first, end - first) if schema.is_pooled else (positions, ids.shape[0])
         zeros = parts.pop() if parts and not schema.is_pooled else vectors.new_zeros((height, schema.widths[table]))
         parts.append(zeros.scatter_add(0, targets[:, None].expand_as(vectors), vectors))

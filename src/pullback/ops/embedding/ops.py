@@ -9,6 +9,7 @@ from torch import Tensor
 from pullback.ops.embedding.call import MAX_IDS, Batch, LookupGradient
 from pullback.ops.embedding.checks import check_tables, checked_batch, output_shape
 from pullback.ops.embedding.dispatch import DISPATCHER
+from pullback.ops.embedding.host_tensor import HostTensor
 from pullback.ops.embedding.tables import CheckedTables, TableSet, is_not_none, table_set_of
 from pullback.runtime._torch_compat import has_modes, is_lazy, is_transformed
 from pullback.runtime.dispatch import Route
@@ -23,13 +24,14 @@ _WEIGHTS = f"(Tensor handle, Tensor[] tables, Tensor gradient, {_BATCH}) -> Tens
 _DENSE = f"(Tensor handle, Tensor[] tables, bool[] wanted, Tensor gradient, {_BATCH}) -> Tensor[]"
 
 _PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+_PLAIN_TABLES = {*_PLAIN, HostTensor}
 
 
 def is_plain(tables: Sequence[Tensor], *others: Any) -> bool:
     """Whether torch's dispatcher would only pass the call on, so that the operators can be skipped."""
     if torch.compiler.is_compiling() or is_transformed() or has_modes():
         return False
-    if not _PLAIN.issuperset(map(type, (*tables, *others))):
+    if not (_PLAIN_TABLES.issuperset(map(type, tables)) and _PLAIN.issuperset(map(type, others))):
         return False
     return not (tables[0].is_meta or any(map(is_lazy, filter(is_not_none, others))))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pullback.ops.embedding.bounds import bad_bags, bad_offsets, raise_or_warn
 from pullback.ops.embedding.call import Assignment, Batch, LookupGradient, Schema, Update, first_bags, output_slices
+from pullback.ops.embedding.host_tensor import as_ordinary
 from pullback.ops.embedding.linearised import LinearisedGradient, flat, index_dtype
 from pullback.ops.embedding.rules import norm
 from pullback.ops.embedding.tables import CheckedTables
@@ -78,13 +79,15 @@ def _features(schema: Schema, batch: Batch, out: Tensor, dtype: torch.dtype) -> 
         bags, ids = torch.repeat_interleave(own_lengths), batch.ids[own].long()
         ones = torch.ones_like(ids, dtype=dtype)
         exists = (ids >= 0) & (ids < schema.rows[table])
-        mean_scales = ones / own_lengths[bags] if schema.poolings[table] == "mean" else ones
+        is_padding = exists & (ids == schema.padding_of(table)) & schema.is_pooled
+        counted = own_lengths - torch.bincount(bags[is_padding], minlength=len(own_lengths))
+        mean_scales = ones / counted[bags] if schema.poolings[table] == "mean" else ones
         scales = mean_scales if batch.weights is None else mean_scales * batch.weights[own].to(dtype)
         targets = bags if schema.is_pooled else positions - own.start
         indices = Indices(positions, ids * exists, targets, mean_scales, scales)
         bad_ids = ids[~exists]
-        if len(bad_ids) and not schema.bad_ids.reads_first_row:
-            indices = Indices._make(field[exists] for field in indices)
+        if not (is_used := (exists | schema.bad_ids.reads_first_row) & ~is_padding).all():
+            indices = Indices._make(field[is_used] for field in indices)
         yield Feature(table, indices, all_parts[feature], bad_ids)
 
 
@@ -104,6 +107,10 @@ def forward(checked: CheckedTables, tables: Sequence[Tensor], batch: Batch, out:
             part.copy_(values)
 
 
+def prefetch(checked: CheckedTables, tables: Sequence[Tensor], batch: Batch) -> None:
+    """Bring the batch's rows of host tables into the cache, on another stream. This backend has no cache."""
+
+
 def weights_gradient(
     checked: CheckedTables, tables: Sequence[Tensor], lookup: LookupGradient, dweights: Tensor
 ) -> None:
@@ -121,14 +128,15 @@ def weights_gradient(
 def backward(
     checked: CheckedTables, tables: Sequence[Tensor], lookup: LookupGradient, wanted: Sequence[bool]
 ) -> LinearisedGradient:
-    """Linearise a lookup's ids. Those of tables that are not wanted get the key that is ignored."""
+    """Linearise a lookup's ids. Padding, and tables that are not wanted, get the key that is ignored."""
     gradient, first_keys, listed = lookup.gradient.contiguous(), checked.schema.first_keys, []
     for table, indices, parts, _ in _features(checked.schema, lookup.batch, gradient, _sum_dtype(tables[0])):
         places = [
             int(part.storage_offset()) + torch.arange(len(part), device=part.device) * part.stride(0) for part in parts
         ]
         sources = torch.cat(places)[indices.targets] - int(gradient.storage_offset())
-        keys = indices.rows + first_keys[table] if wanted[table] else torch.full_like(indices.rows, first_keys[-1])
+        is_trained = (indices.rows != checked.schema.padding_of(table)) & wanted[table]
+        keys = (indices.rows + first_keys[table]).where(is_trained, first_keys[-1])
         listed.append((keys, sources, indices.scales))
     keys, sources, scales = map(torch.cat, zip(*listed, strict=True))
     return LinearisedGradient(keys.to(index_dtype(first_keys[-1])), sources, scales.detach(), flat(gradient), unit=1)
@@ -193,11 +201,10 @@ def update(checked: CheckedTables, tables: Sequence[Tensor], linearised: Lineari
     for number, (rows, g) in enumerate(_summed_rows(checked.schema, linearised)):
         if len(rows) == 0:
             continue
-        table, states = tables[number], [state.view(len(state), -1) for state in update.states[number] or ()]
+        table, states = tables[number], [as_ordinary(own).view(len(own), -1) for own in update.states[number] or ()]
         old = tuple(state[rows].to(dtype) for state in states)
-        w, new = update.rule.twin(
-            table[rows].to(dtype), g.to(dtype), old, update.values, step - update.missed_steps[number], g.shape[1]
-        )
+        settings, own_step = update.values[update.groups[number]], step - update.missed_steps[number]
+        w, new = update.rule.twin(table[rows].to(dtype), g.to(dtype), old, settings, own_step, g.shape[1])
         if update.max_norm is not None:
             w = w * (update.max_norm / norm(w)).clamp(max=1)
         if update.rounds_stochastically and table.itemsize == 2:

@@ -52,6 +52,27 @@ def sgd(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width
     return w - lr * g, state
 
 
+@_rule("lr", "weight_decay")
+def sgd_l2(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
+    lr, decay = settings
+    return w - lr * (g + decay * w), state
+
+
+@_rule("lr", "momentum", "dampening", "weight_decay", momentum_buffer="element")
+def sgd_momentum(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
+    lr, momentum, dampening, decay = settings
+    velocity = momentum * state[0] + (1 if step == 1 or momentum == 0 else 1 - dampening) * (g + decay * w)
+    return w - lr * velocity, (velocity,)
+
+
+@_rule("lr", "momentum", "weight_decay", momentum_buffer="element")
+def sgd_nesterov(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
+    lr, momentum, decay = settings
+    g = g + decay * w
+    velocity = momentum * state[0] + g
+    return w - lr * (g + momentum * velocity), (velocity,)
+
+
 @_rule("lr", "eps", sum="element")
 def adagrad(w: Tensor, g: Tensor, state: State, settings: Settings, step: int, width: int) -> Result:
     lr, eps = settings

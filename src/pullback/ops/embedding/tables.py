@@ -18,8 +18,10 @@ import torch
 from torch import Tensor
 
 from pullback.ops.embedding.bounds import BoundsErrors
+from pullback.ops.embedding.cache import RowCache
 from pullback.ops.embedding.call import LookupGradient, Schema
 from pullback.ops.embedding.checks import check_tables
+from pullback.ops.embedding.host_tensor import HostTensor
 from pullback.ops.embedding.linearised import index_dtype
 from pullback.runtime._torch_compat import accumulator_of
 from pullback.runtime.dispatch import Choice
@@ -47,6 +49,7 @@ class Memory(NamedTuple):
     dtypes: list[torch.dtype]
     shapes: list[torch.Size]
     is_contiguous: bool
+    types: list[type]  # which tell the tables in host memory
 
     def alignment(self, widest: int) -> int:
         """In elements."""
@@ -62,6 +65,7 @@ def memory_of(tables: Sequence[Tensor]) -> Memory:
         [*map(_dtype_of, tables)],
         [*map(_shape_of, tables)],
         all(map(Tensor.is_contiguous, tables)),
+        [*map(type, tables)],
     )
 
 
@@ -75,14 +79,16 @@ class CheckedTables:
     It holds no table, so one that is replaced is freed.
     """
 
-    def __init__(self, schema: Schema, bounds_errors: BoundsErrors, tables: Sequence[Tensor]) -> None:
+    def __init__(self, schema: Schema, bounds_errors: BoundsErrors, cache: RowCache, tables: Sequence[Tensor]) -> None:
         check_tables(schema, tables)
         self.schema, self.bounds_errors, self.memory = schema, bounds_errors, memory_of(tables)
         self.device, self.dtype = self.memory.device, promoted(self.memory.dtypes)
         self.is_cpu, self.uploads = self.device.type == "cpu", Uploads()
+        self.cache = cache if HostTensor in self.memory.types else None
         self.choices: dict[object, Choice] = {}  # see `dispatch.py`
         # Tables that have only moved take the same plans. A string caches its hash.
-        self._key = repr((schema, self.device, self.memory.dtypes, self.memory.alignment(LOOKUP_VECTOR)))
+        alignment = self.memory.alignment(LOOKUP_VECTOR)
+        self._key = repr((schema, self.device, self.memory.dtypes, alignment, self.cache is None))
 
     def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
         return self._key, ()
@@ -102,6 +108,8 @@ class TableOptimizer(Protocol):
     is_fully_sharded: bool
     on_saving: Callable[[], None]
 
+    def detach(self) -> None: ...
+
     def is_hooked(self, tables: Sequence[Tensor]) -> bool: ...
 
     def has_users_hook(self, parameters: Sequence[Tensor]) -> bool: ...
@@ -112,8 +120,10 @@ class TableOptimizer(Protocol):
 
 
 class TableSet:
-    def __init__(self, schema: Schema, tables: Callable[[], list[Tensor]], is_shard: bool = False) -> None:
-        self.schema, self.is_shard = schema, is_shard
+    def __init__(
+        self, schema: Schema, tables: Callable[[], list[Tensor]], is_shard: bool = False, cache_bytes: int = 0
+    ) -> None:
+        self.schema, self.is_shard, self.cache = schema, is_shard, RowCache(cache_bytes)
         self.tables = tables
         self.bounds_errors = BoundsErrors(schema)
         self.optimizer: TableOptimizer | None = None
@@ -145,7 +155,7 @@ class TableSet:
         if checked is None or checked.memory != memory:
             checked = next((own for own in tuple(self._checked) if own.memory == memory), None)
             if checked is None:
-                self._checked.append(checked := CheckedTables(self.schema, self.bounds_errors, tables))
+                self._checked.append(checked := CheckedTables(self.schema, self.bounds_errors, self.cache, tables))
             self._latest = checked
         return checked
 

@@ -11,6 +11,7 @@ from pullback.ops.embedding.triton.bwd_fixup import pullback_emb_bwd_fixup
 from pullback.ops.embedding.triton.bwd_sort import pullback_emb_bwd_linearise
 from pullback.ops.embedding.triton.bwd_update import pullback_emb_bwd_update
 from pullback.ops.embedding.triton.bwd_weights import pullback_emb_bwd_weights, weights_gradient
+from pullback.ops.embedding.triton.cache import prefetch, pullback_emb_cache_probe, pullback_emb_cache_swap
 from pullback.ops.embedding.triton.fwd import forward, pullback_emb_fwd, pullback_emb_fwd_nobag
 from pullback.ops.embedding.triton.metadata import DTYPES
 
@@ -20,6 +21,7 @@ __all__ = [
     "dense_gradient",
     "forward",
     "kernels",
+    "prefetch",
     "sparse_gradient",
     "squared_norms",
     "unsupported",
@@ -46,6 +48,7 @@ def kernels(operation: str, schema: Schema, dtypes: Sequence[torch.dtype]) -> li
         "forward": [pullback_emb_fwd if schema.is_pooled else pullback_emb_fwd_nobag],
         "weights_gradient": [pullback_emb_bwd_weights],
         "backward": [pullback_emb_bwd_linearise],
+        "prefetch": [pullback_emb_cache_probe, pullback_emb_cache_swap],
         "bucketize": [pullback_emb_bucketize],
         **dict.fromkeys(("update", "dense_gradient", "sparse_gradient", "squared_norms"), segment_sums),
     }

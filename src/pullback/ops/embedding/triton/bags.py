@@ -14,8 +14,20 @@ from torch import Tensor
 from pullback.ops.embedding.call import Batch, first_bags, output_slices
 from pullback.ops.embedding.tables import CheckedTables
 from pullback.ops.embedding.triton import metadata as field
-from pullback.ops.embedding.triton.metadata import Metadata, aligned, of_feature, of_table, pointer_of, width_of
-from pullback.runtime.plan import is_aligned
+from pullback.ops.embedding.triton.heuristics import IDS_TO_LOCATE
+from pullback.ops.embedding.triton.metadata import (
+    Metadata,
+    Traits,
+    aligned,
+    of_feature,
+    of_table,
+    pointer_of,
+    start_of_weights,
+    width_of,
+)
+from pullback.runtime.launch import launch
+from pullback.runtime.plan import empty, is_aligned
+from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import upload
 
 
@@ -36,6 +48,7 @@ class Bags(NamedTuple):
     batch_size: int  # the largest
     row_stride: int  # of the output, or its gradient
     vbe: VariableBatch | None
+    paddings: Tensor | None  # how many of each bag's ids are padding, if a mean needs that
 
 
 class Located(NamedTuple):
@@ -73,7 +86,18 @@ def bags_of(batch: PlannedBatch, features: int, out: Tensor) -> Bags:
     ids, offsets = batch.ids.contiguous(), batch.offsets.contiguous()
     weights = None if batch.weights is None else batch.weights.contiguous()
     largest, vbe = batch.vbe or ((offsets.numel() - 1) // features, None)
-    return Bags(ids, offsets, weights, ids.numel(), largest, out.stride(0), vbe)
+    return Bags(ids, offsets, weights, ids.numel(), largest, out.stride(0), vbe, None)
+
+
+def pooled_bags_of(batch: PlannedBatch, metadata: Metadata, traits: Traits, out: Tensor) -> Bags:
+    """For a kernel that takes means."""
+    bags = bags_of(batch, traits.features, out)
+    if not (traits.has_means and traits.has_padding):
+        return bags
+    bags = bags._replace(paddings=empty(out, bags.offsets.shape, torch.int32).zero_())
+    programs = max(ceil_div(bags.id_count, IDS_TO_LOCATE), 1)
+    launch(pullback_emb_count_padding, programs, *bags, metadata, IDS_TO_LOCATE, traits)
+    return bags
 
 
 def _lay_out(checked: CheckedTables, batch: Batch) -> tuple[int, VariableBatch]:
@@ -122,7 +146,11 @@ def out_offset_of(
 
 
 @triton.jit
-def mean_scale_of(metadata: Metadata, feature: tl.tensor, length: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
+def mean_scale_of(
+    bags: Bags, metadata: Metadata, feature: tl.tensor, bag: tl.tensor, length: tl.tensor, TRAITS: tl.constexpr
+) -> tl.tensor:
+    if bags.paddings is not None:
+        length -= tl.load(bags.paddings + bag, length > 0, 0)
     mean_scale = tl.full(length.shape, 1.0, tl.float32)
     if TRAITS.has_means:
         is_mean = of_feature(metadata, field.IS_MEAN, feature, TRAITS) != 0
@@ -139,6 +167,15 @@ def check_bounds(given: tl.tensor, rows: tl.tensor, present: tl.tensor, TRAITS: 
         return row, present & (row < rows), is_bad  # with `present` alone, Triton 3.6 fails to lay out narrow rows
     else:
         return given.to(tl.int64), present & ~is_bad, is_bad
+
+
+@triton.jit
+def without_padding(
+    metadata: Metadata, table: tl.tensor, row: tl.tensor, wanted: tl.tensor, TRAITS: tl.constexpr
+) -> tl.tensor:
+    if TRAITS.has_padding:
+        wanted &= row != of_table(metadata, field.PADDING, table, TRAITS)
+    return wanted
 
 
 @triton.jit
@@ -178,7 +215,32 @@ def locate(bags: Bags, metadata: Metadata, positions: tl.tensor, TRAITS: tl.cons
     table = of_feature(metadata, field.TABLE, feature, TRAITS)
     given = tl.load(bags.ids + positions, present, 0)
     row, exists, _ = check_bounds(given, of_table(metadata, field.ROWS, table, TRAITS), present, TRAITS)
-    return Located(feature, table, given, row, exists, out_offset, mean_scale_of(metadata, feature, length, TRAITS))
+    if TRAITS.is_pooled:  # otherwise the padding row is read, and only its gradient is dropped
+        exists = without_padding(metadata, table, row, exists, TRAITS)
+    mean_scale = mean_scale_of(bags, metadata, feature, bag, length, TRAITS)
+    return Located(feature, table, given, row, exists, out_offset, mean_scale)
+
+
+@bags_kernel
+def pullback_emb_count_padding(
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor | None,
+    id_count: tl.tensor,
+    batch_size: tl.tensor,
+    row_stride: tl.tensor,
+    vbe: VariableBatch | None,
+    paddings: tl.tensor,
+    metadata: Metadata,
+    IDS: tl.constexpr,
+    TRAITS: tl.constexpr,
+) -> None:
+    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe, None)
+    positions = tl.program_id(0) * IDS + tl.arange(0, IDS)
+    feature, bag, _, present = find_bags(bags, positions, TRAITS)
+    padding = of_table(metadata, field.PADDING, of_feature(metadata, field.TABLE, feature, TRAITS), TRAITS)
+    is_padding = present & (padding >= 0) & (tl.load(ids + positions, present, 0) == padding)
+    tl.atomic_add(paddings + bag, 1, is_padding, sem="relaxed")
 
 
 @triton.jit
@@ -201,8 +263,9 @@ def load_rows(
     width = width_of(metadata, located.table, TRAITS)
     exists = located.exists[:, None] & (columns[None, :] < width[:, None])
     values = tl.zeros(exists.shape, tl.float32)
+    starts = start_of_weights(metadata, located.table, located.row, located.exists, located.row * width, TRAITS)
     for number in tl.static_range(len(DTYPES)):
-        rows = pointer_of(metadata, field.ADDRESS, located.table, DTYPES[number], TRAITS) + located.row * width
+        rows = pointer_of(metadata, field.ADDRESS, located.table, DTYPES[number], TRAITS) + starts
         wanted = exists & (of_table(metadata, field.DTYPE, located.table, TRAITS) == number)[:, None]
         values = tl.where(wanted, tl.load(rows[:, None] + columns[None, :], wanted).to(tl.float32), values)
     return values, exists

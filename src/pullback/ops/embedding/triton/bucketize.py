@@ -38,7 +38,7 @@ def pullback_emb_bucketize(
     bounds_errors: tl.tensor,
     TRAITS: tl.constexpr,
 ) -> None:
-    bags = Bags(ids, offsets, None, id_count, batch_size, 0, None)
+    bags = Bags(ids, offsets, None, id_count, batch_size, 0, None, None)
     positions = tl.program_id(0) * IDS + tl.arange(0, IDS)
     feature, bag, length, present = find_bags(bags, positions, TRAITS)
     given, own = tl.load(ids + positions, present, 0).to(tl.int64), fields + feature

@@ -20,6 +20,7 @@ from pullback.ops.embedding.triton.bags import planned_batch
 from pullback.ops.embedding.triton.bwd_fixup import pullback_emb_bwd_fixup
 from pullback.ops.embedding.triton.bwd_sort import linearise, sort_by_key
 from pullback.ops.embedding.triton.bwd_update import pullback_emb_bwd_update
+from pullback.ops.embedding.triton.cache import reserve, slot_map_of
 from pullback.ops.embedding.triton.metadata import TableInfo, table_info
 from pullback.ops.embedding.triton.segments import Scratch, SortedIndices
 from pullback.runtime.device import current_gpu
@@ -33,9 +34,10 @@ from pullback.runtime.uploads import is_capturing
 def _traits_of(update: Update) -> UpdateTraits:
     extents = update.rule.states.values()
     return UpdateTraits(
-        settings=len(update.values),
+        settings=len(update.values[0]),
         states=len(extents),
         row_states=sum(1 << number for number, extent in enumerate(extents) if extent == "row"),
+        has_groups=len(update.values) > 1,
         clips=update.max_gradient is not None,
         limits_norm=update.max_norm is not None,
         rounds_stochastically=update.rounds_stochastically,
@@ -82,7 +84,7 @@ def _apply(indices: SortedIndices, info: TableInfo, update: Update, squares: Ten
 def _addition(like: Tensor) -> Update:
     """SGD at a learning rate of -1, which adds the gradient to its tables."""
     settings, zeros = like.new_full((3,), -1, dtype=torch.float32), like.new_zeros(2, dtype=torch.int64)
-    return Update(RULES["sgd"], (), [-1], None, None, settings, zeros, zeros, rounds_stochastically=False)
+    return Update(RULES["sgd"], (), [[-1]], None, None, settings, zeros, zeros, rounds_stochastically=False)
 
 
 def backward(
@@ -95,8 +97,10 @@ def backward(
 
 def update(checked: CheckedTables, tables: Sequence[Tensor], linearised: LinearisedGradient, update: Update) -> None:
     def build() -> TableInfo:
-        return table_info(checked.schema, checked.memory, update.states, linearised.unit, update.missed_steps)
+        by_table = slot_map_of(checked), update.missed_steps, update.groups
+        return table_info(checked.schema, checked.memory, update.states, linearised.unit, *by_table)
 
+    reserve(checked, tables, update=update)
     info = checked.uploads.get((update.states_key, update.missed_steps, linearised.unit), checked.device, build)
     _sort_and_apply(linearised.in_units(info.traits.alignment), info, update)
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from pullback.ops.embedding.triton import metadata as field
-from pullback.ops.embedding.triton.apply_rule import Optimizer, load_rows, open_table, update_rows
+from pullback.ops.embedding.triton.apply_rule import Optimizer, find_rows, load_rows, open_table, update_rows
 from pullback.ops.embedding.triton.metadata import Metadata, key_of_no_row, of_table, table_of_key
 from pullback.ops.embedding.triton.segments import (
     CONTINUED,
@@ -72,9 +72,10 @@ def pullback_emb_bwd_fixup(
             if kind == k:
                 table = open_table(metadata, number, optimizer, step, CONFIG.dtypes[k], UPDATE, TRAITS)
                 row, wanted = tl.full([1], key - table.first_key, tl.uint32), tl.full([1], True, tl.int1)
-                old = load_rows(table, row, wanted, CONFIG.columns[k], UPDATE)
+                rows = find_rows(metadata, table, row, wanted, TRAITS)
+                old = load_rows(metadata, table, rows, CONFIG.columns[k], UPDATE, TRAITS)
                 g = _sum_partials(indices.keys, count, length, key, scratch.partials, CONFIG, k)
                 if scratch.squares is None:
-                    update_rows(table, row, wanted, old, g, RULE, UPDATE)
+                    update_rows(metadata, table, rows, old, g, RULE, UPDATE, TRAITS)
                 else:
                     tl.store(scratch.squares + chunk.end - 1, tl.sum(g * g))

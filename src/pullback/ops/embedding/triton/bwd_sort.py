@@ -15,11 +15,12 @@ from pullback.ops.embedding.triton.bags import (
     PlannedBatch,
     VariableBatch,
     bags_kernel,
-    bags_of,
     check_bounds,
     find_bad_bag,
     locate,
+    pooled_bags_of,
     readable,
+    without_padding,
 )
 from pullback.ops.embedding.triton.heuristics import IDS_TO_LOCATE
 from pullback.ops.embedding.triton.metadata import Metadata, TableInfo, key_of_no_row, of_table
@@ -41,18 +42,20 @@ def pullback_emb_bwd_linearise(
     batch_size: tl.tensor,
     row_stride: tl.tensor,
     vbe: VariableBatch | None,
+    paddings: tl.tensor | None,
     metadata: Metadata,
     results: tl.tuple,
     TRAITS: tl.constexpr,
 ) -> None:
-    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe)
+    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe, paddings)
     keys, sources, scales = results
     positions = tl.program_id(0) * IDS + tl.arange(0, IDS)
     present = positions < id_count
     located = locate(bags, metadata, positions, TRAITS)
 
     no_row, first_key = key_of_no_row(metadata, TRAITS), of_table(metadata, field.FIRST_KEY, located.table, TRAITS)
-    tl.store(keys + positions, tl.where(located.exists & (first_key >= 0), first_key + located.row, no_row), present)
+    is_trained = without_padding(metadata, located.table, located.row, located.exists & (first_key >= 0), TRAITS)
+    tl.store(keys + positions, tl.where(is_trained, first_key + located.row, no_row), present)
     tl.store(sources + positions, located.out_offset // TRAITS.alignment, present)
     if scales is not None:
         scale = located.mean_scale
@@ -71,17 +74,22 @@ def pullback_emb_bwd_linearise(
 def linearise(info: TableInfo, batch: PlannedBatch, gradient: Tensor) -> LinearisedGradient:
     traits = info.traits
     gradient = readable(gradient, traits.alignment)
-    bags, programs = bags_of(batch, traits.features, gradient), ceil_div(batch.ids.numel(), IDS_TO_LOCATE)
+    metadata, programs = info.metadata(), ceil_div(batch.ids.numel(), IDS_TO_LOCATE)
+    bags = pooled_bags_of(batch, metadata, traits, gradient)
     shape, is_scaled = (bags.id_count + programs,), traits.has_means or bags.weights is not None
     keys = empty(gradient, shape, info.key_dtype)
     sources = empty(gradient, shape, index_dtype(extent_of(gradient) // traits.alignment))
     scales = empty(gradient, shape, torch.float32) if is_scaled else None
-    launch(pullback_emb_bwd_linearise, programs, *bags, info.metadata(), (keys, sources, scales), traits)
+    launch(pullback_emb_bwd_linearise, programs, *bags, metadata, (keys, sources, scales), traits)
     return LinearisedGradient(keys, sources, scales, flat(gradient), traits.alignment)
 
 
+def sorted_with_order(unsorted: Tensor) -> tuple[Tensor, Tensor]:
+    results = empty(unsorted, unsorted.shape), empty(unsorted, unsorted.shape, torch.int64)
+    torch.sort(unsorted, stable=True, out=results)
+    return results
+
+
 def sort_by_key(linearised: LinearisedGradient) -> SortedIndices:
-    unsorted = linearised.keys
-    keys, order = empty(unsorted, unsorted.shape), empty(unsorted, unsorted.shape, torch.int64)
-    torch.sort(unsorted, stable=True, out=(keys, order))
+    keys, order = sorted_with_order(linearised.keys)
     return SortedIndices(keys, order, linearised.sources, linearised.scales, linearised.gradient)

@@ -12,7 +12,15 @@ import triton.language as tl
 
 from pullback.ops.embedding.triton import heuristics
 from pullback.ops.embedding.triton import metadata as field
-from pullback.ops.embedding.triton.apply_rule import MAX_GRADIENT, Optimizer, Table, load_rows, open_table, update_rows
+from pullback.ops.embedding.triton.apply_rule import (
+    MAX_GRADIENT,
+    Optimizer,
+    Table,
+    find_rows,
+    load_rows,
+    open_table,
+    update_rows,
+)
 from pullback.ops.embedding.triton.metadata import Metadata, key_of_no_row, of_table, table_of_key
 from pullback.ops.embedding.triton.segments import (
     CONTINUED,
@@ -118,6 +126,7 @@ def _update_segments(
     chunk: Chunk,
     first: tl.tensor,
     end: tl.tensor,
+    metadata: Metadata,
     table: Table,
     RULE: tl.constexpr,
     UPDATE: tl.constexpr,
@@ -135,15 +144,15 @@ def _update_segments(
         lengths = tl.load(listed + tl.minimum(segments + 1, end)) - starts
         keys = tl.load(sorted_keys + starts, segments < end, -1)
         is_whole = (segments < end) & (keys != chunk.key_before) & (keys != chunk.key_after)
-        rows = (keys - table.first_key).to(tl.uint32)
-        old = load_rows(table, rows, is_whole, COLUMNS, UPDATE)
+        rows = find_rows(metadata, table, (keys - table.first_key).to(tl.uint32), is_whole, TRAITS)
+        old = load_rows(metadata, table, rows, COLUMNS, UPDATE, TRAITS)
         g = _sum_segments(gradients, starts, lengths, table.width, UPDATE, CONFIG, KIND, TRAITS)
         if (segment == first) | (segment + SEGMENTS >= end):
             which = tl.where(keys == chunk.key_before, CONTINUED, STARTED)
             sums = partial_sums(scratch.partials, tl.program_id(0), which, COLUMNS, CONFIG.widest)
             tl.store(sums, g, ((segments < end) & ~is_whole)[:, None])
         if scratch.squares is None:
-            update_rows(table, rows, is_whole, old, g, RULE, UPDATE)
+            update_rows(metadata, table, rows, old, g, RULE, UPDATE, TRAITS)
         else:
             tl.store(scratch.squares + starts, tl.sum(g * g, 1), is_whole)
 
@@ -181,6 +190,18 @@ def pullback_emb_bwd_update(
             if kind == k:
                 table = open_table(metadata, number, optimizer, step, CONFIG.dtypes[k], UPDATE, TRAITS)
                 _update_segments(
-                    gradients, indices.keys, scratch, chunk, first, end, table, RULE, UPDATE, CONFIG, k, TRAITS
+                    gradients,
+                    indices.keys,
+                    scratch,
+                    chunk,
+                    first,
+                    end,
+                    metadata,
+                    table,
+                    RULE,
+                    UPDATE,
+                    CONFIG,
+                    k,
+                    TRAITS,
                 )
         first = end

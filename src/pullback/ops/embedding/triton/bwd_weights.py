@@ -18,13 +18,14 @@ from pullback.ops.embedding.triton.bags import (
     PlannedBatch,
     VariableBatch,
     bags_kernel,
-    bags_of,
     load_rows,
     locate,
     out_pointers,
     planned_batch,
+    pooled_bags_of,
     readable,
 )
+from pullback.ops.embedding.triton.cache import reserve
 from pullback.ops.embedding.triton.fwd import prepare_lookup
 from pullback.ops.embedding.triton.metadata import Metadata, width_of
 from pullback.runtime.device import current_gpu
@@ -43,6 +44,7 @@ def pullback_emb_bwd_weights(
     batch_size: tl.tensor,
     row_stride: tl.tensor,
     vbe: VariableBatch | None,
+    paddings: tl.tensor | None,
     metadata: Metadata,
     gradient: tl.tensor,
     dweights: tl.tensor,
@@ -51,7 +53,7 @@ def pullback_emb_bwd_weights(
     DTYPES: tl.constexpr,
     TRAITS: tl.constexpr,
 ) -> None:
-    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe)
+    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe, paddings)
     positions = tl.program_id(0) * IDS + tl.arange(0, IDS)
     located = locate(bags, metadata, positions, TRAITS)
     total = tl.zeros([IDS], tl.float32)
@@ -65,6 +67,7 @@ def pullback_emb_bwd_weights(
 def weights_gradient(
     checked: CheckedTables, tables: Sequence[Tensor], lookup: LookupGradient, dweights: Tensor
 ) -> None:
+    reserve(checked, tables)
     _launch(checked, planned_batch(checked, lookup.batch), lookup.gradient, dweights)
 
 
@@ -72,7 +75,7 @@ def weights_gradient(
 def _launch(checked: CheckedTables, batch: PlannedBatch, gradient: Tensor, dweights: Tensor) -> None:
     info = opaque(prepare_lookup, checked).info
     gradient = readable(gradient, info.traits.alignment)
-    bags = bags_of(batch, info.traits.features, gradient)
+    bags = pooled_bags_of(batch, metadata := info.metadata(), info.traits, gradient)
     ids, columns = heuristics.id_tile(max(checked.schema.widths), current_gpu())
-    arguments = (*bags, info.metadata(), gradient, dweights, ids, columns, info.dtypes, info.traits)
+    arguments = (*bags, metadata, gradient, dweights, ids, columns, info.dtypes, info.traits)
     launch(pullback_emb_bwd_weights, ceil_div(bags.id_count, ids), *arguments)

@@ -22,7 +22,6 @@ from pullback.ops.embedding.triton.bags import (
     PlannedBatch,
     VariableBatch,
     bags_kernel,
-    bags_of,
     check_bounds,
     find_bad_bag,
     first_bag,
@@ -32,8 +31,11 @@ from pullback.ops.embedding.triton.bags import (
     out_offset_of,
     out_pointers,
     planned_batch,
+    pooled_bags_of,
     span,
+    without_padding,
 )
+from pullback.ops.embedding.triton.cache import fetch, slot_map_of
 from pullback.ops.embedding.triton.metadata import (
     Metadata,
     TableInfo,
@@ -43,6 +45,7 @@ from pullback.ops.embedding.triton.metadata import (
     of_table,
     pointer_of,
     row_start,
+    start_of_weights,
     table_info,
     width_of,
 )
@@ -125,8 +128,10 @@ def _pool(
             row, exists, _is_bad = check_bounds(
                 tl.load(bags.ids + (start + done) + ahead, in_bag), rows, in_bag, TRAITS
             )
+            exists = without_padding(metadata, table, row, exists, TRAITS)
             wanted = exists[:, None, None] & (columns < width)
-            vector = tl.load(values + row_start(row, width)[:, None, None], wanted, 0.0)
+            starts = start_of_weights(metadata, table, row, exists, row_start(row, width), TRAITS)
+            vector = tl.load(values + starts[:, None, None], wanted, 0.0)
             weight = 1.0
             if bags.weights is not None:
                 weight = tl.load(bags.weights + (start + done) + ahead, exists, 0.0).to(tl.float32)[:, None, None]
@@ -134,7 +139,7 @@ def _pool(
         for ahead in tl.static_range(UNROLL):
             total += loaded[ahead][0].to(tl.float32) * loaded[ahead][1]
 
-    total *= mean_scale_of(metadata, feature, length, TRAITS)[:, None, None]
+    total *= mean_scale_of(bags, metadata, feature, bag, length, TRAITS)[:, None, None]
     out_offsets = aligned(out_offset_of(bags, metadata, feature, bag, bag < end, TRAITS), TRAITS)
     tl.store(out + out_offsets[:, None, None] + columns, total, (bag < end)[:, None, None] & (columns < width))
     tl.store(bounds_errors[0] + TRAITS.features + tl.zeros_like(bag), bag + 1, ~is_valid)
@@ -149,6 +154,7 @@ def pullback_emb_fwd(
     batch_size: tl.tensor,
     row_stride: tl.tensor,
     vbe: VariableBatch | None,
+    paddings: tl.tensor | None,
     metadata: Metadata,
     work_tiles: tl.tensor,
     bounds_errors: tl.tuple,
@@ -156,7 +162,7 @@ def pullback_emb_fwd(
     CONFIG: tl.constexpr,
     TRAITS: tl.constexpr,
 ) -> None:
-    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe)
+    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe, paddings)
     # Programs of one feature run together, so that its popular rows stay in cache.
     blocks = tl.cdiv(batch_size, CONFIG.block)
     work_tile = work_tiles + 2 * (tl.program_id(0) // blocks)
@@ -179,6 +185,7 @@ def pullback_emb_fwd_nobag(
     batch_size: tl.tensor,
     row_stride: tl.tensor,
     vbe: VariableBatch | None,
+    paddings: tl.tensor | None,
     metadata: Metadata,
     bounds_errors: tl.tuple,
     out: tl.tensor,
@@ -188,7 +195,7 @@ def pullback_emb_fwd_nobag(
     DTYPES: tl.constexpr,
     TRAITS: tl.constexpr,
 ) -> None:
-    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe)
+    bags = Bags(ids, offsets, weights, id_count, batch_size, row_stride, vbe, paddings)
     positions = tl.program_id(0) * IDS + tl.arange(0, IDS)
     located = locate(bags, metadata, positions, TRAITS)
     for column in range(0, WIDTH, COLUMNS):
@@ -210,7 +217,8 @@ def pullback_emb_fwd_nobag(
 def prepare_lookup(checked: CheckedTables) -> Lookup:
     def build() -> Lookup:
         gpu = current_gpu()
-        info = table_info(checked.schema, checked.memory, [None] * len(checked.schema.names), LOOKUP_VECTOR)
+        states = [None] * len(checked.schema.names)
+        info = table_info(checked.schema, checked.memory, states, LOOKUP_VECTOR, slot_map_of(checked))
         config = heuristics.lookup_config(info.kinds, info.traits.alignment, gpu)
         table_kinds = [info.kinds.index(kind) for kind in kinds_of(checked.schema, checked.memory)]
         work_tiles = [
@@ -224,14 +232,17 @@ def prepare_lookup(checked: CheckedTables) -> Lookup:
 
 
 def forward(checked: CheckedTables, tables: Sequence[Tensor], batch: Batch, out: Tensor) -> None:
-    _launch(checked, planned_batch(checked, batch), out)
+    planned = planned_batch(checked, batch)
+    if checked.cache is not None:
+        fetch(checked, tables, planned)
+    _launch(checked, planned, out)
 
 
 @with_plans
 def _launch(checked: CheckedTables, batch: PlannedBatch, out: Tensor) -> None:
     info, config, work_tiles, bounds_errors = opaque(prepare_lookup, checked)
     metadata, traits, gpu = info.metadata(), info.traits, current_gpu()
-    bags = bags_of(batch, traits.features, out)
+    bags = pooled_bags_of(batch, metadata, traits, out)
     if traits.is_pooled:
         programs = len(work_tiles) * ceil_div(bags.batch_size, config.block)
         launch(

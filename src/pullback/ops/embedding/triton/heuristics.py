@@ -16,6 +16,7 @@ from pullback.runtime.sizes import next_power_of_two
 SAMPLES_IN_BLOCK = 128
 VECTORS_IN_FLIGHT = 8  # for each thread of the lookup
 IDS_TO_LOCATE = 256  # for each program that linearises ids
+SLOTS_RANKED_PER_ID = 2  # more would be closer to LRU, and make a longer sort
 
 WIDEST_FOR_ONE_WARP = 512
 LONGEST_CHUNK = 128
@@ -86,6 +87,12 @@ def id_tile(widest: int, gpu: Gpu) -> tuple[int, int]:
     """Rows and columns, for the kernels in which a row of a tile is one id."""
     columns = min(next_power_of_two(widest), 128)
     return (32 if gpu == INTERPRETER else min(4096 // columns, 256)), columns
+
+
+def copy_tile(pitches: Sequence[int], gpu: Gpu) -> tuple[int, tuple[int, ...]]:
+    """Rows, and each array's columns of 16 bits, for moving rows between the cache and the host."""
+    columns = tuple(min(next_power_of_two(pitch), 16 if gpu == INTERPRETER else 256) for pitch in pitches)
+    return _rows(8192, max(columns), 256, gpu), columns
 
 
 @functools.cache

@@ -11,16 +11,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pullback.ops.embedding.call import Schema
+from pullback.ops.embedding.call import NO_PADDING, Schema
 from pullback.ops.embedding.linearised import index_dtype
 from pullback.ops.embedding.tables import Memory
 from pullback.ops.embedding.triton.heuristics import Kind
+from pullback.ops.embedding.triton.slots import SlotMap, redirected, slots_of
 from pullback.runtime.plan import opaque
 from pullback.runtime.sizes import next_power_of_two
 from pullback.runtime.uploads import upload
 
 # A table's fields. The addresses of its optimizer states follow them.
-ADDRESS, ROWS, WIDTH, KIND, DTYPE, FIRST_KEY, END_KEY, MISSED_STEPS, STATES = map(tl.constexpr, range(9))
+ADDRESS, ROWS, WIDTH, KIND, DTYPE, FIRST_KEY, END_KEY, MISSED_STEPS, PADDING, GROUP, STATES = map(
+    tl.constexpr, range(11)
+)
 # A feature's fields.
 TABLE, COLUMN, IS_MEAN = map(tl.constexpr, range(3))
 
@@ -35,6 +38,7 @@ class Traits(NamedTuple):
     alignment: int  # in elements: every row of a table, an output or a gradient starts at a multiple
     is_pooled: bool
     has_means: bool
+    has_padding: bool
     reports_bad_ids: bool
     reads_first_row: bool
 
@@ -42,6 +46,7 @@ class Traits(NamedTuple):
 class Metadata(NamedTuple):
     tables: Tensor  # [field, table]
     features: Tensor  # [field, feature]
+    slot_map: SlotMap | None  # if some tables are in host memory
 
 
 _metadata_of = operator.attrgetter("_metadata")
@@ -55,7 +60,7 @@ class TableInfo:
     ) -> None:
         self._metadata, self.traits, self.kinds, self.dtypes = metadata, traits, kinds, dtypes
         self.key_dtype = index_dtype(keys)
-        self._key = repr((traits, kinds, self.key_dtype))
+        self._key = repr((traits, kinds, self.key_dtype, metadata.slot_map is None))
 
     def _plan_key(self) -> tuple[object, tuple[Tensor, ...]]:
         return self._key, ()
@@ -77,7 +82,9 @@ def table_info(
     memory: Memory,
     states: Sequence[Sequence[Tensor] | None],
     widest_vector: int,
+    slot_map: SlotMap | None = None,
     missed_steps: Sequence[int] = (),
+    groups: Sequence[int] = (),
 ) -> TableInfo:
     """A table whose states are None gets no gradient, which a FIRST_KEY of -1 marks."""
     rows, device = [shape[0] for shape in memory.shapes], memory.device
@@ -96,7 +103,9 @@ def table_info(
         [-1 if own is None else key for key, own in zip(first_keys, states, strict=False)],
         first_keys[1:],
         list(missed_steps or [0] * len(rows)),
-        *map(list, itertools.zip_longest(*([state.data_ptr() for state in own or ()] for own in states), fillvalue=0)),
+        list(schema.paddings or [NO_PADDING] * len(rows)),
+        list(groups or [0] * len(rows)),
+        *map(list, itertools.zip_longest(*(map(Tensor.data_ptr, own or ()) for own in states), fillvalue=0)),
     ]
     slots = next_power_of_two(len(rows))
     padding = [first_keys[-1]] * (slots - len(rows))  # only END_KEY is read there
@@ -105,13 +114,12 @@ def table_info(
         list(itertools.accumulate(schema.feature_widths[:-1], initial=0)),
         [schema.poolings[table] == "mean" for table in schema.features],
     ]
-    metadata = Metadata(upload([field + padding for field in fields], device), upload(features, device))
+    metadata = Metadata(upload([field + padding for field in fields], device), upload(features, device), slot_map)
 
-    starts = (state.data_ptr() // state.itemsize for own in states for state in own or ())
+    starts = (Tensor.data_ptr(state) // state.itemsize for own in states for state in own or ())
     alignment = math.gcd(memory.alignment(widest_vector), *schema.widths, *starts)
-    traits = Traits(
-        slots, len(schema.features), alignment, schema.is_pooled, "mean" in schema.poolings, *schema.bad_ids
-    )
+    flags = schema.is_pooled, "mean" in schema.poolings, bool(schema.paddings), *schema.bad_ids
+    traits = Traits(slots, len(schema.features), alignment, *flags)
     return TableInfo(metadata, traits, kinds, dtypes, first_keys[-1])
 
 
@@ -141,6 +149,17 @@ def width_of(metadata: Metadata, table: tl.tensor, TRAITS: tl.constexpr) -> tl.t
 def row_start(row: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Both factors fit in 32 bits, which makes this one instruction."""
     return row.to(tl.uint32).to(tl.int64) * width.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def start_of_weights(
+    metadata: Metadata, table: tl.tensor, rows: tl.tensor, wanted: tl.tensor, starts: tl.tensor, TRAITS: tl.constexpr
+) -> tl.tensor:
+    """`starts`, but for the rows of a host table that are in the cache."""
+    if metadata.slot_map is not None:
+        slots = slots_of(metadata.slot_map, table, rows, wanted, TRAITS)
+        starts = aligned(redirected(metadata.slot_map, table, slots, starts, 0, TRAITS), TRAITS)
+    return starts
 
 
 @triton.jit

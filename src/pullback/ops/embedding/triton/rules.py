@@ -29,6 +29,33 @@ def sgd(w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: t
 
 
 @triton.jit
+def sgd_l2(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
+) -> tl.tuple:
+    lr, decay = settings
+    return w - lr * (g + decay * w), state
+
+
+@triton.jit
+def sgd_momentum(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
+) -> tl.tuple:
+    lr, momentum, dampening, decay = settings
+    velocity = momentum * state[0] + tl.where((step == 1) | (momentum == 0), 1.0, 1 - dampening) * (g + decay * w)
+    return w - lr * velocity, (velocity,)
+
+
+@triton.jit
+def sgd_nesterov(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
+) -> tl.tuple:
+    lr, momentum, decay = settings
+    g += decay * w
+    velocity = momentum * state[0] + g
+    return w - lr * (g + momentum * velocity), (velocity,)
+
+
+@triton.jit
 def adagrad(
     w: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tuple, step: tl.tensor, width: tl.tensor
 ) -> tl.tuple:
