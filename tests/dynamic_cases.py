@@ -89,8 +89,9 @@ CONV = {
 }
 
 
-def tables_of(pooling, other, **options):
-    return lambda: EmbeddingTables({"a": Table(5, 4, pooling), "b": Table(9, 4, other)}, ["a", "b", "a"], **options)
+def tables_of(pooling, other, padding_idx=None, **options):
+    specs = {"a": Table(5, 4, pooling, padding_idx=padding_idx), "b": Table(9, 4, other)}
+    return lambda: EmbeddingTables(specs, ["a", "b", "a"], **options)
 
 
 def as_ids(values, count):
@@ -107,6 +108,7 @@ def look_up(tables, ids, lengths, count=5, **options):
 BATCH = [("n",), (3, "b")]
 EMBEDDING = {
     "pooled": Case(look_up, BATCH, tables_of("sum", "mean")),
+    "padded": Case(look_up, BATCH, tables_of("mean", "mean", padding_idx=1)),
     "unpooled": Case(lambda *own: look_up(*own, 7), BATCH, tables_of("none", "none", bad_ids="skip")),
     "batch-sizes": Case(
         lambda *own: look_up(*own, batch_sizes=[[1, 2], [0, 1], [2, 2]]), [("n",), (8,)], tables_of("mean", "sum")

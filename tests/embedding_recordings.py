@@ -17,8 +17,10 @@ FIRST = [(100 + 7 * n, 3 + n) for n in range(plan.SHAPES_BEFORE_SYMBOLS + 1)]
 NEW = [(2, 2), (256, 16), (257, 17), (4096, 129), (4999, 2)]
 
 
-def _stepping(form, pooling, device):
-    tables = EmbeddingTables({name: Table(4, 8, pooling) for name in "ab"}, device=device)
+def _stepping(form, pooling, device, **options):
+    tables = EmbeddingTables(
+        {name: Table(4000, 8, pooling, **options) for name in "ab"}, device=device, cache_bytes=2**16
+    )
     optimizer = pullback.optim.SGD(tables)
 
     def step(ids, offsets):
@@ -43,6 +45,7 @@ CALLS = {
         for pooling in ("mean", "none")
         for form in ("offsets", "lengths", "batch_sizes")
     },
+    "on the host, with padding": functools.partial(_stepping, "offsets", "mean", location="host", padding_idx=1),
     **{f"routing to shards of {rows} rows": functools.partial(_routing, rows) for rows in (2, 4)},
 }
 

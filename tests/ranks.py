@@ -11,6 +11,7 @@ import os
 import runpy
 import tempfile
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 TIME_OUT = 60
 CPU_RANKS = [("gloo", "cpu", 2), ("gloo", "cpu", 3)]
+INTERPRETED_RANKS = ("gloo", "interpreter", 2)  # on the CPU
 # NCCL wants a GPU for each rank. gloo lets several share one, and so takes the kernels through a real exchange.
 GPU_RANKS = [pytest.param(setting, marks=pytest.mark.gpu) for setting in (("nccl", "cuda", 1), ("gloo", "cuda", 2))]
 
@@ -32,6 +34,7 @@ def _rank_main(place, setting, rank, store, time_out, arguments, report):
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
         torch.manual_seed(0)
+        device_type = device_type.replace("interpreter", "cpu")
         body = inspect.unwrap(runpy.run_path(place[0])[place[1]])
         timeout = datetime.timedelta(seconds=time_out)
         dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
@@ -52,8 +55,11 @@ def run_on_ranks(body, setting, time_out=TIME_OUT, **arguments):
             for rank in range(setting[-1]):
                 ours, theirs = _context.Pipe()
                 own = (place, setting, rank, f"{folder}/store", time_out, arguments, theirs)
-                ranks.append((_context.Process(target=_rank_main, args=own), ours))
-                ranks[-1][0].start()
+                # Triton binds its own library to the interpreter when it is imported, as the server has done.
+                context = multiprocessing.get_context("spawn") if "interpreter" in setting else _context
+                ranks.append((context.Process(target=_rank_main, args=own), ours))
+                with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if "interpreter" in setting else {}):
+                    ranks[-1][0].start()
                 theirs.close()
             for _, pipe in ranks:
                 assert pipe.poll(3 * TIME_OUT), "a rank hangs"

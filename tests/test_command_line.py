@@ -3,12 +3,15 @@ import os
 
 import pytest
 import torch
+from tiers import sweep
 
 import pullback
 from pullback import _cli
 from pullback._cli import main
 from pullback.bench.attention import Attention
 from pullback.bench.case import Measurement, Result
+from pullback.bench.embedding import Embedding
+from pullback.bench.host_tables import HostTables
 from pullback.bench.run import _groups, run_all
 from pullback.bench.sharded import Sharded
 from pullback.bench.workloads import FULL, GROUPS, QUICK
@@ -114,6 +117,15 @@ def test_bad_arguments(arguments, message, capsys):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize(("cache", "prefetches"), [("small", True), *sweep(["none", False], ["all touched", False])])
+def test_host_tables_workload_is_right(kernel_device, cache, prefetches):
+    workload = HostTables("host", Embedding("small", [200, 9], [8, 4], [3, 1], 4, 1.05), cache, prefetches, batches=2)
+    ours, on_the_gpu, copy, *_ = workload.prepare(kernel_device).contenders
+    for contender in (ours, on_the_gpu):
+        contender.check()
+    assert copy.step() == [] and not any(own.is_peer for own in (ours, on_the_gpu, copy))
+
+
 def test_sharded_workload_runs_alone_and_is_right():
     sharded, other = Sharded("sharded", QUICK["embedding-skewed"], sorts=True), QUICK["fold-small"]
     assert [len(group) for group in _groups([other] * 3 + [sharded] * 2, jobs=2)] == [2, 1, 1, 1]

@@ -1,5 +1,6 @@
 """What release 4087d2a stored opens whole, and takes the step that it took next."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -23,9 +24,11 @@ def check_resumed(name, module, optimizers, features):
     torch.testing.assert_close(found, {key: torch.tensor(expected[3][key], dtype=x.dtype) for key, x in found.items()})
 
 
+@pytest.mark.parametrize("location", ["device", "host"])
 @pytest.mark.parametrize("rule", program.OPTIMIZERS)
-def test_state_dicts(rule):
-    optimizer = program.attach(tables := EmbeddingTables(program.PLAIN), rule)
+def test_state_dicts(rule, location):
+    specs = {name: dataclasses.replace(table, location=location) for name, table in program.PLAIN.items()}
+    optimizer = program.attach(tables := EmbeddingTables(specs), rule)
     saved = torch.load(STORED / f"{rule}.pt")
     tables.load_state_dict(saved["tables"])
     optimizer.load_state_dict(saved["optimizer"])

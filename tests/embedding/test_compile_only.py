@@ -29,6 +29,21 @@ def test_every_option_at_once(target):
     assert len(names) == 5
 
 
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
+def test_host_tables_padding_and_groups(target):
+    options = {"on_host": True, "padding_idx": 0, "groups": [{"params": "t0"}], "clips": False}
+    names = {kernel.name for kernel in compile_for(target, meta_launches.embedding, **EVERYTHING | options)}
+    assert len(names) == 10
+
+
+@pytest.mark.parametrize("widths", [[1], [16], [128]], ids=str)
+@pytest.mark.parametrize("pooling", ["sum", "none"])
+def test_a_host_table_on_hopper_spills_little(pooling, widths):
+    options = {"widths": widths, "pooling": pooling, "on_host": True, "padding_idx": 0}
+    for kernel in compile_for("sm_90", meta_launches.embedding, **options, optimizer="SGD", momentum=0.9):
+        assert kernel.spilled_bytes <= 64, kernel
+
+
 @pytest.mark.parametrize("pooling", ["sum", "none"])
 def test_one_table_on_hopper_spills_little(pooling):
     for kernel in compile_for("sm_90", meta_launches.embedding, widths=[128], pooling=pooling):

@@ -3,9 +3,14 @@
 import contextlib
 import copy
 import io
+import itertools
 import pickle
 import random
+import re
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -330,6 +335,11 @@ def test_a_table_on_the_device_stays_one_when_assigned_a_host_tables_weight():
     assert {type(own) for own in theirs.parameters()} == {torch.nn.Parameter}
 
 
+def test_sharing_memory_between_processes_is_refused():
+    with pytest.raises(NotImplementedError, match="cannot be shared between processes"):
+        one_table("cpu", 4).share_memory()
+
+
 def test_two_modules_that_share_a_weight_see_each_others_updates(kernel_device):
     pair, optimizers = trained(kernel_device)
     other = twins(kernel_device)[0]
@@ -486,7 +496,7 @@ def test_tables_larger_than_the_gpus_share_train_with_prefetches_in_flight():
     for tables, optimizer in zip(pair, optimizers, strict=True):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        for ids, following in zip(batches, batches[1:], strict=False):
+        for ids, following in itertools.pairwise(batches):
             out = tables(ids, offsets)
             tables.prefetch(following, offsets)
             out.square().sum().backward()
@@ -494,6 +504,14 @@ def test_tables_larger_than_the_gpus_share_train_with_prefetches_in_flight():
         assert torch.cuda.max_memory_allocated() - before < 2**28
     assert pair[0].state_dict()["a.weight"].is_pinned() and 0 < pair[0].cache_stats().hit_rate < 1
     assert are_alike(pair, optimizers)
+
+
+def test_the_example_learns():
+    """In a process of its own, as it caps the GPU's memory."""
+    script = Path(__file__).parents[2] / "examples" / "train_host_tables.py"
+    printed = subprocess.run([sys.executable, script, "--steps=100"], capture_output=True, text=True, check=True).stdout
+    first, last = map(float, re.match(r"Loss (\S+) to (\S+)", printed).groups())
+    assert last < 0.8 * first
 
 
 @pytest.mark.gpu

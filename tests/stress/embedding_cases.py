@@ -33,12 +33,14 @@ def draw_tables(draws, skips):
             pooling=draws.fixed(f"{name}'s pooling", ["sum", "mean"]) if is_pooled else "none",
             frozen=name != "a" and draws.flag(f"{name} is frozen", 4),
             dtype=draws.dtype(f"{name}'s dtype"),
+            location="host" if draws.flag(f"{name} is on the host", 3) else "device",
         )
     features = [
         "a",
         *(draws.fixed(f"feature {n}", list(specs)) for n in range(1, draws.fixed("features", range(1, 5)))),
     ]
     options = {"output_dtype": draws.fixed("output dtype", [None, torch.float32]), "device": draws.device}
+    options["cache_bytes"] = draws.free("cache_bytes", [0, 7000, 10**5])
     if draws.flag("reads row 0", 3):
         tables = FbgemmsTables(specs, features, bad_ids="IGNORE" if skips else "WARNING", **options)
     else:

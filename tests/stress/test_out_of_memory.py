@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 from embedding_oracle import same_bits
-from stress.workloads import WORKLOADS, ConvBackwardData, assert_repeats, outcome
+from stress.workloads import WORKLOADS, ConvBackwardData, EmbeddingOnHost, assert_repeats, outcome
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -89,7 +89,7 @@ def check_every_allocation(make, device):
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("make", WORKLOADS)
+@pytest.mark.parametrize("make", [*WORKLOADS, EmbeddingOnHost])
 def test_every_allocation_may_fail(device, make):
     check_every_allocation(make, device)
 

@@ -97,12 +97,12 @@ class SparseOperators(SparseAttention):
 
 class EmbeddingInBackward(Workload):
     small, usual = 3, 8192
-    in_backward = True
+    in_backward, location = True, "device"
 
     def __init__(self, device, dtype=torch.float16):
         super().__init__(device, dtype)
         self.rows, self.width, self.bag = self.sized((20, 8, 2), (100_000, 128, 20))
-        specs = {"a": Table(self.rows, self.width), "b": Table(self.rows, self.width, "mean")}
+        specs = {"a": Table(self.rows, self.width, location=self.location), "b": Table(self.rows, self.width, "mean")}
         self.features = ["a", "b"] * self.sized(1, 4)
         self.tables = EmbeddingTables(specs, self.features, dtype, device=device)
         torch.manual_seed(0)  # how far that moved the generator depends on the dtype
@@ -120,6 +120,10 @@ class EmbeddingInBackward(Workload):
 
     def state(self):
         return snapshot(self.tables, self.optimizer)
+
+
+class EmbeddingOnHost(EmbeddingInBackward):
+    location = "host"
 
 
 class EmbeddingAccumulated(EmbeddingInBackward):

@@ -1,6 +1,7 @@
 """Embedding workloads: their ids, their peers, and their right answers. The optimizer is row-wise Adagrad."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class Model(NamedTuple):
     tables: Sequence[Tensor]
     sums: Sequence[Tensor]
     finish_step: Callable[[], None] = lambda: None
+    module: torch.nn.Module | None = None
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Embedding:
     weight_decay: float = 0.0
     recorded: tuple[float, float] | None = None  # FBGEMM 1.6.0's forward and step on an H200's GPU clock, in ms
 
-    def inputs(self, device: torch.device) -> Inputs:
-        generator = torch.Generator(device).manual_seed(0)
+    def inputs(self, device: torch.device, seed: int = 0) -> Inputs:
+        generator = torch.Generator(device).manual_seed(seed)
         ids = []
         for rows, bag in zip(self.rows, self.bags, strict=True):
             u = torch.rand(self.batch * bag, dtype=torch.float64, device=device, generator=generator)
@@ -64,7 +66,7 @@ class Embedding:
 
     def prepare(self, device: torch.device) -> Case:
         x = self.inputs(device)
-        ours, fbgemm = self.ours(x), self._fbgemm(x)
+        ours, fbgemm = self.ours(x), self.fbgemm(x)
         contenders, recorded = [self.contender(OURS, ours, x)], []
         if self.recorded is None:
             contenders.append(self.contender("EmbeddingBag", self._pytorch(x, ours), x))
@@ -75,8 +77,12 @@ class Embedding:
             forward, step = self.recorded
             recorded.append(Measurement("FBGEMM, as recorded on an H200", True, {"gpu": forward}, {"gpu": step}))
         # Each pass reads the batch. A row that is used is read twice, and written once.
-        used = sum(len(part.ids.unique()) * part.dout.shape[1] for part in self._by_table(x)) * self.dtype.itemsize
+        used = sum(map(operator.mul, self.distinct_rows([x]), self.widths)) * self.dtype.itemsize
         return Case(contenders, traffic=2 * sum(t.nbytes for t in x if t is not None) + 3 * used, recorded=recorded)
+
+    def distinct_rows(self, batches: Sequence[Inputs]) -> list[int]:
+        by_table = zip(*map(self._by_table, batches), strict=True)
+        return [len(torch.cat([part.ids for part in parts]).unique()) for parts in by_table]
 
     def ours(
         self, x: Inputs, kind: Callable[..., EmbeddingTables] = EmbeddingTables, in_backward: bool | None = None
@@ -86,7 +92,7 @@ class Embedding:
         optimizer = RowWiseAdagrad(tables, LR, eps=EPS, weight_decay=self.weight_decay, in_backward=in_backward)
         weights = list(tables.parameters())
         sums = [optimizer.state[weight]["sum"] for weight in weights]
-        return Model(lambda: tables(x.ids, x.offsets, x.weights), weights, sums, optimizer.step)
+        return Model(lambda: tables(x.ids, x.offsets, x.weights), weights, sums, optimizer.step, tables)
 
     def _in_backward(self, x: Inputs, like: Model) -> Model:
         """In the same memory."""
@@ -100,7 +106,7 @@ class Embedding:
 
         return self.ours(x, sharing, in_backward=True)
 
-    def _fbgemm(self, x: Inputs) -> Model | None:
+    def fbgemm(self, x: Inputs, location: str = "DEVICE", **options: Any) -> Model | None:
         """With its defaults: bounds checks and stochastic rounding."""
         try:
             import fbgemm_gpu
@@ -111,7 +117,7 @@ class Embedding:
             return None
         where = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
         if x.ids.is_cuda:
-            where = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+            where = (tbe.EmbeddingLocation[location], tbe.ComputeDevice.CUDA)
         module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(*shape, *where) for shape in zip(self.rows, self.widths, strict=True)],
             weights_precision=tbe.SparseType.from_dtype(self.dtype),
@@ -120,10 +126,11 @@ class Embedding:
             eps=EPS,
             weight_decay=self.weight_decay,
             weight_decay_mode=tbe.WeightDecayMode.L2 if self.weight_decay else tbe.WeightDecayMode.NONE,
+            **options,
         )
         module.init_embedding_weights_uniform(-1, 1)
         sums = [states[0] for states in module.split_optimizer_states()]
-        return Model(lambda: module(x.ids, x.offsets, x.weights), module.split_embedding_weights(), sums)
+        return Model(lambda: module(x.ids, x.offsets, x.weights), module.split_embedding_weights(), sums, module=module)
 
     def _pytorch(self, x: Inputs, like: Model) -> Model:
         """A sparse `embedding_bag` for each table, and the rule on the rows of its gradient."""

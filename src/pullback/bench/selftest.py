@@ -10,6 +10,7 @@ from pullback.bench.attention import Attention
 from pullback.bench.case import Workload, first_line
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.embedding import Embedding
+from pullback.bench.host_tables import HostTables
 from pullback.bench.sparse import Sparse
 from pullback.ops.attention.dispatch import DISPATCHER
 from pullback.runtime.selftest import INTERRUPTED, STARTED
@@ -38,6 +39,9 @@ CASES: dict[str, list[Workload]] = {
     "embedding": [
         Embedding("skewed", [1000, 7, 300], [16, 40, 128], [20, 3, 1], 300, 1.05, weighted=True),
         Embedding("half", [1000, 50], [64, 64], [5, 2], 300, 1.05, torch.float16, weight_decay=0.01),
+    ],
+    "row-cache": [
+        HostTables("evicting", Embedding("", [1000, 50], [40, 128], [5, 2], 30, 1.05), "small", True, False, batches=2)
     ],
     "conv": [
         Layer("strided", (3, 24, 18, 22), 40, 3, 2),

@@ -11,6 +11,7 @@ from pullback.bench.case import Workload
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.embedding import Embedding
 from pullback.bench.host import AttentionCalls, DecodingCalls, DepthwiseCalls
+from pullback.bench.host_tables import HostTables
 from pullback.bench.model import Model
 from pullback.bench.networks import (
     T5,
@@ -220,6 +221,23 @@ SHARDED = _by_name(
     Sharded("dlrm-dcn-sharded-sorting", DCN, sorts=True),
     Sharded("dlrm-dcn-sharded-python", DCN, routes_its_own=True),
 )
+_CACHES: dict[str, tuple[Any, bool]] = {
+    "host": ("none", False),
+    "prefetched": ("none", True),
+    "small-cache": ("small", False),
+    "warm-cache": ("all touched", False),
+}
+ONE_TABLE = Embedding("one-table", [2**25], [128], [1], 2**20, 1.05)
+UNCAPPED = dataclasses.replace(
+    DCN, name="dlrm-dcn-uncapped", rows=[4 * own if own == 10**7 else own for own in DCN_ROWS]
+)
+HOST_TABLES = _by_name(
+    *(
+        HostTables(f"{workload.name}-{suffix}", workload, cache, prefetches, with_fbgemm=workload is ONE_TABLE)
+        for workload in (ONE_TABLE, UNCAPPED)
+        for suffix, (cache, prefetches) in _CACHES.items()
+    )
+)
 CONVOLUTION = _by_name(
     *_in_both_layouts(*DEPTHWISE, *DENSE, *OTHER_PASSES),
     *(Columns(f"fold-{name}", *windows, folds=True) for name, windows in WINDOWS.items()),
@@ -235,6 +253,7 @@ GROUPS = {
     "block-sparse": BLOCK_SPARSE,
     "embeddings": EMBEDDINGS,
     "sharded": SHARDED,
+    "host-tables": HOST_TABLES,
     "convolution": CONVOLUTION,
 }
 FULL = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -89,7 +89,9 @@ class HostTensor(Tensor):
                 return func(*args, **kwargs or {})
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], HostTensor):
             raise NotImplementedError(f"a tensor in host memory keeps its shape and its storage, so it has no {func}")
-        if func is aten.copy_.default and (args[0].is_cpu or args[1].is_cpu):  # from host to host
+        if (
+            func is aten.copy_.default and isinstance(args[1], Tensor) and (args[0].is_cpu or args[1].is_cpu)
+        ):  # from host to host
             given, args = args, mapped(lambda own: own.on_cpu() if isinstance(own, HostTensor) else own, args)
             func(*mapped(lambda own: own.flushed() if isinstance(own, HostTensor) else own, args), **kwargs or {})
             return given[0]

@@ -30,6 +30,7 @@ from pullback.ops.embedding.triton import heuristics
 from pullback.ops.embedding.triton.bags import Bags, PlannedBatch, VariableBatch, bags_of, find_bags, planned_batch
 from pullback.ops.embedding.triton.bwd_sort import sorted_with_order
 from pullback.ops.embedding.triton.slots import END_KEY, FIRST_KEY, HOME, PER_ARRAY, SIZE, SlotMap, of_cached
+from pullback.runtime import selftest
 from pullback.runtime.device import current_gpu, launching_on
 from pullback.runtime.launch import launch
 from pullback.runtime.ops import with_plans
@@ -220,6 +221,7 @@ class Slots:
     """`arrays` has each host table's weights and states, and nothing for the other tables."""
 
     def __init__(self, schema: Schema, device: torch.device, arrays: list[list[Tensor]], count: int) -> None:
+        selftest.require("row-cache", device)
         sizes = [size // UNIT.itemsize for size in pitches(map(row_bytes_of, arrays))]
         pools = tuple(torch.empty((count, size), dtype=UNIT, device=device) for size in sizes)
         tables = arrays + [[]] * (next_power_of_two(len(arrays)) - len(arrays))
@@ -255,7 +257,7 @@ class Slots:
         if ids := batch.ids.numel():
             window = min(heuristics.SLOTS_RANKED_PER_ID * ids, self.count)
             self._now, self._hand = (self._now + 1) % TICKS.value, (self._hand + window) % self.count
-            _fetch(self, batch._replace(weights=None), window, self._hand, self._now, kept)
+            _fetch(self, batch._replace(weights=None), window, min(ids, window), self._hand, self._now, kept)
 
     def write_back(self) -> None:
         rows = self.traits.rows
@@ -276,7 +278,7 @@ def _fields(arrays: Sequence[Tensor], pool: Tensor) -> tuple[int, int, int, int]
 
 
 @with_plans
-def _fetch(slots: Slots, batch: PlannedBatch, window: int, hand: int, now: int, kept: int) -> None:
+def _fetch(slots: Slots, batch: PlannedBatch, window: int, most: int, hand: int, now: int, kept: int) -> None:
     buffers, traits, block = opaque(_buffers_of, slots), slots.traits, heuristics.IDS_TO_LOCATE
     bags = bags_of(batch, traits.features, batch.ids)
     missing, ranks = empty(bags.ids, (bags.id_count,), buffers.keys.dtype), empty(bags.ids, (window,), torch.uint8)
@@ -285,7 +287,7 @@ def _fetch(slots: Slots, batch: PlannedBatch, window: int, hand: int, now: int, 
     launch(
         pullback_emb_cache_rank, ceil_div(window, block), buffers, slots.count, window, hand, now, kept, ranks, block
     )
-    most, arguments = min(bags.id_count, window), (sorted_with_order(missing)[0], *sorted_with_order(ranks))
+    arguments = sorted_with_order(missing)[0], *sorted_with_order(ranks)
     launch(pullback_emb_cache_swap, ceil_div(most, traits.rows), buffers, slots.count, most, now, *arguments, traits)
 
 
