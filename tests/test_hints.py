@@ -87,8 +87,11 @@ def test_columns(gpu_tiles, side, taps, stride, padding):
 
 @pytest.mark.parametrize("pooling", ["sum", "none"])
 @pytest.mark.parametrize("width", [6, 24])
-def test_embeddings(gpu_tiles, pooling, width):
-    tables = EmbeddingTables({"a": Table(9, width, pooling), "b": Table(5, width, pooling, dtype=torch.float16)})
+@pytest.mark.parametrize("location", ["device", "host"])
+def test_embeddings(gpu_tiles, pooling, width, location):
+    tables = EmbeddingTables(
+        {"a": Table(9, width, pooling, location=location), "b": Table(5, width, pooling, dtype=torch.float16)}
+    )
     Shadow(tables, "adam").train(*draw_batch(tables, 3), weighted=True)
 
 
@@ -112,7 +115,7 @@ def test_these_reach_every_hint(gpu_tiles, monkeypatch):
 
     spy(TensorHandle, "set_attr"), spy(InterpreterBuilder, "create_assume")
     test_columns(gpu_tiles, 8, 3, 1, 1)
-    test_embeddings(gpu_tiles, "sum", 24)
+    test_embeddings(gpu_tiles, "sum", 24, "host")
     check_attention(*make_qkv(gpu_tiles, (1, 1), 20), causal=True)
     layout = random_layout(1, 2, 2, 16)
     check_matmul(*operands(layout, "sdd", False, False, 16, gpu_tiles), layout, "sdd")

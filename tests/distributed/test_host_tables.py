@@ -8,6 +8,7 @@ import torch
 from embedding_oracle import as_batch, attach, same_bits
 from ranks import CPU_RANKS, GPU_RANKS, INTERPRETED_RANKS, on_ranks
 from sharded_oracle import FEATURES, TABLES, UNPOOLED, Twins, draw_batches, places
+from torch.distributed.fsdp import fully_shard
 
 import pullback
 from pullback.distributed import Plan, ShardedEmbeddingTables, load_checkpoint, save_checkpoint
@@ -47,6 +48,9 @@ def test_they_train_and_resume_like_shards_on_the_device(mesh, tmp_path):
         for out, own in zip(outs, (optimizer, theirs[1]), strict=True):
             out.square().sum().backward()
             own.step()
+        if step == 0:
+            entries = ours.state_dict(), theirs[0].state_dict()
+    assert same_bits(*([own[f"{name}.weight"].to_local() for name in TABLES] for own in entries))
     assert ours.cache_stats().rows_fetched > 0
     save_checkpoint(tmp_path, 1, ours, {"optimizer": optimizer})
     assert same_bits(held(ours, optimizer), held(*theirs))
@@ -90,6 +94,13 @@ def test_the_ranks_of_one_machine_share_its_memory(mesh):
     tables = ShardedEmbeddingTables(specs, mesh, plan={"t": 0})
     with mock.patch(free, lambda: 20000), pytest.raises(MemoryError, match="the optimizer's state"):
         pullback.optim.Adagrad(tables)
+
+
+@on_ranks(TWO)
+def test_fully_shard_is_refused(mesh):
+    module = fully_shard(pullback.nn.Embedding(4, 2, location="host"), mesh=mesh)
+    with pytest.raises(RuntimeError, match="Use ShardedEmbeddingTables"):
+        module(torch.tensor([1]))
 
 
 SPECS = {name: Table(1000, 15) for name in "abc"}  # 64,000 bytes each

@@ -67,7 +67,7 @@ CASES = {
     "takes the settings": lambda: optim.SGD(tables(), eps=0.9),
     "rule must be one of": lambda: optim.FusedOptimizer(tables(), "lion"),
     "lr must be finite": lambda: optim.SGD(tables()).param_groups[0].update(lr=float("nan")),
-    "serves one EmbeddingTables": lambda: optim.SGD(tables()).add_param_group({"params": [torch.ones(1)]}),
+    "serves one module of tables": lambda: optim.SGD(tables()).add_param_group({"params": [torch.ones(1)]}),
     "no built-in rule has": lambda: optim.register_rule("adam", None, None),
     "kernel must be a triton.jit": lambda: optim.register_rule("mine", print, print),
 }

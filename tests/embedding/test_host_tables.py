@@ -10,10 +10,12 @@ import re
 import subprocess
 import sys
 import threading
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.utils.checkpoint
 import torch.utils.flop_counter
 from embedding_oracle import OPTIMIZERS, as_batch, attach, draw_batch, same_bits, snapshot
@@ -289,6 +291,9 @@ WRITES = {
     "a parameter": lambda tables: setattr(tables["a"], "weight", torch.nn.Parameter(tables["a"].weight.detach() * 2)),
     "a state dict": lambda tables: tables.state_dict()["a.weight"].fill_(3),
     "assign": lambda tables: tables.load_state_dict(copy.deepcopy(tables.state_dict()), assign=True),
+    "swap": lambda tables: torch.utils.swap_tensors(
+        tables["a"].weight, torch.nn.Parameter(tables["a"].weight.detach() * 2)
+    ),
     "half": lambda tables: tables.half(),
     "half and back": lambda tables: tables.half().float(),
 }
@@ -301,7 +306,7 @@ def test_the_next_step_sees_whatever_writes_a_table(kernel_device, write):
         WRITES[write](tables)
     step_alike(pair, optimizers)
     assert are_alike(pair, optimizers)
-    assert isinstance(pair[0]["a"].weight, HostTensor) == (write != "a parameter")
+    assert isinstance(pair[0]["a"].weight, HostTensor) == (write not in ("a parameter", "swap"))
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))], ids=["copy", "pickle"])
@@ -332,12 +337,70 @@ def test_a_table_that_is_made_elsewhere_ends_up_in_host_memory(device, way):
 def test_a_table_on_the_device_stays_one_when_assigned_a_host_tables_weight():
     ours, theirs = twins("cpu")
     theirs.load_state_dict(ours.state_dict(), assign=True)
-    assert {type(own) for own in theirs.parameters()} == {torch.nn.Parameter}
+    torch.nn.init.zeros_(ours["a"].weight)
+    assert {type(own) for own in theirs.parameters()} == {torch.nn.Parameter} and theirs["a"].weight.all()
 
 
 def test_sharing_memory_between_processes_is_refused():
     with pytest.raises(NotImplementedError, match="cannot be shared between processes"):
         one_table("cpu", 4).share_memory()
+
+
+@pytest.fixture
+def two_storages(monkeypatch):
+    """As on a GPU, whose tensor and the CPU's share memory but no storage."""
+
+    def mapped_bytes(count, device):
+        pages = bytearray(count)
+        return torch.frombuffer(pages, dtype=torch.uint8), torch.frombuffer(pages, dtype=torch.uint8)
+
+    monkeypatch.setattr("pullback.ops.embedding.host_tensor.mapped_bytes", mapped_bytes)
+
+
+def test_a_state_dict_that_goes_to_another_process_leaves_the_table_where_it_is(two_storages):
+    pair, optimizers = trained(torch.device("cpu"))
+    ForkingPickler.dumps(pair[0].state_dict())
+    step_alike(pair, optimizers)
+    assert torch.equal(pair[0].state_dict()["a.weight"], pair[1]["a"].weight)
+
+
+def test_moving_a_gpu_models_entry_to_the_cpu_takes_a_snapshot():
+    entry = one_table("cpu", 4).state_dict()["t.weight"]
+    assert entry.cpu() is entry
+    entry.memory.device = torch.device("meta")  # any but the CPU
+    snapshots = entry.detach().cpu(), entry.to("cpu")
+    entry.zero_()
+    assert all(type(own) is torch.Tensor and own.all() for own in snapshots)
+
+
+def test_an_asynchronous_save(kernel_device, tmp_path):
+    pair, optimizers = trained(kernel_device)
+    expected, saving = (
+        pair[1]["a"].weight.detach().cpu().clone(),
+        dcp.async_save(pair[0].state_dict(), checkpoint_id=tmp_path),
+    )
+    step_alike(pair, optimizers)
+    saving.result()
+    dcp.load(pair[0].state_dict(), checkpoint_id=tmp_path)
+    assert torch.equal(pair[0]["a"].weight.cpu(), expected)
+
+
+def test_a_conversion_reaches_the_rest_of_the_module_and_frees_the_cache(kernel_device):
+    tables = trained(kernel_device)[0][0]
+    tables["a"].norm, tables["a"].scale = torch.nn.LayerNorm(2), torch.nn.Buffer(torch.ones(1))
+    tables.double()
+    assert {own.dtype for own in tables["a"].state_dict().values()} == {torch.float64}
+    assert tables._table_set.cache.slots is None
+    weight = (tables := one_table("meta", 4))["t"].weight
+    assert tables.half()["t"].weight is weight
+
+
+def test_ids_that_must_be_copied_are_known_from_their_prefetch(kernel_device):
+    module = pullback.nn.Embedding.from_pretrained(torch.randn(9, 4), location="host", device=kernel_device)
+    ids = torch.arange(9, device=kernel_device).view(3, 3)
+    module.prefetch(ids[:, :-1])
+    _taking_its_address = torch.empty_like(ids[:, :-1])
+    assert torch.equal(module(ids[:, :-1]), module.weight[ids[:, :-1]]) and module.cache_stats().ids == 6
 
 
 def test_two_modules_that_share_a_weight_see_each_others_updates(kernel_device):
@@ -365,7 +428,9 @@ def test_clipping_scaling_and_zeroing_leave_the_cache_warm(kernel_device):
     assert are_alike(pair, optimizers)
 
 
-@pytest.mark.parametrize("use", ["tied", "torch's optimizer", "compiled", "checkpointed", "in a mode"])
+@pytest.mark.parametrize(
+    "use", ["tied", "torch's optimizer", "compiled", "tied and compiled", "checkpointed", "in a mode"]
+)
 def test_other_ways_to_train(kernel_device, use, fresh_compiler):
     pair, optimizers = trained(kernel_device, steps=1)
     if use == "torch's optimizer":
@@ -375,9 +440,9 @@ def test_other_ways_to_train(kernel_device, use, fresh_compiler):
 
         def loss(tables=tables):
             out = tables(*batch)
-            return (out[:, :8] @ tables["a"].weight.T if use == "tied" else out).square().sum()
+            return (out[:, :8] @ tables["a"].weight.T if "tied" in use else out).square().sum()
 
-        if use == "compiled":
+        if "compiled" in use:
             loss = torch.compile(loss, backend="aot_eager")
         for _ in range(2):
             with torch.utils.flop_counter.FlopCounterMode(display=False) if use == "in a mode" else torch.enable_grad():

@@ -266,6 +266,7 @@ ERRORS = {
     r"has shape \[1, 2\] with offsets": lambda: EmbeddingBag(4, 2)(IDS[None], IDS),
     "offsets must be flat": lambda: EmbeddingBag(4, 2)(IDS, IDS[None]),
     "offsets must not fall": lambda: EmbeddingBag(4, 2, mode="max")(IDS, torch.tensor([0, 3])),
+    "first offset must be 0": lambda: EmbeddingBag(4, 2)(IDS, torch.tensor([1, 2])),
     "per_sample_weights must have the shape of input": lambda: EmbeddingBag(4, 2)(IDS[None], None, IDS.float()),
     "per_sample_weights must be None": lambda: EmbeddingBag(4, 2, mode="max")(IDS[None], None, IDS[None].float()),
     "but got torch.nn.modules.sparse.Embedding": lambda: pullback.optim.SGD(nn.Embedding(4, 2)),

@@ -114,7 +114,7 @@ def test_a_wrong_shape_changes_no_table_inside_a_model():
         (lambda s: s.pop("format_version"), "not from an optimizer of pullback"),
         (lambda s: s.update(step=3), "step must be a dense tensor"),
         (lambda s: s["param_groups"][0].update(betas=0.5), "betas must be 2 numbers"),
-        (lambda s: s["param_groups"][0].pop("eps"), "param_groups must be"),
+        (lambda s: s["param_groups"][0].pop("eps"), r"param_groups\[0\] must hold"),
     ],
 )
 def test_optimizer_state_that_does_not_fit_changes_nothing(change, message):

@@ -21,7 +21,6 @@ from pullback.nn._embedding import EmbeddingTables, Table, TableWeight
 from pullback.nn._table_module import checked_cache_bytes
 from pullback.ops.embedding.call import BadIds, Batch
 from pullback.ops.embedding.checks import BatchSizes, checked_batch
-from pullback.ops.embedding.host_tensor import as_ordinary
 from pullback.optim._kept import Reach
 from pullback.optim._replicas import refuse_uneven_inputs
 from pullback.runtime._torch_compat import active_ddp
@@ -263,7 +262,7 @@ class ShardedEmbeddingTables(EmbeddingTables):
 
     def _as_saved(self, name: str, own: Tensor) -> Tensor:
         whole = self._slots.routes.schema
-        return as_dtensor(as_ordinary(own), whole.rows[whole.names.index(name)], self._plan[name], self._mesh)
+        return as_dtensor(own, whole.rows[whole.names.index(name)], self._plan[name], self._mesh)
 
     def _own_part(self, key: str, name: str, saved: object, shape: Sequence[int]) -> Tensor:
         """A whole tensor serves too."""

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from pullback.nn._embedding import Table, checked_schema
 from pullback.nn._table_module import TableModule, checked_cache_bytes
-from pullback.nn._weight_holder import Location, WeightHolder, empty_table
+from pullback.nn._weight_holder import Location, WeightHolder, check_location, empty_table
 from pullback.ops.embedding.api import Destination
 from pullback.ops.embedding.call import BadIds
 from pullback.ops.embedding.checks import check_vector
 from pullback.ops.embedding.host_tensor import host_copy
+from pullback.ops.embedding.ops import is_plain
 from pullback.ops.embedding.unpooled import by_frequency, pooled
 from pullback.runtime._torch_compat import cached_lengths, uncompiled
 from pullback.runtime.checks import check_device, check_float_dtype, check_index_dtype, check_tensor
@@ -62,6 +63,27 @@ class _SingleTable(TableModule, WeightHolder):
             return given.contiguous(), cache_bytes
         return host_copy(given, None if device is None else torch.empty(0, device=device).device), cache_bytes
 
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        *args: Any,
+        device: torch.types.Device = None,
+        location: Location = "device",
+        cache_bytes: int = 0,
+        **kwargs: Any,
+    ) -> Any:
+        """As torch's. With `location="host"`, `embeddings` are copied there without passing through `device`."""
+        check_location(location)
+        module = super().from_pretrained(embeddings, *args, **kwargs)  # type: ignore[misc]
+        if location == "device":
+            return module.to(device)
+        module._cache_bytes = checked_cache_bytes(cache_bytes, [embeddings.shape[1] * embeddings.itemsize])
+        values = host_copy(embeddings, None if device is None else torch.empty(0, device=device).device)
+        module.location, module.weight = location, nn.Parameter(values, module.weight.requires_grad)
+        module._make_table_set()
+        return module
+
     @property
     def _pooling(self) -> Any:
         return "none"
@@ -102,6 +124,8 @@ class _SingleTable(TableModule, WeightHolder):
         check_tensor("input", ids)
         check_index_dtype("input", ids.dtype)
         check_device("input", ids.device, "the weight's", self.weight.device)
+        if self.location == "host" and is_plain([self.weight], ids):
+            self._table_set.cache.next_address = ids.data_ptr()
 
     def _renorm(self, ids: Tensor) -> None:
         if self.max_norm is not None:
@@ -256,9 +280,13 @@ class EmbeddingBag(_SingleTable, nn.EmbeddingBag):
             )
         if offsets is None:
             offsets = _even_offsets(input, input.shape[0], input.shape[1])
-        elif not self.include_last_offset:
+        else:
             check_vector("offsets", offsets, input.device)
-            offsets = torch.cat([offsets, offsets.new_full((1,), input.shape[0])])
+            check_index_dtype("offsets", offsets.dtype)
+            last = [] if self.include_last_offset else [offsets.new_full((1,), input.shape[0])]
+            offsets = torch.cat(
+                [-offsets[:1].abs(), offsets[1:], *last]
+            )  # the lookup reports a first one that is not 0
         return input.reshape(-1), offsets, None if weights is None else weights.reshape(-1)
 
 

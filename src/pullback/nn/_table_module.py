@@ -126,6 +126,8 @@ class TableModule(nn.Module):
         """Where the tables' gradient goes. DDP, FSDP and a user's hooks on `tables` take only a dense one."""
         optimizer, ranks = self._table_set.optimizer, self._table_set.ddp_size
         in_fsdp = is_fully_sharded(self._holders[self._schema.names[0]])
+        if in_fsdp and any(self._holders[name].location == "host" for name in self._schema.names):
+            raise RuntimeError('fully_shard moves tables out of location="host". Use ShardedEmbeddingTables')
         if optimizer is None:
             return "dense" if ranks or in_fsdp else self._plain_gradient
         if in_fsdp and not optimizer.is_fully_sharded:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pullback.ops.embedding.host_tensor import HostTensor, as_ordinary, as_saved, host_copy, host_empty
+from pullback.ops.embedding.host_tensor import HostTensor, as_saved, host_copy, host_empty
 
 Location = Literal["device", "host"]
 
@@ -33,9 +33,8 @@ class WeightHolder(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`fn` would put the whole table on the GPU. So it only shows, on an empty tensor, where it leads."""
-        if (weight := self._host_weight()) is None:
+        if (weight := self._host_weight()) is None or ((like := fn(weight.new_empty(0))).is_meta and weight.is_meta):
             return super()._apply(fn, recurse)
-        like = fn(weight.new_empty(0))
         if like.is_meta or weight.is_meta:
             values = empty_table(weight.shape, like.dtype, like.device, "host")
             self.weight = nn.Parameter(values, weight.requires_grad)
@@ -45,8 +44,12 @@ class WeightHolder(nn.Module):
             weight.become(host_copy(weight, like.device, like.dtype))
             weight.grad = None if gradient is None else fn(gradient)
         elif like.is_cpu and like.is_shared():
-            raise NotImplementedError('a table with location="host" cannot be shared between processes')
-        return self
+            weight.share_memory_()
+        converted, self._parameters["weight"] = self._parameters["weight"], None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = converted
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -57,6 +60,8 @@ class WeightHolder(nn.Module):
         """With `assign=True` too, a table keeps its location."""
         weight, saved = self._host_weight(), state_dict.get(key := f"{prefix}weight")
         if rest[0].get("assign_to_params_buffers") and isinstance(saved, Tensor):
-            device = saved.device if weight is None or weight.is_meta else weight.device
-            state_dict[key] = as_ordinary(saved) if weight is None else host_copy(saved, device)
+            if weight is not None:
+                state_dict[key] = host_copy(saved, saved.device if weight.is_meta else weight.device)
+            elif isinstance(saved, HostTensor):
+                state_dict[key] = saved.detach().clone()
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -102,8 +102,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise TypeError(f"tables must be a pullback.nn.EmbeddingTables, Embedding or EmbeddingBag, but got {found}")
         if not isinstance(rule, str) or rule not in RULES:
             raise ValueError(f"rule must be one of {list(RULES)}, but got {rule!r}")
-        if set(settings) != {*RULES[rule].settings, *self._own_settings}:
-            raise TypeError(f"rule {rule!r} takes the settings {list(RULES[rule].settings)}, but got {list(settings)}")
+        if set(settings) != set(expected := [*RULES[rule].settings, *self._own_settings]):
+            raise TypeError(f"rule {rule!r} takes the settings {expected}, but got {list(settings)}")
         is_at_once = in_backward is not None and as_flag("in_backward", in_backward)
         flags = is_at_once, as_flag("stochastic_rounding", stochastic_rounding)
         if not (replicated is None or isinstance(replicated, (bool, dist.ProcessGroup))):

@@ -41,7 +41,7 @@ class TrainedTables:
         self.states = [
             tuple(own[name] for name in names) if flag else None for own, flag in zip(states, self.flags, strict=True)
         ]
-        self._first = parameters[0].device, parameters[0].dtype
+        self._first, self._types = (parameters[0].device, parameters[0].dtype), [*map(type, parameters)]
         self._all_states = [state for own in states for state in own.values()]
         self._spans = _spans_of(self._all_states)
         addresses = [own and [*map(Tensor.data_ptr, own)] for own in self.states]
@@ -53,6 +53,7 @@ class TrainedTables:
             all(map(operator.is_, parameters, self.parameters))
             and tuple(map(requires_grad, parameters)) == self.flags
             and (first.device, first.dtype) == self._first
+            and [*map(type, parameters)] == self._types
         )
 
     def has_states(self, states: Sequence[dict[str, Tensor]]) -> bool:

@@ -1,5 +1,6 @@
 """Pinned host memory that a GPU addresses as its own (zero-copy), and how much of it can be had."""
 
+import contextlib
 import math
 import mmap
 import re
@@ -57,6 +58,8 @@ class _Pinned:
     def __init__(self, values: Tensor, device: torch.device) -> None:
         address, runtime = values.data_ptr(), torch.cuda.cudart()
         if int(status := runtime.cudaHostRegister(address, len(values), PORTABLE_AND_MAPPED)):
+            with contextlib.suppress(RuntimeError):  # the next launch would report that error again
+                torch.ones(1, device=device)
             reason = runtime.cudaGetErrorString(status)
             raise MemoryError(f"the GPU's driver could not pin {spelled(len(values))} of host memory: {reason}")
         weakref.finalize(self, _unpin, values, device).atexit = False

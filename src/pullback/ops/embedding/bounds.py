@@ -61,7 +61,9 @@ def bad_bags(offsets: Tensor, id_count: int) -> Tensor:
 def bad_offsets(bag: int, remark: str = "") -> ValueError:
     return ValueError(
         f"offsets must not fall, and must lie between 0 and len(ids), but offsets[{bag}] and offsets[{bag + 1}] "
-        f"do not. With lengths: bag {bag} has a negative length, or ends past the ids.{remark}"
+        f"do not. With lengths: bag {bag} has a negative length, or ends past the ids."
+        + " An EmbeddingBag's first offset must be 0." * (bag == 0)
+        + remark
     )
 
 

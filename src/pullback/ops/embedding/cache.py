@@ -77,6 +77,7 @@ class RowCache:
     def __init__(self, cache_bytes: int) -> None:
         self.cache_bytes = cache_bytes
         self.slots: Any = None
+        self.next_address = 0  # of the next batch's ids, if those that come are a copy
         self._lock = threading.RLock()
         self._device = torch.device("cpu")
         self._stream: Any = None  # of the last turn
@@ -160,7 +161,7 @@ class RowCache:
 
         A batch is known by its address alone. Mistaking one costs only time.
         """
-        self._is_empty, mark = False, (ids.data_ptr(), ids.numel())
+        self._is_empty, mark, self.next_address = False, (self.next_address or ids.data_ptr(), ids.numel()), 0
         if is_prefetch:
             self._prefetched.append(mark)
             return len(self._prefetched)

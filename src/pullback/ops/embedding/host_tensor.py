@@ -7,13 +7,13 @@ it, first has that cache written back.
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from pullback.runtime._torch_compat import alias_as, are_aliases, without_subclass_dispatch
+from pullback.runtime._torch_compat import alias_as, are_aliases, uncompiled, without_subclass_dispatch
 from pullback.runtime.host_memory import check_host_memory, mapped_bytes
 from pullback.runtime.pickles import pickled_as
 from pullback.runtime.trees import leaves, mapped
@@ -40,6 +40,10 @@ class HostMemory:
         self.on_cpu, self.device = on_cpu, device
         self.cache: Cache | None = None
 
+    def __deepcopy__(self, memo: object) -> None:
+        """torch's checkpoint stager copies a tensor's attributes to an ordinary tensor, which has no use for this."""
+
+    @uncompiled
     def flush(self, for_cpu: bool) -> None:
         if self.cache is not None:
             self.cache.flush()
@@ -63,12 +67,16 @@ class HostTensor(Tensor):
 
     def on_cpu(self) -> "HostTensor":
         """A view, not a copy."""
+        return HostTensor.of(self._view_in(self.memory.on_cpu), self.memory)
+
+    def _view_in(self, whole: Tensor) -> Tensor:
         with torch.inference_mode(False):
-            whole = self.memory.on_cpu.view(self.dtype)
-            return HostTensor.of(whole.as_strided(self.shape, self.stride(), self.storage_offset()), self.memory)
+            return whole.view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
 
     def become(self, other: "HostTensor") -> None:
         """In place, as a module's `to` changes its parameters."""
+        if self.memory is not other.memory and self.memory.cache is not None:
+            self.memory.cache.release()
         Tensor.data.__set__(self, alias_as(Tensor, other))  # type: ignore[attr-defined]
         self.memory = other.memory
 
@@ -83,6 +91,7 @@ class HostTensor(Tensor):
         self.become(values if isinstance(values, HostTensor) and is_own else host_copy(values))
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func.namespace == "pullback":  # ours use the cache
             with without_subclass_dispatch():
@@ -110,6 +119,19 @@ class HostTensor(Tensor):
         args, kwargs = mapped(lambda own: plain.get(id(own), own), (args, kwargs or {}))
         return mapped(wrapped, func(*args, **kwargs))
 
+    def cpu(self, *arguments: Any, **options: Any) -> Tensor:
+        return self._as_if_moved(super().cpu(*arguments, **options))
+
+    def to(self, *arguments: Any, **options: Any) -> Tensor:
+        return self._as_if_moved(super().to(*arguments, **options))
+
+    def _as_if_moved(self, result: Tensor) -> Tensor:
+        """A GPU model's `state_dict()[key].cpu()` is a snapshot, and so must a CPU view's be."""
+        return result.clone() if result is self and self.device != self.memory.device else result
+
+    def share_memory_(self) -> NoReturn:
+        raise NotImplementedError('a table with location="host" cannot be shared between processes')
+
     # torch serves these from a tensor's memory, and not by an operator.
 
     def data_ptr(self) -> int:
@@ -126,7 +148,10 @@ class HostTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A state dict's entries are saved as ordinary tensors."""
-        values, is_parameter = self.on_cpu().flushed(), isinstance(self, Parameter)
+        self.memory.flush(for_cpu=True)
+        # In a storage of its own, because `multiprocessing` moves the one that it is given to shared memory.
+        whole = torch.from_numpy(self.memory.on_cpu.numpy()) if len(self.memory.on_cpu) else self.memory.on_cpu
+        values, is_parameter = self._view_in(whole), isinstance(self, Parameter)
         if self.is_cpu and not is_parameter:
             return values.__reduce_ex__(protocol)
         return _restored, (values, self.new_empty(0), is_parameter, self.requires_grad)
