@@ -8,6 +8,7 @@ import torch
 
 import pullback
 from pullback.ops.attention import ops as attention_ops
+from pullback.ops.causal_conv import ops as causal_ops
 from pullback.ops.conv import dispatch as conv_dispatch
 from pullback.runtime.plan import forget_plans
 
@@ -15,7 +16,7 @@ from pullback.runtime.plan import forget_plans
 @contextlib.contextmanager
 def passes():
     """The passes that reach our operators, as (name, call). A call that an earlier one's plan serves is not listed."""
-    seen, run_pass, run = [], attention_ops.run_pass, conv_dispatch.run
+    seen, run_pass, run, run_causal = [], attention_ops.run_pass, conv_dispatch.run, causal_ops.run
 
     def attend(name, call, *rest):
         seen.append((name, call))
@@ -25,8 +26,16 @@ def passes():
         seen.append(("convolution", call))
         return run(kind, call)
 
+    def convolve_causally(name, call, *rest):
+        seen.append(("causal convolution", call))
+        return run_causal(name, call, *rest)
+
     forget_plans()
-    with mock.patch.object(attention_ops, "run_pass", attend), mock.patch.object(conv_dispatch, "run", convolve):
+    with (
+        mock.patch.object(attention_ops, "run_pass", attend),
+        mock.patch.object(conv_dispatch, "run", convolve),
+        mock.patch.object(causal_ops, "run", convolve_causally),
+    ):
         yield seen
     forget_plans()
 

@@ -24,6 +24,7 @@ import pullback
 from pullback.coords import _autograd as coords_autograd
 from pullback.ops.attention import ops as attention_ops
 from pullback.ops.attention.dispatch import DISPATCHER
+from pullback.ops.causal_conv import ops as causal_ops
 from pullback.ops.conv import ops as conv_ops
 from pullback.ops.embedding import ops as embedding_ops
 from pullback.ops.sparse import ops as sparse_ops
@@ -211,6 +212,8 @@ def seeded_and_poisoned(monkeypatch):
     for module, name in (
         (embedding_ops, "empty_output"),
         (embedding_ops, "empty_weights_gradient"),
+        (causal_ops, "empty_like_sequence"),
+        (causal_ops, "empty_gradients"),
         (conv_ops, "empty_result"),
         (conv_ops, "empty_folded"),
         (coords_autograd, "_empty"),

@@ -7,6 +7,7 @@ import torch
 
 import pullback
 from pullback import BlockLayout, functional
+from pullback.compat.causal_conv1d import causal_conv1d_fn
 from pullback.nn import EmbeddingTables, Table
 
 LAYOUT = BlockLayout([[[1, 0, 1], [0, 0, 0]], [[0, 1, 1], [1, 1, 0]]], 16)
@@ -85,6 +86,10 @@ CONV = {
         lambda *own: functional.conv_transpose1d(*own, 1, ((0, 2),), 1, 2, 2), [("b", 4, "m"), (4, 3, 3), (6,)]
     ),
     "backward-data": Case(there_and_back, [("b", 4, "m"), (2, 4, 3)]),
+    "causal": Case(
+        lambda x, w, marks: causal_conv1d_fn(x, w, None, (marks > 0).long().cumsum(1), activation="silu"),
+        [("b", 4, "m"), (4, 3), ("b", "m")],
+    ),
     "fold": Case(refolded, [IMAGE]),
 }
 

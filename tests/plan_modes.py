@@ -1,5 +1,7 @@
 """Most tests call once, and so would never run a plan. Under these modes a call's result comes from its new plan."""
 
+import re
+
 import torch
 
 from pullback.runtime import plan
@@ -19,7 +21,9 @@ def enter(mode, monkeypatch):
         give_up(recorder, reason)
 
     def record_and_replay(function, args, kwargs, key, held):
-        if "embedding" in f"{function} {function.__module__}":  # an update must not be made twice
+        if re.search(
+            "embedding|causal_conv1d_update", f"{function} {function.__module__}"
+        ):  # an update must not be made twice
             return record(function, args, kwargs, key, held)
         devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
         unhooked = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)

@@ -24,7 +24,7 @@ LAYERS = [
     "compat",
     "bench",
 ]
-FAMILIES = ["attention", "sparse", "embedding", "conv"]
+FAMILIES = ["attention", "sparse", "embedding", "conv", "causal_conv"]
 PUBLIC = {
     "": "ALiBi BlockLayout RelativeBias accelerate attention attention_varlen compat conv_backward_data coords "
     "explain functional nn optim prepare_mask sparse_matmul sparse_softmax",
@@ -36,7 +36,7 @@ PUBLIC = {
     "RowWiseAdagrad register_rule",
     ".coords": "Embed Freeze Merge Pad PassThrough Slice UnMerge View gather scatter_add",
     ".distributed": "Plan RoutedBatch ShardedEmbeddingTables load_checkpoint save_checkpoint",
-    ".compat": "cuequivariance deepspeed fbgemm flash_attn transformers",
+    ".compat": "causal_conv1d cuequivariance deepspeed fbgemm flash_attn transformers",
 }
 
 

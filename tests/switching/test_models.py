@@ -137,8 +137,16 @@ CAUSAL_FILTERS = {
 @pytest.mark.parametrize("kind", CAUSAL_FILTERS)
 def test_a_filter_that_its_owner_applies(kind, padding):
     report, seen = check(built(kind, "cpu", **CAUSAL_FILTERS[kind]), on_text(padding, "cpu"))
-    assert "convolution (depthwise)" in report.moved.values() and not report.stayed
-    assert [name for name, _ in seen].count("convolution") == 3
+    assert "convolution (causal)" in report.moved.values() and not report.stayed
+    assert [call.silu for name, call in seen if "convolution" in name] == [kind != "lfm2"] * 2
+
+
+def test_a_causal_filter_on_the_kernels_under_autocast_and_with_checkpointing(kernel_device):
+    model = built("mamba", kernel_device, **SSM).train()
+    model.gradient_checkpointing_enable()
+    forward = torch.autocast(kernel_device.type, torch.float16)(on_text(PADDINGS[0], kernel_device))
+    _, seen = check(model, forward, share=1e-2)
+    assert {(call.x.dtype, call.silu) for _, call in seen} == {(torch.float16, True)}
 
 
 def test_transformers_efficientnet():

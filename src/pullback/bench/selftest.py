@@ -8,6 +8,7 @@ import torch
 
 from pullback.bench.attention import Attention
 from pullback.bench.case import Workload, first_line
+from pullback.bench.causal import Causal
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.embedding import Embedding
 from pullback.bench.host_tables import HostTables
@@ -52,6 +53,11 @@ CASES: dict[str, list[Workload]] = {
             for makes in ("input gradient", "output", "weight gradient")
             for channels_last in (False, True)
         ),
+    ],
+    "causal-conv": [
+        Causal("channels first", (3, 37, 1040)),
+        Causal("unaligned", (3, 37, 77), 3),
+        Causal("channels last", (3, 300, 77), channels_last=True),
     ],
     "coords": [
         Columns(f"{name}, stride {stride}", (3, 5, 17, 22), 3, stride, 1, folds=name == "fold", with_compiled=False)

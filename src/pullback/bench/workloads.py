@@ -8,6 +8,7 @@ import torch
 
 from pullback.bench.attention import Attention
 from pullback.bench.case import Workload
+from pullback.bench.causal import Causal
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.embedding import Embedding
 from pullback.bench.host import AttentionCalls, DecodingCalls, DepthwiseCalls
@@ -243,6 +244,7 @@ CONVOLUTION = _by_name(
     *(Columns(f"fold-{name}", *windows, folds=True) for name, windows in WINDOWS.items()),
     *(Columns(f"unfold-{name}", *windows, folds=False) for name, windows in WINDOWS.items()),
 )
+CAUSAL = _by_name(Causal("mamba", (8, 4096, 4096)), Causal("mamba-last", (8, 4096, 4096), channels_last=True))
 GROUPS = {
     "models": MODELS,
     "accelerated": ACCELERATED,
@@ -255,6 +257,7 @@ GROUPS = {
     "sharded": SHARDED,
     "host-tables": HOST_TABLES,
     "convolution": CONVOLUTION,
+    "causal-filters": CAUSAL,
 }
 FULL = {name: workload for group in GROUPS.values() for name, workload in group.items()}
 

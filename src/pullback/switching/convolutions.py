@@ -10,6 +10,7 @@ from pullback.ops.conv.api import convolve, convolve_transposed
 from pullback.runtime import _torch_compat as compat
 from pullback.runtime.trees import leaves, mapped
 from pullback.switching import gains
+from pullback.switching.causal import CausalFilter, is_causal_filter
 from pullback.switching.code import names_used_by
 from pullback.switching.layer import Catching, Layer, check_model, layer_of
 
@@ -59,6 +60,8 @@ def _attempt(mode: Catching, ours: Any, rank: int, tensors: Any, settings: tuple
     kind = gains.kind_of_convolution(channels, weight.shape[2:], stride, groups, transposed)
     if kind is None or not layer.takes(gains.why_convolution_loses(input, layer.always)):
         return None
+    if kind == "depthwise" and not transposed and is_causal_filter(input, weight, *settings[:3]):
+        return mode.attempt("convolution (causal)", CausalFilter(*tensors).padded)
     return mode.attempt(f"convolution ({kind})", ours, rank, *tensors, *settings)
 
 

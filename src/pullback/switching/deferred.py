@@ -1,4 +1,4 @@
-"""A tensor that stands for scores or weights, and is computed only if something reads it.
+"""A tensor that stands for scores, weights or a causal filter's sums, and is computed only if something reads it.
 
 It keeps the model's own call, so reading it gives just what torch would have. It also has a node in the autograd graph,
 for the code that goes around `__torch_function__`: TorchScript, and custom autograd functions.

@@ -1,0 +1,35 @@
+"""(call, GPU) -> launch configurations. They follow from counts of registers and loads, and have not been timed."""
+
+from typing import NamedTuple
+
+from pullback.ops.causal_conv.call import CausalConvolution
+from pullback.ops.conv.memory_format import is_channels_last
+from pullback.runtime.device import INTERPRETER, Gpu
+
+WARPS = 4
+PROGRAMS_PER_SM = 32  # several waves of them, so that the last costs little
+
+
+class Config(NamedTuple):
+    """A tile is `[channels, runs]`. Each of its elements stands for a *run* of consecutive tokens, in registers."""
+
+    channels: int
+    runs: int
+    tokens: int  # in a run
+    channels_last: bool
+    programs: int  # about
+
+
+def threads_of(gpu: Gpu) -> int:
+    return 4 if gpu == INTERPRETER else WARPS * (64 if gpu.backend == "hip" else 32)
+
+
+def sequence_config(call: CausalConvolution, gpu: Gpu) -> Config:
+    """Threads lie along the axis that is contiguous. Channels first, a run is one 16-byte load."""
+    threads, channels_last, programs = threads_of(gpu), is_channels_last(call.x), PROGRAMS_PER_SM * gpu.sms
+    if gpu == INTERPRETER:
+        return Config(4, 2, 8, channels_last, programs=3)
+    if channels_last:
+        return Config(2 * threads, 1, 16 if call.weight.shape[1] <= 4 and call.documents is None else 8, True, programs)
+    runs = threads if call.x.shape[2] > 4 * threads else 32 if call.x.shape[2] > 64 else 4
+    return Config(threads // runs, runs, 8, False, programs)
