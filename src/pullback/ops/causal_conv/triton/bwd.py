@@ -17,11 +17,11 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.device_lib.exponentials import sigmoid
+from pullback.device_lib.strided import Strided, strided
 from pullback.ops.causal_conv.call import CausalConvolution, empty_like_sequence
 from pullback.ops.causal_conv.triton.heuristics import WARPS, Config
 from pullback.ops.causal_conv.triton.runs import (
     Operands,
-    Strided,
     grid_kernel,
     grid_of,
     if_visible,
@@ -31,7 +31,6 @@ from pullback.ops.causal_conv.triton.runs import (
     operands_of,
     place_of,
     store_run,
-    strided,
     traits_of,
     weighted_sum,
 )
@@ -73,18 +72,19 @@ def pullback_causal_conv_bwd(
 ) -> None:
     WIDTH: tl.constexpr = TRAITS.width
     REACH: tl.constexpr = WIDTH - 1
+    TOKENS: tl.constexpr = TRAITS.tokens
     split, channel_tile = tl.program_id(0) // channel_tiles, tl.program_id(0) % channel_tiles
     first = place_of(channel_tile, split, channel_count, length, TRAITS)
     taps, totals = load_filter(operands.weight, operands.bias, first.channels, first.is_channel, WIDTH), ()
     for _ in tl.static_range(WIDTH + 1):
-        totals += (tl.zeros([TRAITS.channels, TRAITS.runs], tl.float32),)
+        totals += (tl.zeros([first.channels.shape[0], first.firsts.shape[1]], tl.float32),)
 
     for work_tile in range(split, work_tiles, splits):
         place = place_of(channel_tile, work_tile, channel_count, length, TRAITS)
         xs, documents = load_inputs(operands, place, REACH, TRAITS)
         dsums = _through_activation(load_run(dout, place, 0, REACH, TRAITS), taps, xs, documents, TRAITS)
         results = ()
-        for token in tl.static_range(TRAITS.tokens):
+        for token in tl.static_range(TOKENS):
             result = taps[REACH] * dsums[token]
             for ahead in tl.static_range(1, WIDTH):
                 result += taps[REACH - ahead] * if_visible(
@@ -96,7 +96,7 @@ def pullback_causal_conv_bwd(
         updated = ()
         for tap in tl.static_range(WIDTH + 1):
             total = totals[tap]
-            for token in tl.static_range(TRAITS.tokens):
+            for token in tl.static_range(TOKENS):
                 if tap == WIDTH:
                     total += dsums[token]
                 else:
@@ -141,5 +141,12 @@ def backward(call: CausalConvolution, dout: Tensor, results: Sequence[Tensor], c
     launch(pullback_causal_conv_bwd, grid.channel_tiles * grid.splits, *arguments, num_warps=WARPS, num_stages=1)
     programs = ceil_div(channels, CHANNELS_AT_ONCE.value) * (width + 1)
     launch(
-        pullback_causal_conv_bwd_reduce, programs, partials, dweight, dbias[0] if dbias else None, channels, grid.splits, width
+        pullback_causal_conv_bwd_reduce,
+        programs,
+        partials,
+        dweight,
+        dbias[0] if dbias else None,
+        channels,
+        grid.splits,
+        width,
     )

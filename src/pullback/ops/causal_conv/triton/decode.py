@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.device_lib.exponentials import sigmoid
+from pullback.device_lib.strided import Strided, strided
 from pullback.ops.causal_conv.call import Decoding
 from pullback.ops.causal_conv.triton.heuristics import WARPS
-from pullback.ops.causal_conv.triton.runs import Strided, load_filter, strided, weighted_sum
+from pullback.ops.causal_conv.triton.runs import load_filter, weighted_sum
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div
 

@@ -7,11 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.device_lib.exponentials import sigmoid
+from pullback.device_lib.strided import Strided, strided
 from pullback.ops.causal_conv.call import CausalConvolution
 from pullback.ops.causal_conv.triton.heuristics import WARPS, Config
 from pullback.ops.causal_conv.triton.runs import (
     Operands,
-    Strided,
     grid_kernel,
     grid_of,
     if_visible,
@@ -20,7 +20,6 @@ from pullback.ops.causal_conv.triton.runs import (
     operands_of,
     place_of,
     store_run,
-    strided,
     traits_of,
     weighted_sum,
 )
@@ -39,6 +38,7 @@ def pullback_causal_conv_fwd(
     TRAITS: tl.constexpr,
 ) -> None:
     REACH: tl.constexpr = TRAITS.width - 1
+    TOKENS: tl.constexpr = TRAITS.tokens
     split, channel_tile = tl.program_id(0) // channel_tiles, tl.program_id(0) % channel_tiles
     first = place_of(channel_tile, split, channel_count, length, TRAITS)
     taps = load_filter(operands.weight, operands.bias, first.channels, first.is_channel, TRAITS.width)
@@ -46,7 +46,7 @@ def pullback_causal_conv_fwd(
         place = place_of(channel_tile, work_tile, channel_count, length, TRAITS)
         xs, documents = load_inputs(operands, place, 0, TRAITS)
         results = ()
-        for token in tl.static_range(TRAITS.tokens):
+        for token in tl.static_range(TOKENS):
             total = weighted_sum(taps, xs, documents, token)
             if TRAITS.silu:
                 total *= sigmoid(total)

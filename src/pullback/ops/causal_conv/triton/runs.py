@@ -10,15 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pullback.device_lib.strided import Strided, divisible, strided, widest_vector
 from pullback.ops.causal_conv.call import CausalConvolution
 from pullback.ops.causal_conv.triton.heuristics import Config
-from pullback.runtime.plan import is_aligned
 from pullback.runtime.sizes import ceil_div
-
-
-class Strided(NamedTuple):
-    base: Tensor
-    strides: tuple[int, ...]
 
 
 class Operands(NamedTuple):
@@ -62,10 +57,6 @@ class Place(NamedTuple):
     length: tl.tensor
 
 
-def strided(tensor: Tensor | None) -> Strided | None:
-    return None if tensor is None else Strided(tensor, tuple(tensor.stride()))
-
-
 def operands_of(call: CausalConvolution) -> Operands:
     return Operands._make(map(strided, call[:-1]))
 
@@ -81,20 +72,13 @@ def grid_of(x: Tensor, config: Config) -> Grid:
 
 def traits_of(call: CausalConvolution, config: Config, *others: Tensor) -> Traits:
     """`others` are the sequences beside x."""
-    axis, vector = (1, 2) if config.channels_last else (2, 16 // call.x.itemsize)
-    for tensor in (call.x, *others):
-        numbers = tensor.shape[axis], tensor.stride(0), tensor.stride(3 - axis)
-        vector = vector if tensor.stride(axis) == 1 and is_aligned(tensor) else 1
-        while any(own % vector != 0 for own in numbers):
-            vector //= 2
-    vectors = (1, vector) if config.channels_last else (vector, 1)
+    sequences = call.x, *others
+    vectors = (
+        (1, widest_vector(1, 2, *sequences))
+        if config.channels_last
+        else (widest_vector(2, 16 // call.x.itemsize, *sequences), 1)
+    )
     return Traits(*config[:3], call.weight.shape[1], call.silu, *vectors)
-
-
-@triton.jit
-def _divisible(number: tl.tensor, BY: tl.constexpr) -> tl.tensor:
-    """Tells the compiler what the host has checked."""
-    return number // BY * BY
 
 
 @triton.jit
@@ -105,8 +89,8 @@ def place_of(
     blocks = tl.cdiv(length, TRAITS.runs * TRAITS.tokens)
     channels = (channel_tile * TRAITS.channels + tl.arange(0, TRAITS.channels))[:, None]
     firsts = ((work_tile % blocks * TRAITS.runs + tl.arange(0, TRAITS.runs)) * TRAITS.tokens)[None, :]
-    is_channel = channels < _divisible(channel_count, TRAITS.channel_vector)
-    length = _divisible(length, TRAITS.vector)
+    is_channel = channels < divisible(channel_count, TRAITS.channel_vector)
+    length = divisible(length, TRAITS.vector)
     return Place((work_tile // blocks).to(tl.int64), channels.to(tl.int64), firsts, is_channel, length)
 
 
@@ -115,9 +99,9 @@ def _locate(
     sequence: Strided, place: Place, OFFSET: tl.constexpr, COUNT: tl.constexpr, TRAITS: tl.constexpr
 ) -> tl.tuple:
     """Pointers to `COUNT` tokens of each run, from `OFFSET` on, and their mask. Several make a third axis."""
-    step = tl.cast(_divisible(sequence.strides[2], TRAITS.channel_vector), tl.int64)
-    pointers = sequence.base + place.sample * _divisible(sequence.strides[0], TRAITS.vector * TRAITS.channel_vector)
-    pointers += place.channels * _divisible(sequence.strides[1], TRAITS.vector) + place.firsts * step
+    step = tl.cast(divisible(sequence.strides[2], TRAITS.channel_vector), tl.int64)
+    pointers = sequence.base + place.sample * divisible(sequence.strides[0], TRAITS.vector * TRAITS.channel_vector)
+    pointers += place.channels * divisible(sequence.strides[1], TRAITS.vector) + place.firsts * step
     pointers += OFFSET * step
     present = place.is_channel & ((place.firsts + OFFSET).to(tl.uint32) < place.length.to(tl.uint32))
     if COUNT == 1:

@@ -3,10 +3,18 @@
 from typing import Any
 
 from pullback.ops.conv.call import DGRAD, FPROP, PASSES, Convolution
+from pullback.ops.conv.triton.banded import banded, banded_wgrad, pullback_conv_banded, pullback_conv_banded_wgrad
 from pullback.ops.conv.triton.depthwise import depthwise, pullback_conv_depthwise
 from pullback.ops.conv.triton.depthwise_bwd import depthwise_wgrad, pullback_conv_depthwise_wgrad
 from pullback.ops.conv.triton.dgrad import gemm_dgrad, pullback_conv_dgrad
-from pullback.ops.conv.triton.heuristics import DepthwiseConfig, GemmConfig, depthwise_config, gemm_config
+from pullback.ops.conv.triton.heuristics import (
+    BandedConfig,
+    DepthwiseConfig,
+    GemmConfig,
+    banded_config,
+    depthwise_config,
+    gemm_config,
+)
 from pullback.runtime.device import current_gpu
 
 
@@ -19,24 +27,28 @@ def unsupported(operation: str, call: Convolution) -> str | None:
 def kernels(operation: str, call: Convolution) -> list[str]:
     if not call.is_depthwise:
         return [pullback_conv_dgrad.__name__]
+    if isinstance(config(operation, call), BandedConfig):
+        return [(pullback_conv_banded_wgrad if operation == "wgrad" else pullback_conv_banded).__name__]
     return [(pullback_conv_depthwise_wgrad if operation == "wgrad" else pullback_conv_depthwise).__name__]
 
 
-def config(operation: str, call: Convolution) -> GemmConfig | DepthwiseConfig:
-    if call.is_depthwise:
-        return depthwise_config(call, PASSES.index(operation), current_gpu())
-    return gemm_config(call, current_gpu())
+def config(operation: str, call: Convolution) -> GemmConfig | DepthwiseConfig | BandedConfig:
+    if not call.is_depthwise:
+        return gemm_config(call, current_gpu())
+    given = call, PASSES.index(operation), current_gpu()
+    return banded_config(*given) or depthwise_config(*given)
 
 
-def fprop(call: Convolution, config: DepthwiseConfig) -> None:
-    depthwise(call, FPROP, config)
+def fprop(call: Convolution, config: Any) -> None:
+    (banded if isinstance(config, BandedConfig) else depthwise)(call, FPROP, config)
 
 
 def dgrad(call: Convolution, config: Any) -> None:
     if call.is_depthwise:
-        depthwise(call, DGRAD, config)
+        (banded if isinstance(config, BandedConfig) else depthwise)(call, DGRAD, config)
     else:
         gemm_dgrad(call, config)
 
 
-wgrad = depthwise_wgrad
+def wgrad(call: Convolution, config: Any) -> None:
+    (banded_wgrad if isinstance(config, BandedConfig) else depthwise_wgrad)(call, config)

@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from pullback.ops.conv.call import DGRAD, FPROP, Convolution
+from pullback.ops.conv.call import DGRAD, FPROP, WGRAD, Convolution
 from pullback.ops.conv.geometry import Axis, Polyphase, SubPixel
 from pullback.ops.conv.memory_format import is_channels_last
 from pullback.ops.conv.triton.implicit_gemm import ImplicitGemm
@@ -16,6 +16,7 @@ LOAD_COST = 96  # loading a tile of A takes as long as its MMA with this many mo
 STRIDED_STORE_COST = 256  # an uncoalesced store of an element takes as long as this much more K
 
 MOST_UNROLLED_TAPS, LARGEST_UNROLLED_STRIDE = 32, 8
+LEAST_BANDED_TAPS, WIDEST_WINDOW, MOST_BANDED_ROWS = 11, 128, 2**30
 NO_AXIS = Axis(1, 1, 1, 1, 1, 0)
 
 
@@ -107,3 +108,49 @@ def depthwise_config(call: Convolution, kind: int, gpu: Gpu) -> DepthwiseConfig:
     rows = min(heights, key=lambda rows: ceil_div(extent, rows) * (rows + axis.kernel_size // 2))
     width = min(next_power_of_two(channels), 64 if channels % 64 == 0 else 32) if channels_last else 1
     return DepthwiseConfig(128 * per_thread // width, width, per_thread if channels_last else 1, rows, warps=4)
+
+
+class BandedConfig(NamedTuple):
+    rows: int
+    columns: int  # of the output, in a tile
+    window: int  # the input's columns that those read
+    margin: int  # by which the window starts earlier; a multiple of any vector
+    stages: int
+
+
+def banded_axes(call: Convolution, kind: int) -> tuple[Axis, ...]:
+    """Three of them. dgrad's are those of an fprop from the output to the input."""
+    axes = (NO_AXIS,) * (3 - len(call.axes)) + call.axes
+    if kind != DGRAD:
+        return axes
+    return tuple(
+        Axis(own.output_size, own.input_size, own.kernel_size, 1, 1, own.kernel_size - 1 - own.left) for own in axes
+    )
+
+
+def banded_config(call: Convolution, kind: int, gpu: Gpu) -> BandedConfig | None:
+    """None for a call that the FMA kernels should take."""
+    laid_out = call.output if kind == FPROP else call.input
+    if call.input.itemsize != 2 or gpu.is_before_ampere or is_channels_last(laid_out):
+        return None
+    if call.axes[-1].kernel_size < LEAST_BANDED_TAPS or any(axis.stride * axis.dilation > 1 for axis in call.axes):
+        return None
+    *leading, last = banded_axes(call, kind)
+    widest = 16 if gpu == INTERPRETER else 64
+    columns, margin = min(max(next_power_of_two(last.output_size), 16), widest), round_up(max(last.left, 0), 8)
+    reach = margin + columns + last.kernel_size - 1 - last.left
+    if max(last.input_size, last.output_size) <= widest:  # one tile holds whole rows, and needs no padding
+        margin, reach = 0, last.input_size
+    window, filter_rows = max(next_power_of_two(reach), 16), math.prod(axis.kernel_size for axis in leading)
+    rows = call.input.shape[0] * math.prod(axis.output_size for axis in leading)
+    if window > WIDEST_WINDOW or rows > MOST_BANDED_ROWS:
+        return None
+    if gpu == INTERPRETER:
+        return BandedConfig(16, columns, window, margin, 1)
+    # The bands must take less memory than the input, and wgrad needs a program for every SM.
+    bands = call.groups * filter_rows
+    if (bands < gpu.sms) if kind == WGRAD else (bands * window * columns > call.input.numel()):
+        return None
+    config = BandedConfig(64 if kind == WGRAD or window > 64 or rows <= 64 else 128, columns, window, margin, 3)
+    tile_bytes = 2 * (config.rows * window + (config.rows if kind == WGRAD else window) * columns)
+    return config._replace(stages=min(3, gpu.shared_memory // tile_bytes))
