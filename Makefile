@@ -1,9 +1,10 @@
 # Each target makes the virtual environment that it needs, with the newest torch that pip gives.
-# TESTS is passed to pytest. ALSO names more packages to install.
+# TESTS is passed to pytest. ALSO names more packages to install, and BARE those to install without their dependencies.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
 ALSO ?=
+BARE ?=
 TESTS ?=
 PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 
@@ -27,9 +28,11 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/mypy
 
 # Triton 3.6's interpreter fails under NumPy 2.4. Each release of FBGEMM, which some tests compare with, fits one torch.
+# TorchRec asks for FBGEMM's newest CUDA build, which would overwrite that one, so its other dependencies are named here.
+FOR_TORCHREC = fbgemm-gpu-cpu==1.6.0 iopath pyre-extensions tensordict torchmetrics==1.0.3
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 ALSO="'numpy<2.4' fbgemm-gpu-cpu==1.6.0"
-	.venv-oldest/bin/python -c "import fbgemm_gpu"  # or its tests were skipped
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 ALSO="'numpy<2.4' $(FOR_TORCHREC)" BARE=torchrec==1.6.1
+	.venv-oldest/bin/python -c "import fbgemm_gpu, torchrec"  # or their tests were skipped
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -38,6 +41,7 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --no-compile '$(TORCH)' -e .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
+$(VENV)/.installed-dev: pyproject.toml Makefile | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --no-compile '$(TORCH)' $(ALSO) -e '.[dev]'
+	$(if $(BARE),$(VENV)/bin/pip install --no-compile --no-deps $(BARE))
 	touch $@ $(VENV)/.installed

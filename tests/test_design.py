@@ -36,7 +36,7 @@ PUBLIC = {
     "RowWiseAdagrad register_rule",
     ".coords": "Embed Freeze Merge Pad PassThrough Slice UnMerge View gather scatter_add",
     ".distributed": "Plan RoutedBatch ShardedEmbeddingTables load_checkpoint save_checkpoint",
-    ".compat": "cuequivariance deepspeed fbgemm flash_attn transformers",
+    ".compat": "cuequivariance deepspeed fbgemm flash_attn torchrec transformers",
 }
 
 

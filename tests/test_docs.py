@@ -13,7 +13,7 @@ SNIPPETS = [
 
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_snippet_runs(code, tmp_path):
-    for package in ("transformers", "triton"):
+    for package in ("torchrec", "transformers", "triton"):
         if package in code:
             pytest.importorskip(package)
     (script := tmp_path / "snippet.py").write_text(code, encoding="utf-8")  # Triton reads its functions' source

@@ -1,4 +1,6 @@
 import gzip
+import importlib.util
+import os
 import subprocess
 import sys
 
@@ -8,6 +10,8 @@ import torch
 import train_dlrm
 import train_sparse_gpt
 import triangle_attention
+from pages import ROOT
+from ranks import on_ranks
 
 DEVICE = pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"
 
@@ -64,6 +68,34 @@ def test_dlrm_under_torchrun(where):
     printed = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=200)
     assert printed.returncode == 0, printed.stderr
     assert printed.stdout.count("After 5 steps") == 1 and "Whole tables" in printed.stdout
+
+
+NEEDS_TORCHREC = pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="needs TorchRec")
+
+
+@NEEDS_TORCHREC
+@on_ranks(("gloo", "cpu", 2))
+def test_torchrec_dlrm_learns_as_on_fbgemm(mesh):
+    import train_torchrec_dlrm as example
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.utils import _group_sharded_modules
+
+    options = example.parse(["--steps=40", "--rows=2000"])
+    model, losses = example.train(options, torch.device("cpu"))
+    assert [int(module.fused.step) for module in _group_sharded_modules(model)] == [40]
+    assert sum(losses[-5:]) < 0.9 * sum(losses[:5])
+    example.EmbeddingBagCollectionSharder, options.steps = EmbeddingBagCollectionSharder, 5
+    assert losses[:5] == pytest.approx(example.train(options, torch.device("cpu"))[1], rel=1e-5)
+
+
+@NEEDS_TORCHREC
+def test_torchrec_dlrm_under_torchrun():
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1"]
+    command = [sys.executable, *launcher, ROOT / "examples" / "train_torchrec_dlrm.py", "--steps=3"]
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    printed = subprocess.run(command, capture_output=True, text=True, timeout=200, env=on_cpu)
+    assert printed.returncode == 0, printed.stderr
+    assert "After 3 steps" in printed.stdout
 
 
 def test_auc_counts_ties_as_half():

@@ -46,3 +46,17 @@ def test_installed_package_works(source, with_triton, tmp_path):
     report = run(sys.executable, site / "bin" / "pullback", "bench", "--quick", **outside)
     assert "fold-small" in report
     assert with_triton or "triton not installed" in report
+
+
+def test_torchrec_is_imported_only_for_its_sharders():
+    script = """
+import sys
+import pullback.compat.torchrec
+assert not {"torchrec", "fbgemm_gpu"} & set(sys.modules)
+sys.modules["torchrec"] = None  # as if it were not installed
+try:
+    from pullback.compat.torchrec import EmbeddingBagCollectionSharder
+except ModuleNotFoundError as error:
+    print(error)
+"""
+    assert "needs torchrec 1.6" in run(sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(ROOT / "src")})

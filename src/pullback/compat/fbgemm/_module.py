@@ -133,16 +133,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
             "weight_decay_mode", weight_decay_mode, WeightDecayMode, {"NONE": None, "L2": False, "DECOUPLE": True}
         )
         pooling = choose("pooling_mode", pooling_mode, PoolingMode, POOLINGS)
-        self.tables = _Tables(
+        self.tables = self._new_tables(
             {f"table_{number}": Table(spec[0], spec[1], pooling) for number, spec in enumerate(embedding_specs)},
             [f"table_{number}" for number in self.feature_table_map],
-            choose("weights_precision", weights_precision, SparseType, DTYPES),
-            choose("output_dtype", output_dtype, SparseType, DTYPES),
-            _device(embedding_specs, device),
-            choose("bounds_check_mode", bounds_check_mode, BoundsCheckMode, BOUNDS_CHECKS),
+            dtype=choose("weights_precision", weights_precision, SparseType, DTYPES),
+            output_dtype=choose("output_dtype", output_dtype, SparseType, DTYPES),
+            device=_device(embedding_specs, device),
+            bad_ids=choose("bounds_check_mode", bounds_check_mode, BoundsCheckMode, BOUNDS_CHECKS),
         )
-        for table in self.split_embedding_weights():
-            table.zero_()
 
         self._ignores_decay = optimizer_class is optim.RowWiseAdagrad and decoupled is None
         settings = {
@@ -160,6 +158,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         self._fused = None if optimizer_class is None else optimizer_class(self.tables, in_backward=True, **options)
         if self._fused is not None:
             self._fused._updater.counts_by_table = False  # FBGEMM has one step count, and saves only that
+
+    def _new_tables(
+        self, tables: Mapping[str, Table], features: Sequence[str], device: torch.device, **options: Any
+    ) -> EmbeddingTables:
+        module = _Tables(tables, features, device=device, **options)
+        for table in module.parameters():
+            table.detach().zero_()
+        return module
 
     def forward(
         self,
@@ -228,6 +234,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     def flush(self) -> None:
         """There is no cache to flush."""
+
+    def reset_cache_states(self) -> None:
+        """There is no cache to reset."""
 
     @property
     def fused(self) -> SimpleNamespace:
