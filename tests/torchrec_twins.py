@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import importlib
 import os
 
 import torch
@@ -268,6 +269,7 @@ def enter_interpreter():
     # A rank has imported Triton's own helpers already, so they were not made for the interpreter.
     interpreted = functools.cache(interpreter.InterpretedFunction)
     JITFunction.__call__ = lambda helper, *arguments, **options: interpreted(helper.fn)(*arguments, **options)
+    importlib.import_module("conftest")  # it speeds the interpreter up
     os.environ["TRITON_INTERPRET"] = "1"
     from pullback.ops.embedding.triton import backend
 

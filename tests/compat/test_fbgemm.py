@@ -164,20 +164,13 @@ def test_no_optimizer_gives_clipped_sparse_gradients(device):
         ({"optimizer": "SHAMPOO"}, "optimizer=OptimType.SHAMPOO"),
         ({"weight_decay_mode": "COUNTER"}, "WeightDecayMode.COUNTER"),
         ({"weights_precision": "INT8"}, "weights_precision=SparseType.INT8"),
-        ({"prefetch_pipeline": True}, "prefetch_pipeline"),
+        ({"gather_uvm_cache_stats": True}, "gather_uvm_cache_stats"),
         ({"counter_based_regularization": object()}, "counter_based_regularization"),
     ],
 )
 def test_missing_options_raise_by_name(options, message):
     with pytest.raises(NotImplementedError, match=message):
         build(ours, **options)
-
-
-def test_host_memory_caches_raise_by_name():
-    with pytest.raises(NotImplementedError, match="MANAGED_CACHING"):
-        ours.SplitTableBatchedEmbeddingBagsCodegen(
-            [(3, 4, ours.EmbeddingLocation.MANAGED_CACHING, ours.ComputeDevice.CUDA)]
-        )
 
 
 @pytest.mark.parametrize("width", [12, 16, 32])

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -21,12 +22,23 @@ from torchrec.modules import feature_processor_, fp_embedding_modules, mc_embedd
 from torchrec_twins import Case, Trainer, assert_same, build, compare, compare_unsharded, draw, train_both  # noqa: E402
 
 from pullback.compat import torchrec as ours  # noqa: E402
+from pullback.ops.embedding.host_tensor import HostTensor  # noqa: E402
 
 ONE, TWO = ("gloo", "cpu", 1), ("gloo", "cpu", 2)
+SWEPT_TWO = pytest.param(TWO, marks=pytest.mark.sweep)
 FOUR = pytest.param(("gloo", "cpu", 4), marks=pytest.mark.sweep)
 NEEDS_CUDA_BUILD = pytest.mark.skipif(fbgemm_variant == "cpu", reason="TorchRec needs FBGEMM's CUDA build on a GPU")
 GPU = pytest.param(("nccl", "cuda", 1), marks=[pytest.mark.gpu, NEEDS_CUDA_BUILD])
-SHARDINGS = ["table", "first rank", "row", "column", "table-column", "table-row", "grid", ("data", "column", "row")]
+SHARDINGS = [
+    "table",
+    pytest.param("first rank", marks=pytest.mark.sweep),
+    "row",
+    "column",
+    "table-column",
+    "table-row",
+    "grid",
+    ("data", "column", "row"),
+]
 MIXED = ("table", "column", "row")
 APART = {"use_one_tbe_per_table": True}
 MEAN = ("mean", "sum", "mean")  # two groups, so two kernels
@@ -165,6 +177,80 @@ def test_train_pipelines_agree(mesh, name):
         assert mine.updates() >= 4
 
 
+UVM = ("fused_uvm", "fused_uvm_caching", "fused_uvm_caching")
+
+
+def on_host_and_on_device(mesh, sharding, pooling, **options):
+    """The cache holds 32 rows, and on a CPU only the interpreter uses it."""
+    if mesh.device_type == "cpu":
+        twins.enter_interpreter()
+    options |= {"rows": (7, 400, 4), "fused_params": {"cache_sets": 1, "prefetch_pipeline": True}}
+    cases = [Case(sharding, pooling, kernel, **options) for kernel in (UVM, "fused")]
+    pair = [build(case, device_of(mesh)) for case in cases]
+    assert all(type(own) is HostTensor for module in pair[0].modules() for own in module.tables.parameters())
+    return cases[0], *pair
+
+
+def rows_moved(trainer):
+    stats = [module.tables.cache_stats() for module in trainer.modules()]
+    return min(sum(own.rows_fetched for own in stats), sum(own.rows_written_back for own in stats))
+
+
+@pytest.mark.parametrize(
+    ("pooling", "options"),
+    [
+        ("sum", {}),
+        pytest.param("none", {"optimizer": torch.optim.Adam}, marks=pytest.mark.sweep),
+        pytest.param("sum", {"variable": True}, marks=pytest.mark.sweep),
+    ],
+)
+@on_ranks(TWO, GPU)
+def test_host_tables_equal_device_tables_through_checkpoints(mesh, pooling, options, tmp_path):
+    case, on_host, on_device = on_host_and_on_device(mesh, MIXED, pooling, **options)
+
+    def train(trainer, steps):
+        return [trainer.step(draw(case, device_of(mesh), step)) for step in steps]
+
+    def restore(trainer):
+        dcp.load(state := trainer.state(), checkpoint_id=tmp_path)
+        trainer.load(state)
+        trainer.model.fused_optimizer.set_optimizer_step(2)
+
+    assert_same(train(on_host, range(2)), train(on_device, range(2)), exactly=True)
+    dcp.save(on_host.state(), checkpoint_id=tmp_path)
+    expected = train(on_device, [2]), on_device.local_state()
+    train(on_host, [7])  # so that the load finds dirty rows in the cache
+    for trainer in (on_host, on_device):
+        restore(trainer)
+        assert_same((train(trainer, [2]), trainer.local_state()), expected, exactly=True)
+    assert rows_moved(on_host)
+
+
+@pytest.mark.parametrize("pooling", ["sum", pytest.param("none", marks=pytest.mark.sweep)])
+@on_ranks(ONE, SWEPT_TWO, GPU)
+def test_the_prefetch_pipeline_fills_the_cache(mesh, pooling):
+    # TorchRec groups prefetched tables by their width, and another grouping sums in another order.
+    case, on_host, on_device = on_host_and_on_device(mesh, ("table", "row", "row"), pooling, dims=(16, 16, 16))
+    prefetches = []
+    for module in on_host.modules():
+        module.tables.prefetch = mock.Mock(wraps=module.tables.prefetch)
+        prefetches.append(module.tables.prefetch)
+    kind = train_pipeline.PrefetchTrainPipelineSparseDist
+    assert_same(*(twins.run_pipeline(kind, case, own) for own in (on_host, on_device)), exactly=True)
+    assert_same(on_host.local_state(), on_device.local_state(), exactly=True)
+    assert max(own.call_count for own in prefetches) >= 4 and rows_moved(on_host)
+
+
+@on_ranks(TWO, GPU)
+def test_host_tables_exchange_checkpoints_with_fbgemm(mesh):
+    case = Case(MIXED, kernel=UVM)
+    mine, theirs = build(case, device_of(mesh)), build(case, device_of(mesh), is_ours=False, seed=9)
+    for step, (saver, loader) in enumerate([(theirs, mine), (mine, theirs)]):
+        saver.step(draw(case, device_of(mesh), step))
+        loader.load(saver.state())
+        train_both(case, mine, theirs, [step + 2])
+
+
 @on_ranks(TWO, GPU)
 def test_the_planner_plans_alike(mesh):
     case, device, pair = Case(rows=(7, 100_000, 5000)), device_of(mesh), []
@@ -297,6 +383,8 @@ def test_what_is_unsupported_raises_by_name(mesh):
     ):
         with pytest.raises(NotImplementedError, match=message):
             build(Case(**options), device)
+    with pytest.raises(MemoryError, match="the fused_uvm tables would take"):
+        build(Case(kernel="fused_uvm", rows=(2**31,) * 3, dims=(4096,) * 3), device)
     module, sharder, env = twins.Model(Case(), device).sparse, ours.EmbeddingBagCollectionSharder(), twins.world()
     plan = twins.plan_of(Case(), module, sharder, device)
     with pytest.raises(AttributeError, match="needs FBGEMM's weights_dev"):

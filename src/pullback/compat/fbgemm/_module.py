@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pullback import optim
-from pullback.compat.fbgemm import _saved
+from pullback.compat.fbgemm import _memory, _saved
 from pullback.compat.fbgemm._enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -23,6 +23,7 @@ from pullback.compat.fbgemm._enums import (
 )
 from pullback.nn import EmbeddingTables, Table
 from pullback.ops.embedding.call import BadIds
+from pullback.ops.embedding.rules import RULES
 from pullback.runtime.checks import as_integer
 from pullback.runtime.state_dict_checks import check_keys
 
@@ -30,22 +31,30 @@ DTYPES = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
 POOLINGS: dict[str, Any] = {"SUM": "sum", "MEAN": "mean", "NONE": "none"}
 BOUNDS_CHECKS: dict[str, Any] = {mode.name: mode.name.removeprefix("V2_") for mode in BoundsCheckMode}
 _ADAM = ("betas", "eps", "weight_decay")
-OPTIMIZERS: dict[str, tuple[type[optim.FusedOptimizer] | None, tuple[str, ...]]] = {
-    "EXACT_SGD": (optim.SGD, ()),
-    "EXACT_ADAGRAD": (optim.Adagrad, ("eps",)),
-    "EXACT_ROWWISE_ADAGRAD": (optim.RowWiseAdagrad, ("eps", "weight_decay", "decoupled_weight_decay", "max_norm")),
-    "ADAM": (optim.AdamW, _ADAM),
-    "PARTIAL_ROWWISE_ADAM": (optim.PartialRowWiseAdam, (*_ADAM, "decoupled_weight_decay")),
-    "LAMB": (optim.LAMB, _ADAM),
-    "PARTIAL_ROWWISE_LAMB": (optim.PartialRowWiseLAMB, _ADAM),
-    "LARS_SGD": (optim.LARS, ("momentum", "eta", "weight_decay")),
-    "NONE": (None, ()),
+# The class, the settings that it takes, and a rule that has its states.
+OPTIMIZERS: dict[str, tuple[type[optim.FusedOptimizer] | None, tuple[str, ...], str]] = {
+    "EXACT_SGD": (optim.SGD, (), "sgd"),
+    "EXACT_ADAGRAD": (optim.Adagrad, ("eps",), "adagrad"),
+    "EXACT_ROWWISE_ADAGRAD": (
+        optim.RowWiseAdagrad,
+        ("eps", "weight_decay", "decoupled_weight_decay", "max_norm"),
+        "row_wise_adagrad",
+    ),
+    "ADAM": (optim.AdamW, _ADAM, "adam"),
+    "PARTIAL_ROWWISE_ADAM": (optim.PartialRowWiseAdam, (*_ADAM, "decoupled_weight_decay"), "partial_row_wise_adam"),
+    "LAMB": (optim.LAMB, _ADAM, "lamb"),
+    "PARTIAL_ROWWISE_LAMB": (optim.PartialRowWiseLAMB, _ADAM, "partial_row_wise_lamb"),
+    "LARS_SGD": (optim.LARS, ("momentum", "eta", "weight_decay"), "lars"),
+    "NONE": (None, (), "sgd"),
 }
 # These tune FBGEMM's caches and kernels, and change no result.
 WITHOUT_EFFECT = (
     "uvm_non_rowwise_momentum",
     "use_experimental_tbe",
     "uvm_host_mapped",
+    "prefetch_pipeline",
+    "multipass_prefetch_config",
+    "res_params",  # read only with enable_raw_embedding_streaming, which is refused
     "table_names",
     "embedding_table_index_type",
     "embedding_table_offset_type",
@@ -128,17 +137,27 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
             )
         self.optimizer, self.pooling_mode = optimizer, pooling_mode
         self.weights_precision, self.bounds_check_mode = weights_precision, bounds_check_mode
-        optimizer_class, takes = choose("optimizer", optimizer, OptimType, OPTIMIZERS)
+        optimizer_class, takes, rule = choose("optimizer", optimizer, OptimType, OPTIMIZERS)
         decoupled = choose(
             "weight_decay_mode", weight_decay_mode, WeightDecayMode, {"NONE": None, "L2": False, "DECOUPLE": True}
         )
         pooling = choose("pooling_mode", pooling_mode, PoolingMode, POOLINGS)
+        dtype = choose("weights_precision", weights_precision, SparseType, DTYPES)
+        device = _memory.device_of(embedding_specs, device)
+        tables = {
+            f"table_{number}": Table(spec[0], spec[1], pooling, location=_memory.location_of(spec, enforce_hbm))
+            for number, spec in enumerate(embedding_specs)
+        }
+        cache = cache_load_factor, cache_sets, cache_reserved_memory
         self.tables = self._new_tables(
-            {f"table_{number}": Table(spec[0], spec[1], pooling) for number, spec in enumerate(embedding_specs)},
+            tables,
             [f"table_{number}" for number in self.feature_table_map],
-            dtype=choose("weights_precision", weights_precision, SparseType, DTYPES),
+            device,
+            dtype=dtype,
+            cache_bytes=0
+            if enforce_hbm
+            else _memory.cache_bytes_of(embedding_specs, dtype, RULES[rule].states, device, *cache),
             output_dtype=choose("output_dtype", output_dtype, SparseType, DTYPES),
-            device=_device(embedding_specs, device),
             bad_ids=choose("bounds_check_mode", bounds_check_mode, BoundsCheckMode, BOUNDS_CHECKS),
         )
 
@@ -232,11 +251,22 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
             raise ValueError(f"step must be at least 0, but got {step}")
         self._optimizer()._updater.clock.fill_(step)
 
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: torch.Stream | None = None,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        """A lookup waits for it on any stream, so `forward_stream` is not needed."""
+        self.tables.prefetch(indices, offsets, batch_sizes=batch_size_per_feature_per_rank)
+
     def flush(self) -> None:
-        """There is no cache to flush."""
+        self.tables.flush()
 
     def reset_cache_states(self) -> None:
-        """There is no cache to reset."""
+        """Empties the cache too, but loses no update."""
+        self.tables.flush()
 
     @property
     def fused(self) -> SimpleNamespace:
@@ -296,6 +326,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         shapes = [table.shape for table in tables]
         _saved.check_tables(saved, shapes, features)
         weights = _saved.split(saved, "weights", shapes, features)
+        _saved.check_flushed(saved, weights, features)
         result = {f"tables.table_{number}.weight": part for number, part in enumerate(weights)}
         result["tables.format_version"] = self.tables.state_dict()["format_version"]
         unread = [name for name in _saved.STATES if f"{name}_offsets" in saved]
@@ -309,19 +340,3 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
             result["fused.step"] = saved["iter"].squeeze() if "iter" in saved else torch.tensor(0)
             result["fused.seed"] = updater.seed
         return result | {name: saved[f"{name}_offsets"] for name in unread}  # torch reports those as unexpected
-
-
-def _device(
-    specs: Sequence[tuple[int, int, EmbeddingLocation, ComputeDevice]], device: torch.types.Device
-) -> torch.device:
-    kinds = set()
-    for _, _, location, compute_device in specs:
-        kinds.add(choose("location", location, EmbeddingLocation, {"DEVICE": "cuda", "HOST": "cpu"}))
-        kinds.add(choose("compute device", compute_device, ComputeDevice, {"CUDA": "cuda", "CPU": "cpu"}))
-    if len(kinds) != 1:
-        raise ValueError("embedding_specs must all have DEVICE with CUDA, or all HOST with CPU, and there must be one")
-    (kind,) = kinds
-    chosen = torch.device(kind if device is None else device)
-    if chosen.type != kind:
-        raise ValueError(f"device must be a {kind} device to fit embedding_specs, but got {device}")
-    return chosen

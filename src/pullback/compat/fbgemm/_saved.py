@@ -52,6 +52,23 @@ def split(saved: Mapping[str, Any], name: str, shapes: Sequence[torch.Size], fea
     return [flats[memory][start : start + shape.numel()].view(shape) for (memory, start), shape in parts]
 
 
+def check_flushed(saved: Mapping[str, Any], weights: Sequence[Tensor], features: Sequence[int]) -> None:
+    """FBGEMM saves its cache beside the tables, whose rows are stale unless `flush` came first."""
+    places, first_key = _entry(saved, "weights_placements").tolist(), 0
+    for number, table in enumerate(weights):
+        if places[features.index(number)] != EmbeddingLocation.MANAGED_CACHING:
+            continue
+        rows = _entry(saved, "lxu_cache_state").flatten() - first_key  # the cached tables' rows are numbered end to end
+        is_own, first_key = (rows >= 0) & (rows < len(table)), first_key + len(table)
+        cached = _entry(saved, "lxu_cache_weights")[is_own, : table.shape[1]].cpu()
+        home, precision = table[rows[is_own].to(table.device)].cpu(), torch.finfo(table.dtype)
+        rounding = 0 if cached.dtype == table.dtype else precision.eps
+        if not torch.allclose(home.float(), cached.float(), rounding, rounding * precision.tiny, equal_nan=True):
+            raise misfit(
+                f"FBGEMM's cache holds updates that table {number} lacks. Load it into FBGEMM, call flush(), and save"
+            )
+
+
 def _entry(saved: Mapping[str, Any], key: str) -> Tensor:
     if not isinstance(found := saved.get(key), Tensor):
         raise misfit(f"it looks like FBGEMM's, but lacks the tensor {key}")

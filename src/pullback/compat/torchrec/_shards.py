@@ -11,7 +11,9 @@ from torchrec.modules.embedding_configs import data_type_to_sparse_type
 
 from pullback.compat.fbgemm import ComputeDevice, EmbeddingLocation, PoolingMode, SplitTableBatchedEmbeddingBagsCodegen
 from pullback.nn import EmbeddingTables, Table
+from pullback.nn._weight_holder import empty_table
 from pullback.optim import RowWiseAdagrad
+from pullback.runtime.host_memory import check_host_memory
 
 
 class _TakenForFbgemms(fbgemm.SplitTableBatchedEmbeddingBagsCodegen):
@@ -29,6 +31,8 @@ class _TakenForFbgemms(fbgemm.SplitTableBatchedEmbeddingBagsCodegen):
 
 class Shards(SplitTableBatchedEmbeddingBagsCodegen, _TakenForFbgemms):
     """A shard with no rows is given one, which TorchRec never sees."""
+
+    prefetch_pipeline = True  # a prefetch is always safe. Without this, TorchRec logs an error at each.
 
     def __init__(self, config: Any, pooling: PoolingMode, device: torch.device) -> None:
         if device.type not in ("cpu", "cuda"):
@@ -57,11 +61,14 @@ class Shards(SplitTableBatchedEmbeddingBagsCodegen, _TakenForFbgemms):
         names = {old: f"{self.table_names[number]}, local shard {number}" for number, old in enumerate(tables)}
         renamed = {names[old]: table for old, table in tables.items()}
         module = super()._new_tables(renamed, [names[old] for old in features], torch.device("meta"), **options)
+        dtype, on_host = options["dtype"], [own for own in tables.values() if own.location == "host"]
+        check_host_memory(sum(own.rows * own.row_bytes(dtype) for own in on_host), "the fused_uvm tables")
         for numbers in self._numbers.values():
             holders = [module[names[f"table_{number}"]] for number in numbers]
-            shape, dtype = (len(holders), *holders[0].weight.shape), holders[0].weight.dtype
-            for holder, values in zip(holders, torch.zeros(shape, dtype=dtype, device=device), strict=True):
-                holder.weight = nn.Parameter(values)
+            shape = len(holders), *holders[0].weight.shape
+            stacked = empty_table(shape, dtype, device, holders[0].location).zero_()
+            for place, holder in enumerate(holders):
+                holder.weight = nn.Parameter(stacked[place])
         return module
 
     def stacked_weights(self) -> dict[str, Tensor]:
