@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torchrec
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DeviceMesh, DTensor
 from torchrec.distributed import DistributedModelParallel, ShardingEnv, sharding_plan
 from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -43,6 +44,7 @@ class Case:
     weighted: bool = False
     variable: bool = False
     dedup: bool = False
+    dtensors: bool = False  # in checkpoints, in place of sharded tensors
     rows: tuple[int, ...] = (7, 40, 4)
     dims: tuple[int, ...] = (16, 32, 16)
     table_options: dict = dataclasses.field(default_factory=dict)
@@ -139,7 +141,10 @@ def build(case, device, is_ours=True, seed=0):
         # A larger eps, or the first step is the sign of a gradient that may be all rounding.
         apply_optimizer_in_backward(case.optimizer, model.sparse.parameters(), {"lr": 0.1, **eps_of(case.optimizer)})
     plan = ShardingPlan({"sparse": plan_of(case, model.sparse, sharder, device)})
-    return Trainer(DistributedModelParallel(model, world(), device, plan, [sharder]), is_ours)
+    env = world()
+    if case.dtensors:
+        env.output_dtensor, env.device_mesh = True, DeviceMesh.from_group(dist.group.WORLD, device.type)
+    return Trainer(DistributedModelParallel(model, env, device, plan, [sharder]), is_ours)
 
 
 def eps_of(optimizer):
@@ -193,6 +198,8 @@ def local(value):
         return {key: local(own) for key, own in value.items()}
     if isinstance(value, ShardedTensor):
         return {(*value.size(), *own.metadata.shard_offsets): local(own.tensor) for own in value.local_shards()}
+    if isinstance(value, DTensor):
+        return [local(own) for own in value.to_local().local_shards()]
     return value.detach().to("cpu", copy=True)
 
 

@@ -1,6 +1,7 @@
 """TorchRec on pullback's kernels against TorchRec on FBGEMM's, on real ranks."""
 
 import copy
+import importlib.metadata
 import os
 from unittest import mock
 
@@ -15,8 +16,9 @@ torchrec = pytest.importorskip("torchrec")
 import torchrec_twins as twins  # noqa: E402
 from fbgemm_gpu import __variant__ as fbgemm_variant  # noqa: E402
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType  # noqa: E402
-from torchrec.distributed import DistributedModelParallel, sharding_plan, train_pipeline  # noqa: E402
+from torchrec.distributed import DistributedModelParallel, sharding_plan  # noqa: E402
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology  # noqa: E402
+from torchrec.distributed.train_pipeline import train_pipelines  # noqa: E402
 from torchrec.distributed.types import BoundsCheckMode, ShardingPlan, ShardingStrategy  # noqa: E402
 from torchrec.modules import feature_processor_, fp_embedding_modules, mc_embedding_modules, mc_modules  # noqa: E402
 from torchrec_twins import Case, Trainer, assert_same, build, compare, compare_unsharded, draw, train_both  # noqa: E402
@@ -25,7 +27,6 @@ from pullback.compat import torchrec as ours  # noqa: E402
 from pullback.ops.embedding.host_tensor import HostTensor  # noqa: E402
 
 ONE, TWO = ("gloo", "cpu", 1), ("gloo", "cpu", 2)
-SWEPT_TWO = pytest.param(TWO, marks=pytest.mark.sweep)
 FOUR = pytest.param(("gloo", "cpu", 4), marks=pytest.mark.sweep)
 NEEDS_CUDA_BUILD = pytest.mark.skipif(fbgemm_variant == "cpu", reason="TorchRec needs FBGEMM's CUDA build on a GPU")
 GPU = pytest.param(("nccl", "cuda", 1), marks=[pytest.mark.gpu, NEEDS_CUDA_BUILD])
@@ -132,7 +133,7 @@ def test_a_scheduler_sets_the_learning_rate(mesh):
 @pytest.mark.parametrize("saved_by_ours", [False, True])
 @on_ranks(TWO, GPU)
 def test_a_checkpoint_resumes_on_the_other(mesh, saved_by_ours, tmp_path):
-    cases = Case(MIXED), Case(MIXED, "none", optimizer=torch.optim.Adagrad), Case("grid")
+    cases = Case(MIXED), Case(MIXED, "none", optimizer=torch.optim.Adagrad), Case("grid"), Case(MIXED, dtensors=True)
     for number, case in enumerate(cases):
         saver, loader = build(case, device_of(mesh), saved_by_ours), build(case, device_of(mesh), not saved_by_ours, 9)
         for step in range(2):
@@ -164,15 +165,33 @@ def test_adam_resumes_under_another_plan(mesh, tmp_path):
         assert_same(second.step(draw(case, device, step)), first.step(draw(case, device, step)))
 
 
-PIPELINES = ["TrainPipelineBase", "TrainPipelineSparseDist", "PrefetchTrainPipelineSparseDist"]
+SWEPT_LITE = pytest.param("TrainPipelineSparseDistLite", marks=pytest.mark.sweep)
+PREFETCHES_ON_CPU = pytest.mark.skipif(
+    not importlib.metadata.version("torchrec").startswith("1.6."), reason="from 1.7 this pipeline needs a GPU's streams"
+)
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", ["TrainPipelineBase", "TrainPipelineSparseDist", SWEPT_LITE])
 @on_ranks(TWO, GPU)
 def test_train_pipelines_agree(mesh, name):
+    compare_pipelines(mesh, name)
+
+
+@on_ranks(pytest.param(TWO, marks=PREFETCHES_ON_CPU), GPU)
+def test_the_prefetch_pipeline_agrees(mesh):
+    compare_pipelines(mesh, "PrefetchTrainPipelineSparseDist")
+
+
+@pytest.mark.parametrize("name", ["TrainPipelineFusedSparseDist", "TrainPipelineSemiSync"])
+@on_ranks(GPU)
+def test_pipelines_that_need_streams_agree(mesh, name):
+    compare_pipelines(mesh, name)
+
+
+def compare_pipelines(mesh, name):
     for case in (Case(MIXED), Case(MIXED, "none")):
         mine, theirs = (build(case, device_of(mesh), is_ours) for is_ours in (True, False))
-        assert_same(*(twins.run_pipeline(getattr(train_pipeline, name), case, own) for own in (mine, theirs)))
+        assert_same(*(twins.run_pipeline(getattr(train_pipelines, name), case, own) for own in (mine, theirs)))
         assert_same(mine.local_state(), theirs.local_state())
         assert mine.updates() >= 4
 
@@ -227,7 +246,9 @@ def test_host_tables_equal_device_tables_through_checkpoints(mesh, pooling, opti
 
 
 @pytest.mark.parametrize("pooling", ["sum", pytest.param("none", marks=pytest.mark.sweep)])
-@on_ranks(ONE, SWEPT_TWO, GPU)
+@on_ranks(
+    pytest.param(ONE, marks=PREFETCHES_ON_CPU), pytest.param(TWO, marks=[PREFETCHES_ON_CPU, pytest.mark.sweep]), GPU
+)
 def test_the_prefetch_pipeline_fills_the_cache(mesh, pooling):
     # TorchRec groups prefetched tables by their width, and another grouping sums in another order.
     case, on_host, on_device = on_host_and_on_device(mesh, ("table", "row", "row"), pooling, dims=(16, 16, 16))
@@ -235,7 +256,7 @@ def test_the_prefetch_pipeline_fills_the_cache(mesh, pooling):
     for module in on_host.modules():
         module.tables.prefetch = mock.Mock(wraps=module.tables.prefetch)
         prefetches.append(module.tables.prefetch)
-    kind = train_pipeline.PrefetchTrainPipelineSparseDist
+    kind = train_pipelines.PrefetchTrainPipelineSparseDist
     assert_same(*(twins.run_pipeline(kind, case, own) for own in (on_host, on_device)), exactly=True)
     assert_same(on_host.local_state(), on_device.local_state(), exactly=True)
     assert max(own.call_count for own in prefetches) >= 4 and rows_moved(on_host)
@@ -243,12 +264,12 @@ def test_the_prefetch_pipeline_fills_the_cache(mesh, pooling):
 
 @on_ranks(TWO, GPU)
 def test_host_tables_exchange_checkpoints_with_fbgemm(mesh):
-    case = Case(MIXED, kernel=UVM)
-    mine, theirs = build(case, device_of(mesh)), build(case, device_of(mesh), is_ours=False, seed=9)
-    for step, (saver, loader) in enumerate([(theirs, mine), (mine, theirs)]):
-        saver.step(draw(case, device_of(mesh), step))
-        loader.load(saver.state())
-        train_both(case, mine, theirs, [step + 2])
+    for case in (Case(MIXED, kernel=UVM), Case(MIXED, kernel=UVM, dtensors=True)):
+        mine, theirs = build(case, device_of(mesh)), build(case, device_of(mesh), is_ours=False, seed=9)
+        for step, (saver, loader) in enumerate([(theirs, mine), (mine, theirs)]):
+            saver.step(draw(case, device_of(mesh), step))
+            loader.load(saver.state())
+            train_both(case, mine, theirs, [step + 2])
 
 
 @on_ranks(TWO, GPU)
