@@ -123,7 +123,7 @@ def pullback_emb_cache_rank(
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     slots, present = (start + places) % count, places < window
     age = (now - tl.load(buffers.stamps + slots, present)) & (TICKS - 1)
-    rank = tl.where(age <= kept, IN_USE, tl.maximum(IN_USE - age, EMPTY + 1))
+    rank = tl.where(age <= kept, IN_USE, tl.maximum(-age + IN_USE, EMPTY + 1))
     tl.store(ranks + places, tl.where(tl.load(buffers.keys + slots, present) < 0, EMPTY, rank), present)
 
 
