@@ -3,6 +3,7 @@
 import copy
 import importlib.metadata
 import os
+import warnings
 from unittest import mock
 
 import pytest
@@ -63,6 +64,17 @@ def test_pooled_training_agrees(mesh, sharding):
 def test_two_hosts_agree(mesh, sharding):
     os.environ["LOCAL_WORLD_SIZE"] = str(mesh.size() // 2)
     compare(Case(sharding, MEAN, dims=(256, 256, 256)), device_of(mesh))  # a grid's shards are 128 wide
+
+
+@on_ranks(ONE)
+def test_plans_that_torchrec_pools_wrongly_warn(mesh):
+    for sharding, pooling in ((("grid", "row", "row"), "mean"), ("row", MEAN), (MIXED, ("mean", "mean", "sum"))):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Under this plan")
+            compare_unsharded(Case(sharding, pooling, optimizer=torch.optim.SGD), device_of(mesh))
+    for sharding, tables in (("grid", "'small', 'tiny'"), (MIXED, "'large', 'small'")):
+        with pytest.warns(RuntimeWarning, match=tables), pytest.raises(AssertionError, match="not close"):
+            compare_unsharded(Case(sharding, MEAN, optimizer=torch.optim.SGD), device_of(mesh))
 
 
 @on_ranks(TWO, GPU)

@@ -1,5 +1,6 @@
 """The sharders, and the sharded collections that they make. Only the lookups differ from TorchRec's."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -14,6 +15,22 @@ from pullback.compat.torchrec._lookups import pooled_lookup, sequence_lookup
 class ShardedEmbeddingBagCollection(embeddingbag.ShardedEmbeddingBagCollection):
     def _create_lookups(self) -> None:
         self._lookups.extend(map(pooled_lookup, self._embedding_shardings))
+        if tables := self._wrongly_pooled():
+            # Putting it right would change what a model that was trained on FBGEMM computes.
+            warnings.warn(
+                f"Under this plan TorchRec pools tables {tables} wrongly, on FBGEMM's kernels as on pullback's. "
+                "Shard tables with mean pooling table-wise or column-wise",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _wrongly_pooled(self) -> list[str]:
+        """A grid only sums. One row-wise mean has every table but the row-wise sums divided by its bags' lengths."""
+        types = {name: own.sharding_type for name, own in self.module_sharding_plan.items()}
+        means = {own.name for own in self._embedding_bag_configs if own.pooling.name == "MEAN"}
+        by_row = {name for name, own in types.items() if own in ("row_wise", "table_row_wise")}
+        grid_means = {name for name in means if types[name] == "grid_shard"}
+        return sorted(types.keys() - by_row - grid_means if means & by_row else grid_means)
 
 
 class ShardedEmbeddingCollection(embedding.ShardedEmbeddingCollection):
