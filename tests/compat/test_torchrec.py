@@ -26,11 +26,13 @@ from torchrec_twins import Case, Trainer, assert_same, build, compare, compare_u
 
 from pullback.compat import torchrec as ours  # noqa: E402
 from pullback.ops.embedding.host_tensor import HostTensor  # noqa: E402
+from pullback.runtime.device import has_triton  # noqa: E402
 
 ONE, TWO = ("gloo", "cpu", 1), ("gloo", "cpu", 2)
 FOUR = pytest.param(("gloo", "cpu", 4), marks=pytest.mark.sweep)
 NEEDS_CUDA_BUILD = pytest.mark.skipif(fbgemm_variant == "cpu", reason="TorchRec needs FBGEMM's CUDA build on a GPU")
 GPU = pytest.param(("nccl", "cuda", 1), marks=[pytest.mark.gpu, NEEDS_CUDA_BUILD])
+NEEDS_TRITON = pytest.mark.skipif(not has_triton(), reason="needs Triton")
 SHARDINGS = [
     "table",
     pytest.param("first rank", marks=pytest.mark.sweep),
@@ -106,6 +108,7 @@ def test_shards_with_no_rows(mesh):
         compare_unsharded(Case(sharding, pooling, optimizer=torch.optim.Adagrad, rows=(1, 40, 1)), device_of(mesh))
 
 
+@NEEDS_TRITON
 @on_ranks(TWO)
 def test_the_kernels_agree_in_the_interpreter(mesh):
     launches = twins.enter_interpreter()
@@ -235,6 +238,7 @@ def rows_moved(trainer):
         pytest.param("sum", {"variable": True}, marks=pytest.mark.sweep),
     ],
 )
+@NEEDS_TRITON
 @on_ranks(TWO, GPU)
 def test_host_tables_equal_device_tables_through_checkpoints(mesh, pooling, options, tmp_path):
     case, on_host, on_device = on_host_and_on_device(mesh, MIXED, pooling, **options)
@@ -258,6 +262,7 @@ def test_host_tables_equal_device_tables_through_checkpoints(mesh, pooling, opti
 
 
 @pytest.mark.parametrize("pooling", ["sum", pytest.param("none", marks=pytest.mark.sweep)])
+@NEEDS_TRITON
 @on_ranks(
     pytest.param(ONE, marks=PREFETCHES_ON_CPU), pytest.param(TWO, marks=[PREFETCHES_ON_CPU, pytest.mark.sweep]), GPU
 )
