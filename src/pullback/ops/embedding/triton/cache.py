@@ -95,10 +95,11 @@ def pullback_emb_cache_probe(
 
     slot = tl.load(buffers.map.slots + key, exists, -1)
     tl.store(buffers.stamps + slot, now, slot >= 0)
-    # Of the ids of a missing row, the first to leave this fetch's mark lists it.
+    # Of the ids of a missing row, the first to leave this fetch's mark lists it. Each fetch's is lower, because
+    # Triton 3.6 cannot compile an atomic exchange for AMD.
     mark = -2 - now
-    marks = exists & (slot < 0) & (slot != mark)
-    is_first = marks & (tl.atomic_xchg(buffers.map.slots + key, mark, marks, sem="relaxed") != mark)
+    marks = exists & (slot < 0) & (slot > mark)
+    is_first = marks & (tl.atomic_min(buffers.map.slots + key, mark, marks, sem="relaxed") > mark)
     no_row = of_cached(buffers.map, END_KEY, TRAITS.table_slots - 1, TRAITS)
     tl.store(missing + positions, tl.where(is_first, key, no_row), positions < id_count)
     _count(buffers, IDS, exists)
