@@ -95,10 +95,11 @@ def pullback_emb_cache_probe(
 
     slot = tl.load(buffers.map.slots + key, exists, -1)
     tl.store(buffers.stamps + slot, now, slot >= 0)
-    # Of the ids of a missing row, the first to leave this fetch's mark lists it.
+    # Of the ids of a missing row, the first to leave this fetch's mark lists it. Each fetch's is lower, because
+    # Triton 3.6 cannot compile an atomic exchange for AMD.
     mark = -2 - now
-    marks = exists & (slot < 0) & (slot != mark)
-    is_first = marks & (tl.atomic_xchg(buffers.map.slots + key, mark, marks, sem="relaxed") != mark)
+    marks = exists & (slot < 0) & (slot > mark)
+    is_first = marks & (tl.atomic_min(buffers.map.slots + key, mark, marks, sem="relaxed") > mark)
     no_row = of_cached(buffers.map, END_KEY, TRAITS.table_slots - 1, TRAITS)
     tl.store(missing + positions, tl.where(is_first, key, no_row), positions < id_count)
     _count(buffers, IDS, exists)
@@ -123,7 +124,7 @@ def pullback_emb_cache_rank(
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     slots, present = (start + places) % count, places < window
     age = (now - tl.load(buffers.stamps + slots, present)) & (TICKS - 1)
-    rank = tl.where(age <= kept, IN_USE, tl.maximum(IN_USE - age, EMPTY + 1))
+    rank = tl.where(age <= kept, IN_USE, tl.maximum(-age + IN_USE, EMPTY + 1))
     tl.store(ranks + places, tl.where(tl.load(buffers.keys + slots, present) < 0, EMPTY, rank), present)
 
 
