@@ -35,6 +35,8 @@ SHRUNK = {
     "Llama": LLAMA,
     "Generating": LLAMA | {"new_tokens": 3},
     "ConvNext": {"config": {"depths": STAGES["depths"], "hidden_sizes": STAGES["dims"]}, "size": 64},
+    "RepLKNet": {"config": {"depths": (1, 0, 0, 1), "width": 4}, "size": 64},
+    "Mamba2": {"config": {"hidden_size": 32, "num_heads": 1, "num_hidden_layers": 1, "vocab_size": 64}, "length": 16},
     "convnext_tiny": {"config": STAGES, "size": 64},
     "efficientnet_b0": {"size": 32},
     "mobilenetv3_large_100": {"size": 32},
@@ -42,7 +44,7 @@ SHRUNK = {
 SAME_WHEN_SHRUNK = ["t5-base-512", "t5-base"]
 MODELS = [
     *(name for name in GROUPS["models"] if name not in SAME_WHEN_SHRUNK),
-    "convnext-t-128",
+    *("convnext-t-128", "replknet-31b", "mamba2-130m"),
     *GROUPS["accelerated"],
 ]
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 
@@ -124,6 +125,13 @@ def test_host_tables_workload_is_right(kernel_device, cache, prefetches):
     for contender in (ours, on_the_gpu):
         contender.check()
     assert copy.step() == [] and not any(own.is_peer for own in (ours, on_the_gpu, copy))
+
+
+@pytest.mark.parametrize("name", GROUPS["layers"])
+def test_a_whole_layers_contenders_agree(name):
+    shape = (2, 4, *[min(size, 6) for size in FULL[name].shape[2:]])
+    for contender in dataclasses.replace(FULL[name], shape=shape).prepare(torch.device("cpu")).contenders:
+        contender.check()
 
 
 def test_sharded_workload_runs_alone_and_is_right():

@@ -180,6 +180,12 @@ class Deberta(_Accelerated):
         return {"input_ids": ids, "attention_mask": _kept(self.batch, self.length, 0.5).long(), "labels": labels}
 
 
+@dataclass(frozen=True)
+class Mamba2(_Accelerated, _Text):
+    kind, head = "mamba2", "AutoModelForCausalLM"
+    fixed: ClassVar[Mapping[str, Any]] = {"use_cache": False, "n_groups": 1, "chunk_size": 64}
+
+
 class SwinV2(_Accelerated, Swin):
     kind, autocasts = "swinv2", True  # its table of coordinates is a float32 buffer
 
@@ -255,6 +261,40 @@ class ConvNext(_Convolving):
         return transformers.ConvNextForImageClassification(
             transformers.ConvNextConfig(num_labels=CLASSES, **self.config)
         )
+
+
+class RepLKNet(_Convolving):
+    """Its blocks and filter sizes, with the small filter merged into the large one, and a patch for a stem."""
+
+    def _stock(self) -> Any:
+        layers: list[nn.Module] = []
+        before = 3
+        for stage, (depth, taps) in enumerate(zip(self.config["depths"], (31, 29, 27, 13), strict=True)):
+            width, stride = self.config["width"] << stage, 2 if stage else 4
+            layers.append(nn.Conv2d(before, before := width, stride, stride))
+            for _ in range(depth):
+                large = nn.Conv2d(width, width, taps, padding=taps // 2, groups=width)
+                layers.append(
+                    _Residual(
+                        nn.BatchNorm2d(width),
+                        nn.Conv2d(width, width, 1),
+                        nn.ReLU(),
+                        large,
+                        nn.ReLU(),
+                        nn.Conv2d(width, width, 1),
+                    )
+                )
+                layers.append(
+                    _Residual(
+                        nn.BatchNorm2d(width), nn.Conv2d(width, 4 * width, 1), nn.GELU(), nn.Conv2d(4 * width, width, 1)
+                    )
+                )
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, CLASSES))
+
+
+class _Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Any:
+        return input + super().forward(input)
 
 
 @dataclass(frozen=True)

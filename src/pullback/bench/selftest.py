@@ -8,10 +8,10 @@ import torch
 
 from pullback.bench.attention import Attention
 from pullback.bench.case import Workload, first_line
-from pullback.bench.causal import Causal
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.embedding import Embedding
 from pullback.bench.host_tables import HostTables
+from pullback.bench.layers import Causal, Depthwise
 from pullback.bench.sparse import Sparse
 from pullback.ops.attention.dispatch import DISPATCHER
 from pullback.runtime.selftest import INTERRUPTED, STARTED
@@ -46,6 +46,7 @@ CASES: dict[str, list[Workload]] = {
     ],
     "conv": [
         Layer("strided", (3, 24, 18, 22), 40, 3, 2),
+        Depthwise("banded", (16, 24, 18, 22), 13),
         Layer("odd channels", (3, 5, 17, 21), 7, 3, channels_last=True),
         Layer("channels last", (3, 64, 16, 16), 64, 3, channels_last=True),
         *(

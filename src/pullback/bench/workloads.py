@@ -8,11 +8,11 @@ import torch
 
 from pullback.bench.attention import Attention
 from pullback.bench.case import Workload
-from pullback.bench.causal import Causal
 from pullback.bench.conv import Columns, Layer
 from pullback.bench.embedding import Embedding
 from pullback.bench.host import AttentionCalls, DecodingCalls, DepthwiseCalls
 from pullback.bench.host_tables import HostTables
+from pullback.bench.layers import Causal, Depthwise
 from pullback.bench.model import Model
 from pullback.bench.networks import (
     T5,
@@ -21,6 +21,8 @@ from pullback.bench.networks import (
     Deberta,
     Generating,
     Llama,
+    Mamba2,
+    RepLKNet,
     SamEncoder,
     Swin,
     SwinV2,
@@ -120,6 +122,8 @@ ACCELERATED = _by_name(
 )
 MODEL_VARIANTS = _by_name(
     Model("t5-base-graph", T5(T5_BASE, 16, 1024, 256, capturable=True), graphed=True),
+    Model("replknet-31b", RepLKNet({"depths": (2, 2, 18, 2), "width": 128}, 64, channels_last=False)),
+    Model("mamba2-130m", Mamba2({"hidden_size": 768, "num_heads": 24, "num_hidden_layers": 24}, 2, 1024)),
     *(
         Model(
             f"convnext-t-{name}{suffix}", ConvNext({"layer_scale_init_value": 0.5}, batch, channels_last=last), graphed
@@ -244,7 +248,20 @@ CONVOLUTION = _by_name(
     *(Columns(f"fold-{name}", *windows, folds=True) for name, windows in WINDOWS.items()),
     *(Columns(f"unfold-{name}", *windows, folds=False) for name, windows in WINDOWS.items()),
 )
-CAUSAL = _by_name(Causal("mamba", (8, 4096, 4096)), Causal("mamba-last", (8, 4096, 4096), channels_last=True))
+LAYERS = _by_name(
+    Depthwise("layer-convnext-56", (128, 96, 56, 56), 7, channels_last=True),
+    Depthwise("layer-convnext-14", (128, 384, 14, 14), 7, channels_last=True),
+    Depthwise("layer-convnext-7", (128, 768, 7, 7), 7, channels_last=True),
+    Depthwise("layer-mobilenet-112", (128, 96, 112, 112), 3, channels_last=True, stride=2),
+    Depthwise("layer-mobilenet-56", (128, 144, 56, 56), 3, channels_last=True),
+    Depthwise("layer-efficientnet", (128, 672, 14, 14), 5, channels_last=True),
+    Depthwise("layer-replknet", (64, 128, 56, 56), 31),
+    Depthwise("layer-unireplknet", (64, 384, 14, 14), 13),
+    Causal("layer-mamba", (8, 4096, 4096)),
+    Causal("layer-mamba-last", (8, 4096, 4096), channels_last=True),
+    Depthwise("layer-conformer", (64, 512, 400), 31),
+    Depthwise("layer-x3d", (16, 108, 16, 28, 28), 3, channels_last=True),
+)
 GROUPS = {
     "models": MODELS,
     "accelerated": ACCELERATED,
@@ -257,7 +274,7 @@ GROUPS = {
     "sharded": SHARDED,
     "host-tables": HOST_TABLES,
     "convolution": CONVOLUTION,
-    "causal-filters": CAUSAL,
+    "layers": LAYERS,
 }
 FULL = {name: workload for group in GROUPS.values() for name, workload in group.items()}
 
