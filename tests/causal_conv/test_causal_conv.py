@@ -124,6 +124,26 @@ def test_an_infinity_stays_in_its_document_and_does_not_vanish(device, last):
     assert (~dx.isfinite()).nonzero().tolist() == [[1, 1, 5], [1, 1, 6]]
 
 
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_what_padding_holds_reaches_no_gradient(device, activation):
+    def results(filling):
+        x = torch.tensor([[[1.0, 2, 3, filling, filling]]], device=device, requires_grad=True)
+        weight, bias = (torch.ones(shape, device=device, requires_grad=True) for shape in ((1, 3), (1,)))
+        out = causal_conv1d_fn(x, weight, bias, torch.tensor([[0, 0, 0, -1, -1]], device=device), activation=activation)
+        return out, *torch.autograd.grad(out, (x, weight, bias), x.detach())
+
+    assert_close(results(math.nan), results(0.0))
+
+
+@pytest.mark.sweep
+def test_states_and_taps_that_lie_over_2_to_the_31_elements_apart(kernel_device):
+    memory = torch.empty(3 * 2**30 + 2, dtype=torch.float16, device=kernel_device)  # its pages stay untouched
+    states, weight = memory.as_strided((1, 1, 3), (0, 0, 2**30)), memory.as_strided((1, 4), (0, 2**30), 1)
+    states.copy_(torch.tensor([1.0, 10, 100]))
+    weight.copy_(torch.tensor([1.0, 2, 3, 4]))
+    assert causal_conv1d_fn(memory.new_full((1, 1, 1), 250), weight, initial_states=states).item() == 1321
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 5), (2, 0, 5), (2, 3, 0)], ids=str)
 def test_nothing_to_filter(device, shape):
     x, weight = (torch.ones(own, device=device, requires_grad=True) for own in (shape, (shape[1], 4)))
@@ -228,7 +248,10 @@ def test_explain_names_the_kernels(kernel_device):
     ]
     before = (state := state.detach()).clone()
     (route,) = pullback.explain(causal_conv1d_update, x.detach(), state, weight.detach())
-    assert route.kernels == ("pullback_causal_conv_decode",) and torch.equal(state, before)
+    assert route.kernels == ("pullback_causal_conv_decode",)
+    pullback.explain(causal_conv1d_update, x, state, weight)
+    pullback.explain(causal_conv1d_fn, x, weight, return_final_states=True, final_states_out=state)
+    assert torch.equal(state, before)
 
 
 X, WEIGHT, STATE = torch.ones(2, 3, 5), torch.ones(3, 4), torch.ones(2, 3, 3)

@@ -169,7 +169,9 @@ def load_inputs(operands: Operands, place: Place, AFTER: tl.constexpr, TRAITS: t
         start = history.base + place.sample * history.strides[0] + place.channels * history.strides[1]
         for number in tl.static_range(len(xs)):
             if number < REACH:  # a run is longer than the history, so only the first reaches it
-                early = tl.load(start + number * history.strides[2], place.is_channel, 0.0).to(tl.float32)
+                early = tl.load(start + number * tl.cast(history.strides[2], tl.int64), place.is_channel, 0.0).to(
+                    tl.float32
+                )
                 merged += (tl.where(place.firsts == 0, early, xs[number]),)
             else:
                 merged += (xs[number],)
@@ -191,7 +193,7 @@ def load_filter(
     """The taps, and then the bias."""
     values = ()
     for tap in tl.static_range(WIDTH):
-        pointers = weight.base + channels * weight.strides[0] + tap * weight.strides[1]
+        pointers = weight.base + channels * weight.strides[0] + tap * tl.cast(weight.strides[1], tl.int64)
         values += (tl.load(pointers, present, 0.0).to(tl.float32),)
     if bias is None:
         return values + (tl.zeros(channels.shape, tl.float32),)
@@ -204,10 +206,8 @@ def if_visible(values: tl.tensor, documents: tl.tuple, READER: tl.constexpr, REA
     """Zero, unless the one token may read the other. Both count as `load_inputs` lists them."""
     if len(documents) == 0:
         return values
-    elif READER == READ:
-        return tl.where(documents[READER] >= 0, values, 0.0)
     else:
-        return tl.where(documents[READER] == documents[READ], values, 0.0)
+        return tl.where((documents[READER] >= 0) & (documents[READER] == documents[READ]), values, 0.0)
 
 
 @triton.jit
