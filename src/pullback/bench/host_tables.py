@@ -11,7 +11,7 @@ from torch import Tensor
 from pullback.bench.case import OURS, Case, Contender
 from pullback.bench.embedding import Embedding, Inputs, Model
 from pullback.nn import EmbeddingTables, Table
-from pullback.ops.embedding.cache import BOOKKEEPING_BYTES, pitches
+from pullback.ops.embedding.cache import slot_bytes
 
 SMALL_CACHE = 0.05  # of the rows
 
@@ -39,7 +39,7 @@ class HostTables:
 
         def on_host(specs: dict[str, Table], **options: Any) -> EmbeddingTables:
             specs = {name: dataclasses.replace(table, location="host") for name, table in specs.items()}
-            return EmbeddingTables(specs, cache_bytes=slots * (sum(pitches(row_bytes)) + BOOKKEEPING_BYTES), **options)
+            return EmbeddingTables(specs, cache_bytes=slots * slot_bytes(row_bytes), **options)
 
         moved = sum(count * sum(own) for count, own in zip(workload.distinct_rows([first]), row_bytes, strict=True))
         contenders = [

@@ -33,5 +33,5 @@ def widest_vector(axis: int, most: int, *tensors: Tensor) -> int:
 
 @triton.jit
 def divisible(number: tl.tensor, BY: tl.constexpr) -> tl.tensor:
-    """Tells the compiler what `widest_vector` has found."""
+    """Tells the compiler that `BY` divides the number, as the host has found."""
     return number // BY * BY

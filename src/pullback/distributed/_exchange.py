@@ -23,9 +23,8 @@ from pullback.ops.embedding.call import Batch
 from pullback.runtime._torch_compat import all_gather_single
 from pullback.runtime.uploads import upload
 
-SAMPLES, IS_REFUSED, WEIGHTS, FIRST_ID, BOUNDS_ERRORS = range(
-    5
-)  # of a header. Counts of padding and by slot come last.
+# Of a header. After the bounds errors come the counts of padding, and those by slot.
+SAMPLES, IS_REFUSED, WEIGHTS, FIRST_ID, BOUNDS_ERRORS = range(5)
 _WEIGHTS = ("no weights", "weights that need no gradient", "weights that need a gradient")
 
 

@@ -78,8 +78,8 @@ class _SingleTable(TableModule, WeightHolder):
         module = super().from_pretrained(embeddings, *args, **kwargs)  # type: ignore[misc]
         if location == "device":
             return module.to(device)
-        module._cache_bytes = checked_cache_bytes(cache_bytes, [embeddings.shape[1] * embeddings.itemsize])
-        values = host_copy(embeddings, None if device is None else torch.empty(0, device=device).device)
+        table = Table(module.num_embeddings, module.embedding_dim, location=location)
+        values, module._cache_bytes = module._first_weight(table, embeddings, device, cache_bytes)
         module.location, module.weight = location, nn.Parameter(values, module.weight.requires_grad)
         module._make_table_set()
         return module
@@ -284,9 +284,8 @@ class EmbeddingBag(_SingleTable, nn.EmbeddingBag):
             check_vector("offsets", offsets, input.device)
             check_index_dtype("offsets", offsets.dtype)
             last = [] if self.include_last_offset else [offsets.new_full((1,), input.shape[0])]
-            offsets = torch.cat(
-                [-offsets[:1].abs(), offsets[1:], *last]
-            )  # the lookup reports a first one that is not 0
+            # The lookup reports a negative offset, and so a first one that is not 0.
+            offsets = torch.cat([-offsets[:1].abs(), offsets[1:], *last])
         return input.reshape(-1), offsets, None if weights is None else weights.reshape(-1)
 
 

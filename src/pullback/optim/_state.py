@@ -9,10 +9,11 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from pullback.nn._weight_holder import Location, empty_table
 from pullback.ops.embedding.cache import row_bytes_of, slots_within
 from pullback.ops.embedding.call import Update
 from pullback.ops.embedding.dispatch import DISPATCHER
-from pullback.ops.embedding.host_tensor import HostTensor, host_empty, placed_like
+from pullback.ops.embedding.host_tensor import HostTensor, placed_like
 from pullback.ops.embedding.linearised import SKIP_UPDATE, LinearisedGradient
 from pullback.ops.embedding.rules import Rule
 from pullback.ops.embedding.tables import CheckedTables, TableSet, requires_grad
@@ -65,10 +66,6 @@ def _spans_of(states: Sequence[Tensor]) -> tuple[list[int], list[int]]:
     return [*map(Tensor.data_ptr, states)], [*map(_bytes_of, states)]
 
 
-def _device_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
-
-
 class OptimizerState(ABC):
     counts_by_table = True
 
@@ -96,8 +93,8 @@ class OptimizerState(ABC):
     def allocate(self, number: int, table: Tensor) -> None:
         dtype = torch.promote_types(table.dtype, torch.float32)
         shapes = self.state_shapes(table)
-        empty = host_empty if isinstance(table, HostTensor) else _device_empty
-        states = {name: empty(shape, dtype, table.device) for name, shape in shapes.items()}
+        location: Location = "host" if isinstance(table, HostTensor) else "device"
+        states = {name: empty_table(shape, dtype, table.device, location) for name, shape in shapes.items()}
         self.states[number].update({name: own.fill_(self.initial_state(number)) for name, own in states.items()})
 
     def initial_state(self, number: int) -> float:

@@ -24,6 +24,9 @@ class Gpu:
     def is_before_ampere(self) -> bool:
         return self.backend == "cuda" and int(self.architecture) < 80
 
+    def threads(self, warps: int) -> int:
+        return warps * (64 if self.backend == "hip" else 32)
+
     def operand_size(self, itemsize: int) -> int:
         """In an MMA. Before Ampere, Triton uses no tensor cores, and widens operands to float32."""
         return 4 if self.is_before_ampere else itemsize

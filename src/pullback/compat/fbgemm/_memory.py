@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from pullback.compat.fbgemm._enums import ComputeDevice, EmbeddingLocation, choose
-from pullback.ops.embedding.cache import BOOKKEEPING_BYTES, pitches
+from pullback.ops.embedding.cache import slot_bytes
 from pullback.ops.embedding.rules import Extent
 from pullback.runtime.checks import as_integer, as_number
 
@@ -55,7 +55,7 @@ def cache_bytes_of(
         return 0
     dim = max(spec[1] for spec in specs if _location(spec) in MANAGED)
     row_bytes = [dim * dtype.itemsize, *(4 if extent == "row" else 4 * dim for extent in states.values())]
-    set_bytes = ROWS_IN_A_SET * (sum(pitches([row_bytes])) + BOOKKEEPING_BYTES)
+    set_bytes = ROWS_IN_A_SET * slot_bytes([row_bytes])
     if as_integer("cache_sets", sets) > 0:
         return sets * set_bytes
     if not 0 < as_number("cache_load_factor", load_factor) < math.inf:

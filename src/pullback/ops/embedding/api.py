@@ -80,7 +80,7 @@ def look_up(
 
 def prefetch(table_set: TableSet, tables: list[Tensor], batch: Batch) -> None:
     if (checked := table_set.checked(tables)).cache is not None:
-        DISPATCHER.run("prefetch", checked, tables, batch._replace(weights=None))
+        DISPATCHER.run("prefetch", checked, tables, batch)
 
 
 def _are_fused(handle: Tensor, tables: Sequence[Tensor]) -> bool:

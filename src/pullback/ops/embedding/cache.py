@@ -60,11 +60,15 @@ def pitches(row_bytes: Iterable[Sequence[int]]) -> list[int]:
     return [own if own <= 4 else round_up(own, SECTOR) for own in widest]
 
 
-def slots_within(cache_bytes: int, row_bytes: Iterable[Sequence[int]]) -> int:
+def slot_bytes(row_bytes: Iterable[Sequence[int]]) -> int:
+    return sum(pitches(row_bytes)) + BOOKKEEPING_BYTES
+
+
+def slots_within(cache_bytes: int, row_bytes: Sequence[Sequence[int]]) -> int:
     """Raises if there is a budget, and it holds none."""
-    slot = sum(sizes := pitches(row_bytes)) + BOOKKEEPING_BYTES
+    slot = slot_bytes(row_bytes)
     if 0 < cache_bytes < slot:
-        held = "the widest host table's row" + " with its optimizer's state" * (len(sizes) > 1)
+        held = "the widest host table's row" + " with its optimizer's state" * (max(map(len, row_bytes)) > 1)
         raise ValueError(f"cache_bytes must be 0, or at least {slot} to hold {held}, but got {cache_bytes}")
     return cache_bytes // slot
 
@@ -84,9 +88,7 @@ class RowCache:
         self._side_stream: Any = None
         self._tables_key: object = None
         self._states_key, self._most_ids = "", 0
-        self._arrays: list[
-            list[Tensor]
-        ] = []  # of each table: its weights and states, or nothing if it is on the device
+        self._arrays: list[list[Tensor]] = []  # each host table's weights and states; empty for the others
         self._may_grow, self._is_empty, self._past = False, True, CacheStats()
         self._prefetched: collections.deque[tuple[int, int]] = collections.deque(maxlen=PREFETCHES_REMEMBERED)
 
@@ -144,15 +146,11 @@ class RowCache:
         self.release()
         self._most_ids = max(self._most_ids, ids)
         rows = min(max(sum(len(own[0]) for own in arrays if own), 1), MAX_SLOTS)
-        count = slots_within(self.cache_bytes, map(row_bytes_of, arrays)) or self._most_ids * 5 // 4 + 1
+        count = slots_within(self.cache_bytes, [*map(row_bytes_of, arrays)]) or self._most_ids * 5 // 4 + 1
         with torch.inference_mode(False):
             self.slots = new_slots(arrays, min(count, rows))
-        self._tables_key, self._states_key, self._arrays, self._device = (
-            tables_key,
-            states_key,
-            arrays,
-            tables[0].device,
-        )
+        self._tables_key, self._states_key = tables_key, states_key
+        self._arrays, self._device = arrays, tables[0].device
         self._may_grow = not self.cache_bytes and count < rows
         return True
 

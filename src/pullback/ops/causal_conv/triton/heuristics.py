@@ -21,7 +21,7 @@ class Config(NamedTuple):
 
 
 def threads_of(gpu: Gpu) -> int:
-    return 4 if gpu == INTERPRETER else WARPS * (64 if gpu.backend == "hip" else 32)
+    return 4 if gpu == INTERPRETER else gpu.threads(WARPS)
 
 
 def sequence_config(call: CausalConvolution, gpu: Gpu) -> Config:

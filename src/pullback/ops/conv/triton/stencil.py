@@ -17,6 +17,7 @@ from torch import Tensor
 from pullback.coords._index import Index
 from pullback.coords._program import IndexMap, compile_map
 from pullback.coords._triton.operand import Operand, as_operand, load_at, locate, store_at
+from pullback.device_lib.strided import divisible
 from pullback.ops.conv.call import Convolution
 from pullback.ops.conv.geometry import Axis
 from pullback.ops.conv.triton.heuristics import NO_AXIS, DepthwiseConfig, depthwise_axes
@@ -101,8 +102,7 @@ class Rows(NamedTuple):
 def locate_rows(operand: Operand, uppers: tl.tuple, total: tl.tensor, stride: tl.tensor) -> Rows:
     pointers, valid = locate(operand, uppers)
     pointers, valid = tl.broadcast(pointers, valid)
-    stride = stride // operand.vector * operand.vector  # tells the compiler that it divides
-    return Rows(pointers, valid, total, stride)
+    return Rows(pointers, valid, total, divisible(stride, operand.vector))
 
 
 @triton.jit

@@ -61,10 +61,6 @@ class UpdateConfig(NamedTuple):
         return {"num_warps": self.warps} | ({"maxnreg": UPDATE_REGISTERS} if gpu.backend == "cuda" else {})
 
 
-def _threads(warps: int, gpu: Gpu) -> int:
-    return warps * (64 if gpu.backend == "hip" else 32)
-
-
 def _rows(elements: int, columns: int, most: int, gpu: Gpu) -> int:
     return 4 if gpu == INTERPRETER else min(max(elements // columns, 1), most)
 
@@ -72,7 +68,7 @@ def _rows(elements: int, columns: int, most: int, gpu: Gpu) -> int:
 def lookup_config(kinds: Sequence[Kind], alignment: int, gpu: Gpu) -> LookupConfig:
     """A thread takes two vectors: of one row, which halves the work on addresses, or of two if rows are narrow."""
     warps = 2 if kinds[-1].columns <= 1024 else 8
-    threads, by_kind = _threads(warps, gpu), []
+    threads, by_kind = gpu.threads(warps), []
     for columns, dtype in kinds:
         vector = min(128 // dtype.primitive_bitwidth, columns, max(alignment, 4))
         bags = _rows(2 * threads * vector, columns, SAMPLES_IN_BLOCK, gpu)
@@ -104,7 +100,7 @@ def update_configs(kinds: tuple[Kind, ...], element_states: int, gpu: Gpu) -> li
         if group:
             columns, dtypes = zip(*group, strict=True)
             segments, ids, partials = (
-                tuple(_rows(_threads(warps, gpu) * held, own, MOST_ROWS, gpu) for own in columns)
+                tuple(_rows(gpu.threads(warps) * held, own, MOST_ROWS, gpu) for own in columns)
                 for held in (8 if element_states else 16, 32, 64)
             )
             widest = kinds[-1].columns
