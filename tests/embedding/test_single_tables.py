@@ -252,6 +252,12 @@ def test_a_bad_id_is_reported_whatever_the_mode(device):
             module.check_lookups()
 
 
+def test_explain_renormalises_no_row():
+    module = Embedding(4, 8, max_norm=0.1)
+    before = module.weight.clone()
+    assert pullback.explain(module, torch.tensor([1])) and torch.equal(module.weight, before)
+
+
 IDS = torch.tensor([1, 2])
 ERRORS = {
     "padding_idx must be -4 to 3": lambda: Embedding(4, 2, padding_idx=4),

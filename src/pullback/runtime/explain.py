@@ -46,7 +46,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         launch `config`, and `refusals`: for each faster backend, the reason why it does not run.
     """
     call = _checked(function)
-    with _Withholding() as withheld:
+    module = call.args[0] if isinstance(call, functools.partial) else None
+    with _Withholding(leaves((args, kwargs, [] if module is None else [*module.parameters()]))) as withheld:
         (context := contextvars.copy_context()).run(_explaining.set, True)
         context.run(call, *args, **kwargs)
         routes = Explanation()
@@ -85,10 +86,14 @@ def _checked(function: Any) -> Callable[..., Any]:
 
 
 class _Withholding(compat.DispatchMode):
-    """Lists the calls of pullback's operators. Whatever would launch a kernel gives a fake tensor instead."""
+    """Lists the calls of pullback's operators. Whatever would launch a kernel gives a fake tensor instead.
 
-    def __init__(self) -> None:
+    Writes to the `given` tensors are dropped, on any device.
+    """
+
+    def __init__(self, given: list[Any]) -> None:
         super().__init__()
+        self._given = [own for own in given if isinstance(own, Tensor) and own.layout == torch.strided]
         self.calls: list[tuple[Any, Any]] = []
         self._fakes = compat.fake_tensor_mode()
 
@@ -96,11 +101,17 @@ class _Withholding(compat.DispatchMode):
         kwargs = kwargs or {}
         if operator.namespace == "pullback":
             self.calls.append((operator, args))
+        elif self._writes_to_given(operator, args):
+            return args[0]
         elif _may_run(operator, [own for own in leaves((args, kwargs)) if isinstance(own, Tensor)], kwargs):
             return operator(*args, **kwargs)
         args, kwargs = mapped(self._faked, (args, kwargs))
         with self._fakes:
             return operator(*args, **kwargs)
+
+    def _writes_to_given(self, operator: Any, args: Any) -> bool:
+        alias = compat.arguments_of(operator)[0].alias_info if args and isinstance(args[0], Tensor) else None
+        return alias is not None and alias.is_write and any(compat.are_aliases(args[0], own) for own in self._given)
 
     def _faked(self, value: Any) -> Any:
         return self._fakes.from_tensor(value) if isinstance(value, Tensor) and not compat.is_fake(value) else value

@@ -14,7 +14,6 @@ from pullback.ops.causal_conv.ops import convolve, decode_operator
 from pullback.ops.conv import api as conv
 from pullback.runtime._torch_compat import has_derivative_transform, is_exporting_onnx
 from pullback.runtime.checks import as_flag, check_tensor
-from pullback.runtime.explain import is_explaining
 from pullback.runtime.ops import needs_gradient, untracked
 from pullback.runtime.plan import opaque, planned
 
@@ -58,12 +57,7 @@ def causal_conv1d_fn(
     if not return_final_states:
         return out
     final_states = _in_pytorch(_final_states, call)
-    return out, final_states if final_states_out is None else _writable(final_states_out).copy_(final_states)
-
-
-def _writable(tensor: Tensor) -> Tensor:
-    """`explain` must change nothing, and it lets work on the CPU run."""
-    return tensor.clone() if not torch.compiler.is_compiling() and is_explaining() else tensor
+    return out, final_states if final_states_out is None else final_states_out.copy_(final_states)
 
 
 def _needs_formula() -> bool:
@@ -128,7 +122,7 @@ def causal_conv1d_update(
     check_operand("cache_seqlens", cache_seqlens, x, x.shape[:1], is_index=True)
     check_operand("conv_state_indices", conv_state_indices, x, x.shape[:1], is_index=True)
     tokens = x if x.ndim == 3 else x.unsqueeze(2)
-    call = Decoding(tokens, _writable(conv_state), weight, bias, cache_seqlens, conv_state_indices, silu)
+    call = Decoding(tokens, conv_state, weight, bias, cache_seqlens, conv_state_indices, silu)
     if _needs_formula() or any(map(needs_gradient, (x, conv_state, weight, bias))):
         out = _in_pytorch(reference.decoded, call)
     else:
