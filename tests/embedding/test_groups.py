@@ -111,6 +111,20 @@ def test_one_cycle_drives_the_momentum():
     assert optimizer._updater.groups.on_device[0, 3].item() == pytest.approx(0.95)
 
 
+@pytest.mark.parametrize("name", ["momentum", "weight_decay"])
+def test_a_setting_that_the_rule_lacks_is_refused_but_still_loads(name):
+    optimizer = optim.SGD(three_tables(), lr=0.1)
+    group = optimizer.param_groups[0]
+    for change in (lambda: group.__setitem__(name, 0.9), lambda: group.update({"lr": 0.5, name: 0.9})):
+        with pytest.raises(ValueError, match=f"{name} must be 0, because this optimizer was made without it"):
+            change()
+    assert group["lr"] == 0.1 and name not in group
+    saved = optimizer.state_dict()
+    saved["param_groups"][0] |= {"lr": 0.2, name: 0.9}
+    optimizer.load_state_dict(saved)
+    assert (group["lr"], group[name]) == (0.2, 0.9)
+
+
 ERRORS = {
     'groups must be a list of dicts that each have "params"': {"groups": {"a": {"lr": 0.1}}},
     r"groups\[0\] must hold tables among \['a', 'b', 'c'\], or their weights, but got 'd'": {

@@ -234,7 +234,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._allocate_states(list(map(bool, saved)))
         missed = groups[0].pop(MISSED, [0] * len(saved))
         for settings, group in zip(updater.groups.settings, groups, strict=True):
-            settings.update(group)
+            settings.load(group)
         with torch.no_grad():
             for number, (states, values) in enumerate(zip(updater.states, saved, strict=True)):
                 for name, state in states.items():  # a table that was frozen has saved none

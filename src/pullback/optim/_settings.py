@@ -10,6 +10,7 @@ from pullback.runtime.checks import as_number
 from pullback.runtime.pickles import pickled_as
 
 LIMITS = ("max_gradient", "max_norm")
+_OPTIONAL = ("momentum", "weight_decay")  # torch's optimizers obey these if set later, but not every rule has them
 
 
 @pickled_as("pullback.ops.embedding.updater.Settings")
@@ -33,6 +34,7 @@ class Settings(dict[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name not in self._names:
+            self._refuse_if_ignored(name, value)
             super().__setitem__(name, value)
             return
         value, before = self.validated(name, value), self.numbers
@@ -45,7 +47,18 @@ class Settings(dict[str, Any]):
     def update(self, *others: Any, **values: Any) -> None:
         validated = {name: self.validated(name, value) for name, value in dict(*others, **values).items()}
         for name, value in validated.items():
+            self._refuse_if_ignored(name, value)
+        for name, value in validated.items():
             self[name] = value
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """Take a saved group whole, with any key that the rule does not read."""
+        super().update({name: value for name, value in saved.items() if name not in self._names})
+        self.update({name: value for name, value in saved.items() if name in self._names})
+
+    def _refuse_if_ignored(self, name: str, value: Any) -> None:
+        if name in _OPTIONAL and name not in self._names and value:
+            raise ValueError(f"{name} must be 0, because this optimizer was made without it, but got {value}")
 
     def __ior__(self, other: Any) -> "Settings":  # type: ignore[override, misc]
         self.update(other)
