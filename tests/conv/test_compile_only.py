@@ -17,7 +17,7 @@ def test_every_kernel(target):
     depthwise = {"shape": (4, 32, 8), "weight": (32, 1, 2), "stride": 2, "groups": 32, "bias": True}
     kernels += compile_for(target, meta_launches.convolution, **depthwise)
     kernels += compile_for(target, meta_launches.columns, shape=(2**12, 2**10, 32, 32), kernel_size=(3, 3), stride=2)
-    assert len({kernel.name for kernel in kernels}) == 4
+    assert len({kernel.name for kernel in kernels}) == 5
 
 
 def test_hopper_overlaps_its_mmas_and_does_not_spill():

@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.real_plans
 
 COPY = "pullback_coords_copy"
+HELPERS = [COPY, "pullback_conv_depthwise_wgrad_sum"]
 VIEW = coords.View((5,)).transform(coords.Embed((3, 2), (1, 1)))
 
 
@@ -41,7 +42,7 @@ def backends(routes):
 )
 def test_convolutions(kernel_device, name, groups, expected, rank, last):
     x, w = laid_out(leaf(kernel_device, 1, 2, *[3] * rank), last), leaf(kernel_device, 2, 2 // groups, *[2] * rank)
-    routes = check_explained(getattr(functional, f"{name}{rank}d"), x, w, groups=groups, helpers=[COPY])
+    routes = check_explained(getattr(functional, f"{name}{rank}d"), x, w, groups=groups, helpers=HELPERS)
     assert backends(routes) == expected
 
 
@@ -49,7 +50,7 @@ def test_only_the_gradients_that_are_needed(kernel_device):
     x, layer = leaf(kernel_device, 1, 2, 4, 4), pullback.nn.Conv2d(2, 2, 3, groups=2, device=kernel_device)
 
     def passes(function, *args):
-        return [route.operation.split()[1] for route in check_explained(function, *args, helpers=[COPY])]
+        return [route.operation.split()[1] for route in check_explained(function, *args, helpers=HELPERS)]
 
     assert passes(layer, x.detach()) == ["fprop", "wgrad"]
     with torch.no_grad():
@@ -64,9 +65,9 @@ def test_only_the_gradients_that_are_needed(kernel_device):
 def test_modules_that_pad_or_transpose(kernel_device):
     x = leaf(kernel_device, 1, 2, 4)
     padded = pullback.nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular", groups=2, device=kernel_device)
-    assert len(check_explained(padded, x, helpers=[COPY])) == 3
+    assert len(check_explained(padded, x, helpers=HELPERS)) == 3
     up = pullback.nn.ConvTranspose1d(2, 3, 3, stride=2, device=kernel_device)
-    assert check_explained(up, x[0], output_size=[10], helpers=[COPY])[0].kernels == ("pullback_conv_dgrad",)
+    assert check_explained(up, x[0], output_size=[10], helpers=HELPERS)[0].kernels == ("pullback_conv_dgrad",)
 
 
 def test_a_spectral_norm_is_not_advanced():
@@ -146,4 +147,4 @@ def test_an_override_forces_the_config(kernel_device):
     ):
         with DISPATCHER.override("triton", lambda *_, config=config: config):
             _, launched = launches_of(check, kernel_device, (1, 2, 5, 4), 2, (3, 2), groups=groups)
-        assert [arguments[-1] for name, arguments in launched if name != COPY] == [config] * count
+        assert [arguments[-1] for name, arguments in launched if name not in HELPERS] == [config] * count

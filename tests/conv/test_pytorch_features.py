@@ -1,6 +1,8 @@
 """Convolutions under the rest of PyTorch; and the modules."""
 
 import copy
+import re
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import pullback
 from pullback import functional
+from pullback.runtime.listing import Listing
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -66,6 +69,41 @@ def test_autocast(device):
         ours, theirs = (library.conv2d(x, w, groups=2) for library in (functional, F))
     torch.testing.assert_close(ours, theirs)
     assert torch.autograd.grad(ours.sum(), w)[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "last"), [((2, 5, 6, 7), (3, 2), True), ((3, 40, 9), (3,), False), ((40, 2, 24), (11,), False)]
+)
+@pytest.mark.parametrize("twice", [False, True], ids=["once", "twice"])
+def test_a_depthwise_layer_rounds_its_float32_weights_as_autocast_does(kernel_device, shape, taps, last, twice):
+    channels, convolve = shape[1], getattr(functional, f"conv{len(taps)}d")
+    x = laid_out(torch.randn(shape, device=kernel_device), last).requires_grad_()
+    w, b = (torch.randn(own, device=kernel_device, requires_grad=True) for own in ((channels, 1, *taps), channels))
+    with torch.autocast(kernel_device.type, torch.float16):
+        ours = convolve(x, w, b, groups=channels)
+    cast = convolve(x.half(), w.half(), b.half(), groups=channels)
+    assert torch.equal(ours, cast)
+
+    dy = torch.randn_like(cast)
+    found, expected = (torch.autograd.grad(y, (x, w, b), dy, create_graph=twice) for y in (ours, cast))
+    assert torch.equal(found[0], expected[0])
+    torch.testing.assert_close(found[1].half(), expected[1].half())
+    torch.testing.assert_close(found[2].half(), dy.double().sum((0, *range(2, dy.ndim))).half())
+    if twice:
+        assert torch.equal(*(torch.autograd.grad(own[0].sum(), w)[0] for own in (found, expected)))
+
+
+@pytest.mark.real_plans
+def test_a_warm_depthwise_step_needs_no_operator_of_torchs(kernel_device):
+    layer = pullback.nn.Conv2d(4, 4, 3, groups=4, device=kernel_device)
+    x = torch.randn(2, 4, 5, 5, device=kernel_device, dtype=torch.float16, requires_grad=True)
+    dy = torch.randn(2, 4, 3, 3, device=kernel_device, dtype=torch.float16)
+    with mock.patch.object(Listing, "compile", autospec=True, side_effect=Listing.compile) as compiled:
+        with torch.autocast(kernel_device.type, torch.float16):
+            y = layer(x)
+        y.backward(dy)
+    names = {name for own in compiled.call_args_list for name in Listing.compile(*own.args).__code__.co_names}
+    assert compiled.call_count == 2 and not [name for name in names if re.fullmatch(r"(to|sum|copy_)_\d+", name)]
 
 
 @pytest.mark.parametrize(("data", "weight"), [(False, False), (True, False), (False, True)])

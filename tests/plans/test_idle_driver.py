@@ -18,7 +18,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("cc"), reason="needs cc, and no GPU")
 
 # The launches of a step, and the most calls of pullback's Python functions.
-STEPS = {"attention": (6, 24), "sm90": (4, 40), "depthwise": (5, 28), "sparse": (2, 36), "decoding": (2, 12)}
+STEPS = {"attention": (6, 24), "sm90": (4, 40), "depthwise": (6, 28), "sparse": (2, 36), "decoding": (2, 12)}
 
 
 @pytest.fixture(scope="module")

@@ -53,6 +53,19 @@ without_subclass_dispatch = _C._DisableTorchDispatch
 are_aliases = _C._is_alias_of
 
 
+_PLAIN_CONVOLUTIONS = {
+    (kind.forward, kind._conv_forward): rank
+    for rank, kind in enumerate((torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d), 1)
+    if kind.forward.__code__.co_filename == kind._conv_forward.__code__.co_filename == torch.nn.modules.conv.__file__
+}
+
+
+def rank_of_plain_convolution(module: Any) -> int | None:
+    """None unless its forward is torch's own, and pads with zeros."""
+    methods = type(module).forward, getattr(module._conv_forward, "__func__", None)
+    return _PLAIN_CONVOLUTIONS.get(methods) if module.padding_mode == "zeros" else None
+
+
 def is_any_autocast_enabled() -> bool:
     return torch._C._is_any_autocast_enabled()
 

@@ -51,24 +51,42 @@ def _convolve_transposed(
 
 
 def _attempt(mode: Catching, ours: Any, rank: int, tensors: Any, settings: tuple[Any, ...], groups: int) -> Any:
-    layer, (input, weight, _) = mode.layer, tensors
-    if not layer.takes(None if gains.are_plain(*tensors) else gains.NOT_PLAIN) or weight.ndim != rank + 2:
+    transposed = ours is convolve_transposed
+    if (kind := _kind_taken(mode.layer, rank, tensors, settings[0], groups, transposed)) is None:
         return None
-    transposed, first, second = ours is convolve_transposed, weight.shape[0], weight.shape[1] * groups
-    stride = settings[0] if isinstance(settings[0], (tuple, list)) else [settings[0]]
-    channels = (first, second) if transposed else (second, first)
-    kind = gains.kind_of_convolution(channels, weight.shape[2:], stride, groups, transposed)
-    if kind is None or not layer.takes(gains.why_convolution_loses(input, layer.always)):
-        return None
-    if kind == "depthwise" and not transposed and is_causal_filter(input, weight, *settings[:3]):
+    if kind == "depthwise" and not transposed and is_causal_filter(*tensors[:2], *settings[:3]):
         return mode.attempt("convolution (causal)", CausalFilter(*tensors).padded)
     return mode.attempt(f"convolution ({kind})", ours, rank, *tensors, *settings)
+
+
+def _kind_taken(layer: Layer, rank: int, tensors: Any, stride: Any, groups: int, transposed: bool) -> str | None:
+    """None for a call that stays with torch."""
+    if not layer.takes(None if gains.are_plain(*tensors) else gains.NOT_PLAIN):
+        return None
+    if len(shape := tensors[1].shape) != rank + 2:
+        return None
+    channels = (shape[0], shape[1] * groups) if transposed else (shape[1] * groups, shape[0])
+    strides = stride if isinstance(stride, (tuple, list)) else [stride]
+    kind = gains.kind_of_convolution(channels, shape[2:], strides, groups, transposed)
+    return kind if kind and layer.takes(gains.why_convolution_loses(tensors[0], layer.always)) else None
 
 
 class Convolution(Layer):
     handlers: ClassVar[dict[Any, Any]] = dict.fromkeys(_RANKS, _convolve) | dict.fromkeys(
         _TRANSPOSED_RANKS, _convolve_transposed
     )
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """torch's own forward makes one known call. Catching it with a mode would cost as much as our whole forward."""
+        if compat.is_compiler_active() or compat.has_modes() or kwargs or len(args) != 1 or self._earlier is not None:
+            return super().run(args, kwargs)
+        if (rank := compat.rank_of_plain_convolution(module := self._module())) is None:
+            return super().run(args, kwargs)
+        tensors, result = (args[0], _plain(module.weight), module.bias), None
+        if kind := _kind_taken(self, rank, tensors, module.stride, module.groups, transposed=False):
+            settings = module.stride, module.padding, module.dilation, module.groups
+            result = self.attempt(f"convolution ({kind})", convolve, rank, *tensors, *settings)
+        return module._conv_forward(*tensors) if result is None else result
 
 
 class _Owner(Layer):

@@ -19,6 +19,7 @@ def pullback_coords_copy(
     target: Operand,
     column_tiles: tl.tensor,
     terms: tl.tensor | None,
+    rounds_like: tl.tensor | None,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ACCUMULATES: tl.constexpr,
@@ -32,6 +33,8 @@ def pullback_coords_copy(
         total = tl.zeros([ROWS, COLUMNS], tl.float32 if source.pointer.dtype.element_ty.is_floating() else tl.int64)
         for term in range(terms):
             total += load(source, (rows, columns, term)).to(total.dtype)
+    if rounds_like is not None:
+        total = total.to(rounds_like.dtype.element_ty)
     store(target, (rows, columns), total, ACCUMULATES)
 
 
@@ -53,7 +56,8 @@ def _tile(call: Copy, source: IndexProgram, target: IndexProgram) -> tuple[tuple
     return ((elements // side, side) if writes_along else (side, elements // side)), warps
 
 
-def copy(source: Tensor, target: Tensor, call: Copy) -> None:
+def copy(source: Tensor, target: Tensor, call: Copy, rounds_like: Tensor | None = None) -> None:
+    """The values pass through the dtype of `rounds_like`, which is not read."""
     (*sizes, terms), (reading, writing) = call.sizes, call.programs(source, target)
     tile, warps = _tile(call, reading, writing)
     # Triton gives both sides the longer vector's register layout, which uncoalesces a side that has no vector.
@@ -64,5 +68,5 @@ def copy(source: Tensor, target: Tensor, call: Copy) -> None:
     if has_scalar_side and any(own.is_transposed for own in operands):  # or their register layouts differ
         operands = [own._replace(is_transposed=tl.constexpr(True)) for own in operands]
     row_tiles, column_tiles = map(ceil_div, sizes, tile)
-    arguments = (*operands, column_tiles, terms if terms > 1 else None, *tile, call.accumulates)
+    arguments = (*operands, column_tiles, terms if terms > 1 else None, rounds_like, *tile, call.accumulates)
     launch(pullback_coords_copy, row_tiles * column_tiles, *arguments, num_warps=warps)

@@ -10,7 +10,7 @@ from pullback.ops.conv import onnx
 from pullback.ops.conv.call import DGRAD, FPROP
 from pullback.ops.conv.checks import Padding, PerAxis, Windows, checked_windows, per_axis
 from pullback.ops.conv.memory_format import is_channels_last
-from pullback.ops.conv.ops import run_fold, run_pass, run_unfold
+from pullback.ops.conv.ops import run_fold, run_pass, run_unfold, takes_whole_layer
 from pullback.runtime._torch_compat import is_exporting_onnx
 from pullback.runtime.checks import as_integer, check_tensor, checked_alike, surely
 from pullback.runtime.dtensors import is_dtensor, over_batch
@@ -73,6 +73,7 @@ def convolve(
     dilation: PerAxis,
     groups: int,
 ) -> Tensor:
+    uncast = weight, bias
     input, weight, bias = _checked_tensors("input", input, weight, bias, rank)
     groups = _checked_groups(groups, weight)
     batched = _batched(input, weight, weight.shape[1] * groups, groups)
@@ -89,7 +90,8 @@ def convolve(
     if is_exporting_onnx():
         result = onnx.convolve(batched, weight, bias, windows, groups)
     else:
-        result = _run(FPROP, batched, weight, bias, shape, _wants_channels_last(batched, weight), windows, groups)
+        channels_last = _wants_channels_last(batched, weight)
+        result = _run(FPROP, batched, weight, bias, shape, channels_last, windows, groups, uncast)
     return result if input.ndim == weight.ndim else result.squeeze(0)
 
 
@@ -184,7 +186,9 @@ def _run(
     channels_last: bool,
     windows: Windows,
     groups: int,
+    uncast: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
+    """`uncast` is the weight and the bias before autocast. A plan that takes those drops the casts, as unused."""
     if is_dtensor(data) or is_dtensor(weight) or is_dtensor(bias):
 
         def on_part(data: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -193,9 +197,11 @@ def _run(
         return over_batch(on_part, data, weight=weight, bias=bias)
     dtype = data.dtype
     data, weight, bias = widened(data), widened(weight), widened(bias)
+    settings = shape, channels_last, windows.stride, windows.dilation, windows.left, groups
+    if uncast is not None and data.dtype == dtype and takes_whole_layer(data, weight, bias, *settings):
+        weight, bias = map(widened, uncast)
     first, second = (weight, data) if kind == DGRAD else (data, weight)
-    settings = windows.stride, windows.dilation, windows.left, groups
-    return narrowed(run_pass(kind, first, second, bias, shape, channels_last, *settings), dtype)
+    return narrowed(run_pass(kind, first, second, bias, *settings), dtype)
 
 
 def _wants_channels_last(data: Tensor, weight: Tensor) -> bool:

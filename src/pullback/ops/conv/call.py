@@ -17,7 +17,7 @@ class Convolution(NamedTuple):
     input: Tensor  # [N, C, *input_size]
     weight: Tensor  # [K, C / groups, *kernel_size]
     output: Tensor  # [N, K, *output_size]
-    bias: Tensor | None  # for each channel of the pass's result
+    bias: Tensor | None  # for each channel of the pass's result; or for a depthwise wgrad to fill with its gradient
     axes: tuple[Axis, ...]
     groups: int
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pullback.ops.conv import reference
-from pullback.ops.conv.call import DGRAD, PASSES, Convolution
+from pullback.ops.conv.call import DGRAD, FPROP, PASSES, Convolution
 from pullback.runtime._torch_compat import is_view
 from pullback.runtime.device import has_triton
 from pullback.runtime.dispatch import PYTORCH, Dispatcher, Route
@@ -21,6 +21,13 @@ def run(kind: int, call: Convolution) -> Tensor:
             choice.run(call, choice.config)
             return result
     return opaque(_in_pytorch, kind, call)
+
+
+def takes_whole_layer(call: Convolution) -> bool:
+    """Whether the kernels round a wider weight and bias themselves, and give the bias's gradient with the weight's."""
+    if not call.is_depthwise or call.is_empty:
+        return False
+    return DISPATCHER.explain(PASSES[FPROP], call.output, call).backend != PYTORCH
 
 
 def explain(kind: int, call: Convolution) -> Route:

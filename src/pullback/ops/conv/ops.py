@@ -9,18 +9,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pullback.coords._dispatch import explain_copies
 from pullback.ops.conv import dispatch, im2col, vmap
-from pullback.ops.conv.call import FPROP, WGRAD, Convolution
+from pullback.ops.conv.call import DGRAD, FPROP, WGRAD, Convolution
 from pullback.ops.conv.checks import check_sizes
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.memory_format import empty_in_format, is_channels_last
 from pullback.runtime.dispatch import Route
 from pullback.runtime.flops import count_flops
 from pullback.runtime.ops import by_batch, define_operator, differentiable, map_through, needs_gradient, with_plans
-from pullback.runtime.plan import fixed
+from pullback.runtime.plan import empty, fixed, is_recording
 
 # Exported programs store the names of operators and of their arguments, so these must not change.
 _OPERATORS = ("conv_backward_data", "conv_backward_weight", "conv_forward")  # in the order of `PASSES`
@@ -48,6 +49,15 @@ def _call_of(kind: int, first: Tensor, second: Tensor, *rest: Any) -> Convolutio
     return Convolution(input, weight, output, bias, axes, groups)
 
 
+def _is_planning() -> bool:
+    return not torch.compiler.is_compiling() and is_recording()
+
+
+def takes_whole_layer(*arguments: Any) -> bool:
+    """`arguments` are fprop's. Only launch plans do that: the operators keep to one dtype and one result."""
+    return _is_planning() and dispatch.takes_whole_layer(_call_of(FPROP, *fixed(arguments)))
+
+
 def _compute(kind: int, *arguments: Any) -> Tensor:
     call = _call_of(kind, *fixed(arguments))  # index maps take no symbols
     check_sizes(call.input.shape[2:], call.output.shape[2:])
@@ -67,14 +77,18 @@ def _explain_pass(kind: int, *arguments: Any) -> Iterator[Route]:
 
 
 def _remember_pass(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    first, second, _, _, _, *ctx.settings = inputs
+    first, second, bias, _, _, *ctx.settings = inputs
     ctx.formats = [(tensor.shape, is_channels_last(tensor)) for tensor in (first, second)]
+    ctx.dtypes = second.dtype, None if bias is None else bias.dtype
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
 
 
 def _pass_gradients(kind: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     tensors = list(ctx.saved_tensors[:2])
     tensors.insert(kind, gradient)
+    if kind == FPROP and (together := _layer_gradients(ctx, *tensors)) is not None:
+        return *together, *[None] * 6
+    tensors = [own if own is None or own.dtype == gradient.dtype else own.to(gradient.dtype) for own in tensors]
     gradients: list[Tensor | None] = []
     for place, other in enumerate(role for role in range(3) if role != kind):
         given = [tensor for role, tensor in enumerate(tensors) if role != other]
@@ -83,6 +97,20 @@ def _pass_gradients(kind: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | Non
         )
     dbias = gradient.sum((0, *range(2, gradient.ndim))) if ctx.needs_input_grad[2] else None
     return *gradients, dbias, *[None] * 6
+
+
+def _layer_gradients(ctx: Any, input: Tensor, weight: Tensor, doutput: Tensor) -> tuple[Tensor | None, ...] | None:
+    """Of the input, the weight and the bias, if the kernels take the layer whole."""
+    needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+    if not (needs_weight and _is_planning()):
+        return None
+    input, weight, doutput, formats, settings = fixed((input, weight, doutput, ctx.formats, ctx.settings))
+    dbias = empty(doutput, doutput.shape[1:2], ctx.dtypes[1]) if needs_bias else None
+    call = _call_of(WGRAD, input, doutput, dbias, *formats[1], *settings)
+    if not dispatch.takes_whole_layer(call):
+        return None
+    dinput = _compute(DGRAD, weight, doutput, None, *formats[0], *settings) if needs_input else None
+    return dinput, dispatch.run(WGRAD, call._replace(weight=empty(doutput, formats[1][0], ctx.dtypes[0]))), dbias
 
 
 def _pass_tangent(kind: int, tensors: Sequence[Any], tangents: Sequence[Any], settings: Sequence[Any]) -> Any:

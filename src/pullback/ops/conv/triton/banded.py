@@ -147,7 +147,7 @@ def pullback_conv_banded(
         window = _load_window(source, source_sizes, channel, rows, tile[0], filter_row, FILTER, CONFIG)
         total = tl.dot(window, tl.load(_band_of(bands, channel * FILTER_ROWS + filter_row, CONFIG)), total)
     if bias is not None:
-        total += tl.load(bias.base + channel.to(tl.int64) * bias.strides[0]).to(tl.float32)
+        total += tl.load(bias.base + channel.to(tl.int64) * bias.strides[0]).to(bands.dtype.element_ty)
     columns = tile[0] * CONFIG.columns + tl.arange(0, CONFIG.columns)
     pointers, present = _tile_of(target, target_sizes, channel, rows, columns, (0, 0), FILTER.vector)
     tl.store(pointers, total, present)
@@ -221,3 +221,5 @@ def banded_wgrad(call: Convolution, config: BandedConfig) -> None:
     arguments = *_operands(call.input, doutput, axes), _in_3d(call.weight), tiles, next_power_of_two(traits.size[2])
     programs = call.groups * math.prod(traits.size[:2])
     launch(pullback_conv_banded_wgrad, programs, *arguments, traits, config, num_stages=config.stages)
+    if call.bias is not None:
+        call.bias.copy_(call.output.sum((0, *range(2, call.output.ndim))))

@@ -53,7 +53,7 @@ def pullback_conv_depthwise(
 
     start = tl.zeros([PIXELS, CHANNELS], tl.float32)
     if HAS_BIAS:
-        start += load(bias, (pixels, channels)).to(tl.float32)
+        start += load(bias, (pixels, channels)).to(target.pointer.dtype.element_ty).to(tl.float32)
     totals = ()
     for _ in tl.static_range(ROWS):
         totals += (start,)
@@ -110,7 +110,8 @@ def depthwise(call: Convolution, kind: int, config: DepthwiseConfig) -> None:
         return step, tap, *(split.cell_and_offset(trace, at)[1] for split, at in own), channel
 
     packed = empty(source, (math.prod(steps), stencil.unrolled.kernel_size, *cell_sizes, call.groups), torch.float32)
-    copy(call.weight, packed, Copy(packed.shape[:-1], packed.shape[-1:], to_pack, identity))
+    packing = Copy(packed.shape[:-1], packed.shape[-1:], to_pack, identity)
+    copy(call.weight, packed, packing, rounds_like=None if call.weight.dtype == source.dtype else source)
     bias = None
     if call.bias is not None:
         bias = stencil.operand(call.bias, extents, (), lambda trace, pixel, channel: [channel], has_rows=False)

@@ -1,9 +1,10 @@
-"""A depthwise layer's wgrad.
+"""A depthwise layer's wgrad, with its bias's gradient.
 
     dweight[channel, tap] = sum(doutput[pixel, channel] * input[pixel, tap, channel] for each output pixel)
+    dbias[channel] = sum(doutput[pixel, channel] for each output pixel)
 
 A program accumulates a tile of channels, for as many taps as its registers hold. The pixels are split over programs, as
-in split-K, and the partial sums are added in order, so the result is deterministic.
+in split-K, and a second kernel adds the partial sums in a fixed order, so the result is deterministic.
 """
 
 import math
@@ -25,6 +26,7 @@ from pullback.runtime.sizes import ceil_div
 
 MOST_ACCUMULATORS = 16  # tiles, in a program's registers
 PROGRAMS_PER_SM = 8
+SUM_ROWS, SUM_COLUMNS = tl.constexpr(64), tl.constexpr(32)  # of the partial sums, in a tile
 
 _SIZES = ["input_rows", "input_stride", "doutput_rows", "doutput_stride", "channel_tiles", "pixel_tiles", "splits"]
 
@@ -38,6 +40,7 @@ def pullback_conv_depthwise_wgrad(
     doutput_rows: tl.tensor,
     doutput_stride: tl.tensor,
     partials: Operand,
+    bias_partials: Operand | None,
     channel_tiles: tl.tensor,
     pixel_tiles: tl.tensor,
     splits: tl.tensor,
@@ -56,7 +59,7 @@ def pullback_conv_depthwise_wgrad(
     split, first_step = rest // STEP_GROUPS, rest % STEP_GROUPS * STEPS
     blocks = tl.cdiv(doutput_rows, ROWS)
 
-    totals = ()
+    totals, bias_total = (), tl.zeros([PIXELS, CHANNELS], tl.float32)
     for _ in tl.static_range(STEPS * KERNEL_SIZE):
         totals += (tl.zeros([PIXELS, CHANNELS], tl.float32),)
     for work_tile in range(split, pixel_tiles * blocks, splits):
@@ -65,6 +68,8 @@ def pullback_conv_depthwise_wgrad(
         gradients = ()
         for row in tl.static_range(ROWS):
             gradients += (load_row(own_rows, block * ROWS + row, doutput.is_transposed),)
+            if bias_partials is not None:
+                bias_total += gradients[row]
         updated = ()
         for step in tl.static_range(STEPS):
             rows = locate_rows(input, (pixels, channels, first_step + step), input_rows, input_stride)
@@ -83,6 +88,37 @@ def pullback_conv_depthwise_wgrad(
                 (0, channels, split, first_step + step, tap),
                 tl.sum(totals[step * KERNEL_SIZE + tap], 0, keep_dims=True),
             )
+    if bias_partials is not None:  # noqa: SIM102 (this one is settled when compiling)
+        if first_step == 0:
+            store(bias_partials, (0, channels, split), tl.sum(bias_total, 0, keep_dims=True))
+
+
+@triton.jit
+def _add_splits(partials: tl.tensor, result: tl.tensor, size: tl.tensor, splits: tl.tensor, tile: tl.tensor) -> None:
+    columns = tile.to(tl.int64) * SUM_COLUMNS + tl.arange(0, SUM_COLUMNS)
+    total = tl.zeros([SUM_ROWS, SUM_COLUMNS], tl.float32)
+    for first in range(0, splits, SUM_ROWS):
+        rows = (first + tl.arange(0, SUM_ROWS))[:, None]
+        total += tl.load(partials + rows.to(tl.int64) * size + columns, (rows < splits) & (columns < size), 0.0)
+    tl.store(result + columns, tl.sum(total, 0), columns < size)
+
+
+@triton.jit(do_not_specialize=["channels", "size", "splits"])
+def pullback_conv_depthwise_wgrad_sum(
+    partials: tl.tensor,
+    dweight: tl.tensor,
+    bias_partials: tl.tensor | None,
+    dbias: tl.tensor | None,
+    channels: tl.tensor,
+    size: tl.tensor,
+    splits: tl.tensor,
+) -> None:
+    """All four are dense. With one input channel to a group, both memory formats order a weight alike."""
+    tile, weight_tiles = tl.program_id(0), tl.cdiv(size, SUM_COLUMNS)
+    if tile < weight_tiles:
+        _add_splits(partials, dweight, size, splits, tile)
+    elif dbias is not None:
+        _add_splits(bias_partials, dbias, channels, splits, tile - weight_tiles)
 
 
 def depthwise_wgrad(call: Convolution, config: DepthwiseConfig) -> None:
@@ -110,14 +146,22 @@ def depthwise_wgrad(call: Convolution, config: DepthwiseConfig) -> None:
     work_tiles = pixel_tiles * ceil_div(stencil.unrolled.output_size, block.rows)
     splits = min(ceil_div(PROGRAMS_PER_SM * current_gpu().sms, channel_tiles * step_groups), work_tiles)
     partials = empty(input, (splits, *call.weight.shape), torch.float32)
+    bias_partials = in_bias_partials = None
+    if call.bias is not None:
+        bias_partials = empty(input, (splits, call.groups), torch.float32)
+        in_bias_partials = stencil.operand(
+            bias_partials, (), (splits,), lambda trace, _, channel, split: (split, channel), has_rows=False
+        )
     launch(
         pullback_conv_depthwise_wgrad,
         channel_tiles * splits * step_groups,
         *(stencil.operand(input, extents, [steps * step_groups], in_input), *stencil.rows_of(input)),
         *(stencil.operand(doutput, extents, (), in_output), *stencil.rows_of(doutput)),
         stencil.operand(partials, (), (splits, steps * step_groups, block.kernel_size), in_partials, has_rows=False),
-        *(channel_tiles, pixel_tiles, splits, step_groups, steps, block, config),
+        *(in_bias_partials, channel_tiles, pixel_tiles, splits, step_groups, steps, block, config),
         num_warps=config.warps,
         num_stages=1,
     )
-    call.weight.copy_(partials.sum(0))
+    programs = sum(ceil_div(own.numel(), SUM_COLUMNS.value) for own in (call.weight, call.bias) if own is not None)
+    sums = partials, call.weight, bias_partials, call.bias
+    launch(pullback_conv_depthwise_wgrad_sum, programs, *sums, call.groups, call.weight.numel(), splits)
