@@ -158,6 +158,11 @@ def test_split_kv_and_compaction_are_reported():
     assert all(own.kernels[0] == "pullback_attn_compact_keys" for own in explain(**REFUSED["key compaction"]))
 
 
+def test_keys_are_not_split_where_combining_would_cost_more():
+    cross = explain(batch=(16, 12), length=512, size=64, q=meta(16, 12, 128, 64), bias=meta(12, 128, 512), dropout=0.1)
+    assert cross[0].kernels == ("pullback_attn_fwd",)
+
+
 def test_a_deterministic_table_takes_one_more_kernel(deterministic):
     kernels = explain(bias=pullback.RelativeBias(meta(8, 2047)))[1].kernels
     assert kernels == ("pullback_attn_bwd_dq", "pullback_attn_bwd_dtable", "pullback_attn_bwd_dkdv")

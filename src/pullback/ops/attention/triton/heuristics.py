@@ -121,8 +121,11 @@ def _for_table(dq: Config) -> Config:
 
 
 def splits_for(programs: int, queries: int, keys: int, config: Config, gpu: Gpu) -> int:
-    """For split-KV: enough splits for four programs on an SM, of four steps each."""
-    if keys < 4 * queries:
+    """For split-KV: enough splits for four programs on an SM, of four steps each.
+
+    Combining takes a program for each query, and 128 of those take as long as a step of 64 keys.
+    """
+    if keys < 4 * queries or 2 * keys < programs * calculated(min, queries, config.block_m):
         return 1
     return calculated(max, calculated(min, round(4 * gpu.sms / programs), keys // (4 * config.block_n), MOST_SPLITS), 1)
 
