@@ -88,6 +88,7 @@ MALFORMED = {
 }
 
 
+@pytest.mark.real_plans  # the other modes make each call twice, and the second would report the first's fault
 @pytest.mark.parametrize("side", "qk")
 @pytest.mark.parametrize("message", MALFORMED)
 def test_malformed_bounds_on_a_gpu_give_nan_and_then_an_error(unread_device, message, side):
@@ -100,6 +101,7 @@ def test_malformed_bounds_on_a_gpu_give_nan_and_then_an_error(unread_device, mes
     assert pullback.attention_varlen(*qkv, good, good, 64, 64).isfinite().all()
 
 
+@pytest.mark.real_plans
 def test_the_backward_reports_a_fault_among_many_sequences(unread_device, monkeypatch):
     if unread_device.type == "cpu":  # the interpreter would take long
         monkeypatch.setattr("pullback.ops.attention.triton.fwd.forward", lambda *_: None)

@@ -140,5 +140,6 @@ def test_t5_base_trains_at_16k_tokens():
     report = pullback.accelerate(model)
     torch.cuda.reset_peak_memory_stats()
     model(ids, labels=ids).loss.backward()
-    assert not report.stayed and all(own.grad.isfinite().all() for own in model.parameters())
+    assert len(report.moved) == 24 and all(name.endswith("EncDecAttention") for name in report.stayed)  # no bias
+    assert all(own.grad.isfinite().all() for own in model.parameters())
     assert torch.cuda.max_memory_allocated() < 40 * 2**30
