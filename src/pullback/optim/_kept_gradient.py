@@ -157,11 +157,13 @@ def _scaler(each: Any) -> Callable[..., Any]:
         ours, others = _split(tensors)
         if not ours or (isinstance(factor, Tensor) and (factor.numel() != 1 or isinstance(factor, KeptGradient))):
             return NotImplemented
+        # By name: torch would try each overload, and print the tensors for those that fail, which waits for the GPU.
+        overload = each.Tensor if isinstance(factor, Tensor) else each.Scalar
         if isinstance(factor, Tensor):
             factor = (factor.full_tensor() if is_dtensor(factor) else factor).reshape(())  # type: ignore[attr-defined]
         for group in (others, [target for own in ours for target in own.kept.to_scale(own.table)]):
             if group:
-                each(group, factor)
+                overload(group, factor)
         return tensors if isinstance(tensors, Tensor) else None
 
     return scale
