@@ -256,6 +256,31 @@ def test_float16_tables_under_a_scaler_and_clipping(device):
     assert column(tables) == pytest.approx([-1, 0], abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [([1.0], [-1, 0]), ([1.0, math.nan], [-1, 0]), ([math.inf], [0, 0])],
+    ids=["finite", "NaN after the last offset", "infinite"],
+)
+def test_a_scaler_skips_only_for_ids_that_count(device, weights, expected):
+    (tables, optimizer, (ids, offsets)), scaler = zeros_with_sgd(device), torch.amp.GradScaler(device.type)
+    scaler.scale(tables(ids.repeat(len(weights)), offsets, torch.tensor(weights, device=device)).sum()).backward()
+    scaler.step(optimizer)
+    assert column(tables) == expected
+
+
+@pytest.mark.parametrize("scale", [torch.Tensor.mul_, torch.Tensor.div_])
+def test_scaling_reads_no_value_on_the_host(scale):
+    """On a GPU that waits. torch prints the arguments of each overload that it tries in vain."""
+    tables, optimizer, batch = zeros_with_sgd()
+    tables(*batch).sum().backward()
+    gradient, factor = tables["t"].weight.grad, torch.tensor(2.0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        scale(gradient, factor), scale(gradient, 2)
+    assert "aten::item" not in {own.name for own in profile.events()}
+    optimizer.step()
+    assert column(tables) == [-scale(torch.ones(()), 4).item(), 0]
+
+
 def test_a_bad_id_is_raised_before_anything_is_trained_or_saved(kernel_device):
     tables = holding(kernel_device, torch.zeros(2, 4))
     optimizer = attach(tables, "adam")

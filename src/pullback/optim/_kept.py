@@ -124,8 +124,10 @@ class Kept:
             self._dense[table] = gradient.mul_(self._unscale / before)
 
     def zero_if_finite(self) -> Tensor:
-        values = [own for part in self._parts for own in (part.gradient, part.scales) if own is not None]
-        zero = self.owner.table_set.tables()[0].new_zeros((), dtype=torch.float32)
+        table_set = self.owner.table_set
+        scales = [part.scales_of_rows(table_set.schema) for part in self._parts if part.scales is not None]
+        values = [*(part.gradient for part in self._parts), *scales]
+        zero = table_set.tables()[0].new_zeros((), dtype=torch.float32)
         sums = (own.sum(dtype=torch.float32) * 0 for own in (*values, *self._dense.values()))
         return self.owner.sum_over_shards(sum(sums, zero))
 

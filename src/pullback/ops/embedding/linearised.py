@@ -3,7 +3,8 @@
     g[row] = sum(scale * gradient[source * unit :][:width] for the indices that have the row's key)
 
 A row's *key* is its id plus the rows of the tables before it (FBGEMM's linear index). The key after the last row's is
-ignored, and the key SKIP_UPDATE cancels the whole update. The keys are a copy, so the caller may reuse its ids.
+ignored, and the key SKIP_UPDATE cancels the whole update. The source and the scale beside either may be unwritten
+memory. The keys are a copy, so the caller may reuse its ids.
 """
 
 import itertools
@@ -34,6 +35,10 @@ class LinearisedGradient(NamedTuple):
 
     def all_scales(self) -> Tensor:
         return self.keys.new_ones(len(self.keys), dtype=torch.float32) if self.scales is None else self.scales
+
+    def scales_of_rows(self, schema: Schema) -> Tensor:
+        """With zeros beside the keys that are no row's."""
+        return self.all_scales().masked_fill((self.keys == SKIP_UPDATE) | (self.keys == schema.first_keys[-1]), 0)
 
     def scaled(self, factor: Tensor | float) -> "LinearisedGradient":
         return self._replace(scales=self.all_scales() * factor)
