@@ -89,6 +89,13 @@ def test_compiled(mesh, way):
     check(mesh, way, [0, 2], backend="aot_eager")
 
 
+@on_ranks(("gloo", "cpu", 1))
+def test_on_one_rank(mesh):
+    """Only a rank that is alone watches its gradients, and looks up outside the model's forward for that."""
+    for way in WAYS:
+        check(mesh, way, range(3), watches=True)
+
+
 @on_ranks(*GPU_RANKS)
 def test_on_a_gpu(mesh):
     for way in ["in_ddp", "beside_ddp"] + ["in_fsdp"] * (mesh.size() == 1):

@@ -10,13 +10,14 @@ import torch.distributed as dist
 from embedding_oracle import as_batch, attach, holding
 from ranks import CPU_RANKS, on_ranks
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import pullback
 from pullback.distributed import ShardedEmbeddingTables, load_checkpoint, save_checkpoint
 from pullback.distributed._collectives import gathered
-from pullback.nn import Table
+from pullback.nn import EmbeddingTables, Table
 
 TWO, THREE = CPU_RANKS
 
@@ -119,6 +120,49 @@ def test_state_under_fully_shard_is_that_of_plain_tables(mesh):
             states = {name: own.full_tensor() for name, own in saved["state"]["t"].items()}
             torch.testing.assert_close(states, expected["state"]["t"])
             ours.load_state_dict(load())
+
+
+class Enclosing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = EmbeddingTables({"a": Table(5, 4), "b": Table(1, 4, "mean")})
+
+    def forward(self, outside, *batch):
+        return (outside * self.tables(*batch)).sin().sum()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "is_hybrid"), [("ours", False), ("ours", True), ("torch's", False), ("frozen", False)]
+)
+@on_ranks(("gloo", "cpu", 1), TWO)
+def test_a_lookup_outside_the_forward_of_fully_shard(mesh, optimizer, is_hybrid):
+    """There the tables are DTensors. The twin takes the mean of all ranks' losses."""
+    plain, rank, size = Enclosing().requires_grad_(optimizer != "frozen"), dist.get_rank(), mesh.size()
+    if is_hybrid:
+        mesh = init_device_mesh("cpu", (size, 1), mesh_dim_names=("replicate", "shard"))
+    model = fully_shard(copy.deepcopy(plain), mesh=mesh)
+    optimizers = [torch.optim.SGD(plain.parameters(), 0.5)]
+    optimizers += [
+        pullback.optim.SGD(model.tables, 0.5) if optimizer == "ours" else torch.optim.SGD(model.parameters(), 0.5)
+    ]
+    batches = [as_batch("cpu", [[own, 4], [0]]) for own in range(size)]
+
+    def loss(model, batch, weights, is_mixed):
+        outside = model.tables(*batch, weights)
+        return model(outside, *batch) if is_mixed else outside.sin().sum()
+
+    for backwards in ([False], [True], [False, False, True, False]):
+        for is_mixed in backwards:
+            weights = torch.ones(size + 1, 3, requires_grad=True)
+            loss(model, batches[rank], weights[size], is_mixed).backward()
+            (sum(loss(plain, batches[own], weights[own], is_mixed) for own in range(size)) / size).backward()
+            torch.testing.assert_close(weights.grad[size], size * weights.grad[rank])
+        for own in optimizers:
+            own.step(), own.zero_grad()
+        with torch.no_grad():
+            model.tables.prefetch(*batches[rank])
+            torch.testing.assert_close(model.tables(*batches[rank]), plain.tables(*batches[rank]))
+    torch.testing.assert_close([own.full_tensor() for own in model.parameters()], list(plain.parameters()))
 
 
 @pytest.mark.parametrize("resumed_under", ["fully_shard", "nothing"])

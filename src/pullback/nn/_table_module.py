@@ -23,7 +23,9 @@ from pullback.runtime._torch_compat import (
     uncompiled,
 )
 from pullback.runtime.checks import as_integer
+from pullback.runtime.dtensors import Division, is_dtensor
 from pullback.runtime.onnx import without_tracer_warnings
+from pullback.runtime.ops import needs_gradient
 from pullback.runtime.state_dict_checks import check_saved_tensor
 
 _parameters_of, _weight_in = operator.attrgetter("_parameters"), operator.itemgetter("weight")
@@ -42,6 +44,27 @@ class _Weights:
             except KeyError:  # under a parametrization
                 pass
         return [self._modules[name].weight for name in self._names]
+
+
+@uncompiled
+def _gathered(tables: list[Tensor]) -> list[Tensor]:
+    """For a lookup outside the forward in which `fully_shard` gathers the tables."""
+    return [_whole(table) if is_dtensor(table) else table for table in tables]
+
+
+def _whole(table: Any) -> Tensor:
+    """Its shards get the mean of the ranks' gradients."""
+    mesh = table.device_mesh
+    whole = Division(mesh, (0,) * mesh.ndim).local("a table", table, lambda axis: None)
+
+    def share(gradient: Tensor) -> Tensor:
+        if gradient.is_cuda:  # FSDP may still be adding to the same `grad`, on a stream of its own
+            torch.cuda.synchronize(gradient.device)
+        return gradient / int(mesh.size())
+
+    if needs_gradient(whole):
+        whole.register_hook(share)
+    return whole
 
 
 def checked_cache_bytes(cache_bytes: int, host_row_bytes: Iterable[int]) -> int:
@@ -109,6 +132,8 @@ class TableModule(nn.Module):
 
     def _look_up(self, tables: list[Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
         shape, destination = output_shape(self._schema, batch), self._destination(tables)
+        if not is_plain(tables) and any(is_dtensor(table) for table in tables):
+            tables, destination = _gathered(tables), "dense"
         proxies = self._proxies(tables) if destination == "optimizer" and self._takes_proxy() else []
         return look_up(tables, destination, self._handle, self._anchor, first_trained(proxies), batch, shape, dtype)
 

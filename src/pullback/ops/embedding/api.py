@@ -11,9 +11,11 @@ from pullback.ops.embedding.autograd import DenseLookup, FusedLookup, SparseLook
 from pullback.ops.embedding.call import Batch
 from pullback.ops.embedding.derivatives import Lookup, look_up_differentiably
 from pullback.ops.embedding.dispatch import DISPATCHER
+from pullback.ops.embedding.host_tensor import HostTensor
 from pullback.ops.embedding.ops import forward_operator
 from pullback.ops.embedding.tables import TableSet, requires_grad, table_set_of
 from pullback.runtime._torch_compat import has_derivative_transform, is_exporting
+from pullback.runtime.ops import needs_gradient
 
 Destination = Literal["optimizer", "sparse", "dense"]
 
@@ -61,7 +63,8 @@ def look_up(
     trains = torch.is_grad_enabled() and (
         first_trained(tables) is not None if is_compiling else any(map(requires_grad, tables))
     )
-    if trains and destination == "dense":
+    # `FusedLookup` differentiates only the module's own tensors, and frozen tables may have been gathered from those.
+    if destination == "dense" and (trains or (not is_compiling and needs_gradient(weights))):
         dense: Tensor = DenseLookup.apply(weights, ids, offsets, sizes, handle, shape, dtype, *tables)
         return dense
     if trains and destination == "sparse":
@@ -79,8 +82,8 @@ def look_up(
 
 
 def prefetch(table_set: TableSet, tables: list[Tensor], batch: Batch) -> None:
-    if (checked := table_set.checked(tables)).cache is not None:
-        DISPATCHER.run("prefetch", checked, tables, batch)
+    if HostTensor in map(type, tables):  # others may be DTensors, which have no memory to check
+        DISPATCHER.run("prefetch", table_set.checked(tables), tables, batch)
 
 
 def _are_fused(handle: Tensor, tables: Sequence[Tensor]) -> bool:
