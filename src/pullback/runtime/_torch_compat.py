@@ -53,7 +53,7 @@ without_subclass_dispatch = _C._DisableTorchDispatch
 are_aliases = _C._is_alias_of
 
 
-_PLAIN_CONVOLUTIONS = {
+_PLAIN_CONVOLUTIONS: dict[Any, int] = {
     (kind.forward, kind._conv_forward): rank
     for rank, kind in enumerate((torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d), 1)
     if kind.forward.__code__.co_filename == kind._conv_forward.__code__.co_filename == torch.nn.modules.conv.__file__
