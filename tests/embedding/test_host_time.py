@@ -13,6 +13,8 @@ from embedding_recordings import through_tritons_dispatch
 import pullback
 from pullback.compat import fbgemm
 from pullback.nn import EmbeddingTables, Table
+from pullback.ops.embedding.tables import all_table_sets
+from pullback.optim import _others
 
 pytestmark = pytest.mark.real_plans
 
@@ -72,7 +74,10 @@ def cost_of(step):
         ("fbgemm", 110),
     ],
 )
-def test_a_warm_step_runs_little_python_and_none_for_each_table(device, kind, most):
+def test_a_warm_step_runs_little_python_and_none_for_each_table(device, kind, most, monkeypatch):
+    earlier = list(all_table_sets())  # torch's optimizers look at each, and other tests may have left some
+    monkeypatch.setattr(_others, "all_table_sets", lambda: [own for own in all_table_sets() if own not in earlier])
+
     def cost(count):
         (look_up, finish), offsets = model(kind, count, device), torch.arange(count + 1, device=device)
         ids = torch.zeros(count, dtype=torch.int64, device=device)
