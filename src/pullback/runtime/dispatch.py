@@ -104,6 +104,10 @@ class Dispatcher:
         """What `choose` would answer. It starts no self-test."""
         return self._route(operation, self._choose(operation, like, arguments, selftest.has_not_failed), arguments)
 
+    def has_kernels_for(self, like: Placed) -> bool:
+        """Whether a call that a backend supports would get one."""
+        return self._override.backend != PYTORCH and why_no_kernels(like.device, like.dtype) is None
+
     @contextlib.contextmanager
     def override(self, backend: str, config: Callable[..., Any] | None = None, strict: bool = True) -> Iterator[None]:
         """For tests and the tuner: send every pass that `backend` offers there, in all threads, even if it is slower.

@@ -9,8 +9,9 @@ from pullback.coords._autograd import on_any_dtype
 from pullback.ops.conv import onnx
 from pullback.ops.conv.call import DGRAD, FPROP
 from pullback.ops.conv.checks import Padding, PerAxis, Windows, checked_windows, per_axis
+from pullback.ops.conv.dispatch import takes_whole_layer
 from pullback.ops.conv.memory_format import is_channels_last
-from pullback.ops.conv.ops import run_fold, run_pass, run_unfold, takes_whole_layer
+from pullback.ops.conv.ops import run_fold, run_pass, run_unfold
 from pullback.runtime._torch_compat import is_exporting_onnx
 from pullback.runtime.checks import as_integer, check_tensor, checked_alike, surely
 from pullback.runtime.dtensors import is_dtensor, over_batch
@@ -198,7 +199,7 @@ def _run(
     dtype = data.dtype
     data, weight, bias = widened(data), widened(weight), widened(bias)
     settings = shape, channels_last, windows.stride, windows.dilation, windows.left, groups
-    if uncast is not None and data.dtype == dtype and takes_whole_layer(data, weight, bias, *settings):
+    if uncast is not None and data.dtype == dtype and takes_whole_layer(data, shape, groups):
         weight, bias = map(widened, uncast)
     first, second = (weight, data) if kind == DGRAD else (data, weight)
     return narrowed(run_pass(kind, first, second, bias, *settings), dtype)

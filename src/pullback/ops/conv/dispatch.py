@@ -1,13 +1,16 @@
 """Which backend runs a pass of a convolution. Fold and unfold are copies, which `coords` dispatches."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from pullback.ops.conv import reference
-from pullback.ops.conv.call import DGRAD, FPROP, PASSES, Convolution
+from pullback.ops.conv.call import DGRAD, PASSES, Convolution
 from pullback.runtime._torch_compat import is_view
 from pullback.runtime.device import has_triton
 from pullback.runtime.dispatch import PYTORCH, Dispatcher, Route
-from pullback.runtime.plan import opaque
+from pullback.runtime.plan import fixed, is_recording, opaque
 
 DISPATCHER = Dispatcher("conv", {"triton": "pullback.ops.conv.triton.backend"}, reference)
 
@@ -23,11 +26,16 @@ def run(kind: int, call: Convolution) -> Tensor:
     return opaque(_in_pytorch, kind, call)
 
 
-def takes_whole_layer(call: Convolution) -> bool:
-    """Whether the kernels round a wider weight and bias themselves, and give the bias's gradient with the weight's."""
-    if not call.is_depthwise or call.is_empty:
+def takes_whole_layer(input: Tensor, output_shape: Sequence[int], groups: int) -> bool:
+    """Whether the kernels round a wider weight and bias themselves, and give the bias's gradient with the weight's.
+
+    They do for depthwise layers in launch plans. The operators keep to one dtype and one result.
+    """
+    if torch.compiler.is_compiling() or not is_recording():
         return False
-    return DISPATCHER.explain(PASSES[FPROP], call.output, call).backend != PYTORCH
+    input, output_shape, groups = fixed((input, output_shape, groups))
+    is_depthwise = groups == input.shape[1] == output_shape[1]
+    return is_depthwise and 0 not in (*input.shape, *output_shape) and DISPATCHER.has_kernels_for(input)
 
 
 def explain(kind: int, call: Convolution) -> Route:

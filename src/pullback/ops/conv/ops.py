@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pullback.coords._dispatch import explain_copies
@@ -21,7 +20,7 @@ from pullback.ops.conv.memory_format import empty_in_format, is_channels_last
 from pullback.runtime.dispatch import Route
 from pullback.runtime.flops import count_flops
 from pullback.runtime.ops import by_batch, define_operator, differentiable, map_through, needs_gradient, with_plans
-from pullback.runtime.plan import empty, fixed, is_recording
+from pullback.runtime.plan import empty, fixed
 
 # Exported programs store the names of operators and of their arguments, so these must not change.
 _OPERATORS = ("conv_backward_data", "conv_backward_weight", "conv_forward")  # in the order of `PASSES`
@@ -44,18 +43,14 @@ def empty_result(
 def _call_of(kind: int, first: Tensor, second: Tensor, *rest: Any) -> Convolution:
     tensors = [first, second]
     tensors.insert(kind, empty_result(first, second, *rest))
-    (input, weight, output), (bias, _, _, stride, dilation, left, groups) = tensors, rest
+    bias, _, _, *settings = rest
+    return _convolution(tensors[0], tensors[1], tensors[2], bias, *settings)
+
+
+def _convolution(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None, *settings: Any) -> Convolution:
+    stride, dilation, left, groups = settings
     axes = as_axes(input.shape[2:], output.shape[2:], weight.shape[2:], stride, dilation, left)
     return Convolution(input, weight, output, bias, axes, groups)
-
-
-def _is_planning() -> bool:
-    return not torch.compiler.is_compiling() and is_recording()
-
-
-def takes_whole_layer(*arguments: Any) -> bool:
-    """`arguments` are fprop's. Only launch plans do that: the operators keep to one dtype and one result."""
-    return _is_planning() and dispatch.takes_whole_layer(_call_of(FPROP, *fixed(arguments)))
 
 
 def _compute(kind: int, *arguments: Any) -> Tensor:
@@ -86,8 +81,9 @@ def _remember_pass(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _pass_gradients(kind: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     tensors = list(ctx.saved_tensors[:2])
     tensors.insert(kind, gradient)
-    if kind == FPROP and (together := _layer_gradients(ctx, *tensors)) is not None:
-        return *together, *[None] * 6
+    has_wgrad = kind == FPROP and ctx.needs_input_grad[1]
+    if has_wgrad and dispatch.takes_whole_layer(tensors[0], gradient.shape, ctx.settings[-1]):
+        return *_layer_gradients(ctx, *tensors), *[None] * 6
     tensors = [own if own is None or own.dtype == gradient.dtype else own.to(gradient.dtype) for own in tensors]
     gradients: list[Tensor | None] = []
     for place, other in enumerate(role for role in range(3) if role != kind):
@@ -99,18 +95,13 @@ def _pass_gradients(kind: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | Non
     return *gradients, dbias, *[None] * 6
 
 
-def _layer_gradients(ctx: Any, input: Tensor, weight: Tensor, doutput: Tensor) -> tuple[Tensor | None, ...] | None:
-    """Of the input, the weight and the bias, if the kernels take the layer whole."""
-    needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-    if not (needs_weight and _is_planning()):
-        return None
+def _layer_gradients(ctx: Any, input: Tensor, weight: Tensor, doutput: Tensor) -> tuple[Tensor | None, ...]:
+    """Of the input, the weight and the bias, where the kernels take the layer whole."""
     input, weight, doutput, formats, settings = fixed((input, weight, doutput, ctx.formats, ctx.settings))
-    dbias = empty(doutput, doutput.shape[1:2], ctx.dtypes[1]) if needs_bias else None
-    call = _call_of(WGRAD, input, doutput, dbias, *formats[1], *settings)
-    if not dispatch.takes_whole_layer(call):
-        return None
-    dinput = _compute(DGRAD, weight, doutput, None, *formats[0], *settings) if needs_input else None
-    return dinput, dispatch.run(WGRAD, call._replace(weight=empty(doutput, formats[1][0], ctx.dtypes[0]))), dbias
+    dinput = _compute(DGRAD, weight, doutput, None, *formats[0], *settings) if ctx.needs_input_grad[0] else None
+    dweight = empty(doutput, formats[1][0], ctx.dtypes[0])
+    dbias = empty(doutput, doutput.shape[1:2], ctx.dtypes[1]) if ctx.needs_input_grad[2] else None
+    return dinput, dispatch.run(WGRAD, _convolution(input, dweight, doutput, dbias, *settings)), dbias
 
 
 def _pass_tangent(kind: int, tensors: Sequence[Any], tangents: Sequence[Any], settings: Sequence[Any]) -> Any:
