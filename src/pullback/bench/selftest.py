@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import sys
 
 import torch
@@ -107,4 +108,4 @@ def _is_shortage(error: Exception) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    os._exit(main(*sys.argv[1:]))  # a crash while Python shuts down would pass for the kernels' fault
