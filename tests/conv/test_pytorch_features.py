@@ -101,9 +101,11 @@ def test_a_warm_depthwise_step_needs_no_operator_of_torchs(kernel_device):
     with mock.patch.object(Listing, "compile", autospec=True, side_effect=Listing.compile) as compiled:
         with torch.autocast(kernel_device.type, torch.float16):
             y = layer(x)
-        y.backward(dy)
+        with torch.no_grad():
+            gradients = y.grad_fn.apply(dy)[1:]  # autograd would cast them to their tensors' dtypes
     names = {name for own in compiled.call_args_list for name in Listing.compile(*own.args).__code__.co_names}
     assert compiled.call_count == 2 and not [name for name in names if re.fullmatch(r"(to|sum|copy_)_\d+", name)]
+    assert [own.dtype for own in gradients] == [x.dtype, layer.weight.dtype, layer.bias.dtype]
 
 
 @pytest.mark.parametrize(("data", "weight"), [(False, False), (True, False), (False, True)])

@@ -98,8 +98,10 @@ def _pass_gradients(kind: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | Non
 def _layer_gradients(ctx: Any, input: Tensor, weight: Tensor, doutput: Tensor) -> tuple[Tensor | None, ...]:
     """Of the input, the weight and the bias, where the kernels take the layer whole."""
     input, weight, doutput, formats, settings = fixed((input, weight, doutput, ctx.formats, ctx.settings))
-    dinput = _compute(DGRAD, weight, doutput, None, *formats[0], *settings) if ctx.needs_input_grad[0] else None
-    dweight = empty(doutput, formats[1][0], ctx.dtypes[0])
+    dinput, dweight = None, empty(doutput, formats[1][0], ctx.dtypes[0])
+    if ctx.needs_input_grad[0]:
+        dinput = empty_result(doutput, weight, None, *formats[0])
+        dispatch.run(DGRAD, _convolution(dinput, weight, doutput, None, *settings))
     dbias = empty(doutput, doutput.shape[1:2], ctx.dtypes[1]) if ctx.needs_input_grad[2] else None
     return dinput, dispatch.run(WGRAD, _convolution(input, dweight, doutput, dbias, *settings)), dbias
 

@@ -26,7 +26,7 @@ from pullback.runtime.sizes import ceil_div
 
 MOST_ACCUMULATORS = 16  # tiles, in a program's registers
 PROGRAMS_PER_SM = 8
-SUM_ROWS, SUM_COLUMNS = tl.constexpr(64), tl.constexpr(32)  # of the partial sums, in a tile
+SUM_ROWS, SUM_COLUMNS = tl.constexpr(256), tl.constexpr(16)  # each step of the sum waits for memory, so tiles are tall
 
 _SIZES = ["input_rows", "input_stride", "doutput_rows", "doutput_stride", "channel_tiles", "pixel_tiles", "splits"]
 
