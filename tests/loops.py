@@ -172,7 +172,14 @@ def train(model, habits, make_optimizer, device, ranks=(0,), size=1, forward=Non
 
 
 def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    if dist.get_backend() != "gloo" or [own.is_shard() for own in tensor.placements] != [True]:
+        return tensor.full_tensor()
+    # Under gloo, gathering a DTensor that is on a GPU crashes the process (pytorch/pytorch#152645).
+    mesh = type(tensor.device_mesh).from_group(tensor.device_mesh.get_group(), "cpu")
+    parts = tensor.to_local().cpu(), mesh, tensor.placements
+    return type(tensor).from_local(*parts, shape=tensor.shape, stride=tensor.stride()).full_tensor().to(tensor.device)
 
 
 def check_loop(kind, habits, device, make_tables=EmbeddingTables, wrap=lambda model: {}):
