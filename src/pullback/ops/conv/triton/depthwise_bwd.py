@@ -44,6 +44,7 @@ def pullback_conv_depthwise_wgrad(
     channel_tiles: tl.tensor,
     pixel_tiles: tl.tensor,
     splits: tl.tensor,
+    HAS_BIAS: tl.constexpr,  # Triton 3.6 cannot ask whether an `Operand` is None
     STEP_GROUPS: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -68,7 +69,7 @@ def pullback_conv_depthwise_wgrad(
         gradients = ()
         for row in tl.static_range(ROWS):
             gradients += (load_row(own_rows, block * ROWS + row, doutput.is_transposed),)
-            if bias_partials is not None:
+            if HAS_BIAS:
                 bias_total += gradients[row]
         updated = ()
         for step in tl.static_range(STEPS):
@@ -88,7 +89,7 @@ def pullback_conv_depthwise_wgrad(
                 (0, channels, split, first_step + step, tap),
                 tl.sum(totals[step * KERNEL_SIZE + tap], 0, keep_dims=True),
             )
-    if bias_partials is not None:  # noqa: SIM102 (this one is settled when compiling)
+    if HAS_BIAS:  # noqa: SIM102 (this one is settled when compiling)
         if first_step == 0:
             store(bias_partials, (0, channels, split), tl.sum(bias_total, 0, keep_dims=True))
 
@@ -158,7 +159,17 @@ def depthwise_wgrad(call: Convolution, config: DepthwiseConfig) -> None:
         *(stencil.operand(input, extents, [steps * step_groups], in_input), *stencil.rows_of(input)),
         *(stencil.operand(doutput, extents, (), in_output), *stencil.rows_of(doutput)),
         stencil.operand(partials, (), (splits, steps * step_groups, block.kernel_size), in_partials, has_rows=False),
-        *(in_bias_partials, channel_tiles, pixel_tiles, splits, step_groups, steps, block, config),
+        *(
+            in_bias_partials,
+            channel_tiles,
+            pixel_tiles,
+            splits,
+            call.bias is not None,
+            step_groups,
+            steps,
+            block,
+            config,
+        ),
         num_warps=config.warps,
         num_stages=1,
     )
