@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.device_lib.exponentials import sigmoid
+from pullback.device_lib.splits import sum_splits
 from pullback.device_lib.strided import Strided, strided
 from pullback.ops.causal_conv.call import CausalConvolution, empty_like_sequence
 from pullback.ops.causal_conv.triton.heuristics import WARPS, Config
@@ -120,12 +121,8 @@ def pullback_causal_conv_bwd_reduce(
 ) -> None:
     tap = tl.program_id(0) % (WIDTH + 1)
     channels = (tl.program_id(0) // (WIDTH + 1)).to(tl.int64) * CHANNELS_AT_ONCE + tl.arange(0, CHANNELS_AT_ONCE)
-    totals = tl.zeros([SPLITS_AT_ONCE, CHANNELS_AT_ONCE], tl.float32)
-    for first in range(0, splits, SPLITS_AT_ONCE):
-        own = (first + tl.arange(0, SPLITS_AT_ONCE)).to(tl.int64)[:, None]
-        present = (own < splits) & (channels < channel_count)[None, :]
-        totals += tl.load(partials + (own * (WIDTH + 1) + tap) * channel_count + channels[None, :], present, 0.0)
-    total = tl.sum(totals, 0)
+    row = channel_count.to(tl.int64)
+    total = sum_splits(partials + tap * row + channels, channels < row, splits, (WIDTH + 1) * row, SPLITS_AT_ONCE)
     tl.store(dweight + channels * WIDTH + tap, total, (channels < channel_count) & (tap < WIDTH))
     if dbias is not None:
         tl.store(dbias + channels, total, (channels < channel_count) & (tap == WIDTH))

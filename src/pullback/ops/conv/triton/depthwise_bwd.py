@@ -15,6 +15,7 @@ import triton.language as tl
 
 from pullback.coords._index import Index, Indices, Trace
 from pullback.coords._triton.operand import Operand, store, tile_columns, tile_rows
+from pullback.device_lib.splits import sum_splits
 from pullback.ops.conv.call import WGRAD, Convolution
 from pullback.ops.conv.triton.heuristics import DepthwiseConfig
 from pullback.ops.conv.triton.stencil import Stencil, load_block, load_row, locate_rows
@@ -97,11 +98,7 @@ def pullback_conv_depthwise_wgrad(
 @triton.jit
 def _add_splits(partials: tl.tensor, result: tl.tensor, size: tl.tensor, splits: tl.tensor, tile: tl.tensor) -> None:
     columns = tile.to(tl.int64) * SUM_COLUMNS + tl.arange(0, SUM_COLUMNS)
-    total = tl.zeros([SUM_ROWS, SUM_COLUMNS], tl.float32)
-    for first in range(0, splits, SUM_ROWS):
-        rows = (first + tl.arange(0, SUM_ROWS))[:, None]
-        total += tl.load(partials + rows.to(tl.int64) * size + columns, (rows < splits) & (columns < size), 0.0)
-    tl.store(result + columns, tl.sum(total, 0), columns < size)
+    tl.store(result + columns, sum_splits(partials + columns, columns < size, splits, size, SUM_ROWS), columns < size)
 
 
 @triton.jit(do_not_specialize=["channels", "size", "splits"])
@@ -159,17 +156,8 @@ def depthwise_wgrad(call: Convolution, config: DepthwiseConfig) -> None:
         *(stencil.operand(input, extents, [steps * step_groups], in_input), *stencil.rows_of(input)),
         *(stencil.operand(doutput, extents, (), in_output), *stencil.rows_of(doutput)),
         stencil.operand(partials, (), (splits, steps * step_groups, block.kernel_size), in_partials, has_rows=False),
-        *(
-            in_bias_partials,
-            channel_tiles,
-            pixel_tiles,
-            splits,
-            call.bias is not None,
-            step_groups,
-            steps,
-            block,
-            config,
-        ),
+        in_bias_partials,
+        *(channel_tiles, pixel_tiles, splits, call.bias is not None, step_groups, steps, block, config),
         num_warps=config.warps,
         num_stages=1,
     )
