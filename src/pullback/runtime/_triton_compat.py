@@ -37,6 +37,22 @@ def has_launch_hooks(knobs: Any) -> bool:
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
+def launcher_of(compiled: Any) -> tuple[Any, tuple[Any, ...], bool]:
+    """What launches with no hook: a function, its arguments after the kernel's handle, and if the rest are one tuple.
+
+    `compiled.run` spends a third of a launch on finding that the kernel needs no scratch memory. Under a known release
+    this is the function that it then calls.
+    """
+    run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
+    is_known = type(run).__name__ == "CudaLauncher" and re.fullmatch(r"3\.[689]\.\d+", triton_release())
+    if not is_known or run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
+        return run, metadata, False
+    flags, scratch = (run.launch_cooperative_grid, run.launch_pdl), (None, None)
+    if triton_release().startswith("3.6."):
+        return run.launch, (*flags, *scratch, *metadata), False
+    return run.launch, (*flags, *metadata, *scratch, run.arg_annotations, run.kernel_signature), True
+
+
 def first_of(owner: object, *names: str) -> Any:
     """Gluon renames its functions, and may leave one that raises under the old name. So list the newest first."""
     return getattr(owner, next((name for name in names if hasattr(owner, name)), names[0]))

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pullback.runtime._triton_compat import fence_options, has_launch_hooks, mend_interpreter
+from pullback.runtime._triton_compat import fence_options, has_launch_hooks, launcher_of, mend_interpreter
 from pullback.runtime.device import current_gpu, interpreting
 from pullback.runtime.listing import Statement
 from pullback.runtime.recorder import Recorder, this_thread
@@ -124,8 +124,10 @@ def _write_launch(recorder: Recorder, kernel: Any, compiled: Any, programs: int,
     if is_hooked:
         text = f"{owner}[{grid}]({', '.join(words)})"
     else:
-        handles = f"{compiled.function}, {recorder.source(compiled.packed_metadata)}, None, None, None"
-        text = f"{listing.constant(compiled.run, compiled.name)}({grid}, stream, {handles}, {', '.join(words)})"
+        launcher, settings, takes_tuple = launcher_of(compiled)
+        handles = ", ".join([str(compiled.function), *map(listing.constant, settings)])
+        given = f"({', '.join(words)}, )" if takes_tuple else ", ".join(words)
+        text = f"{listing.constant(launcher, compiled.name)}({grid}, stream, {handles}, {given})"
     listing.body.append(Statement(text))
 
 

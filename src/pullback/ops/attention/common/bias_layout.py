@@ -91,10 +91,23 @@ def _own_copy_tile(sizes: tl.tuple, shape: tl.tuple, HEIGHT: tl.constexpr, WIDTH
     return unravel(matrix, sizes)[0], tile[1] * HEIGHT, tile[0] * WIDTH
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tiles"])
 def pullback_attn_stage_bias(
-    bias: Matrices, copies: tl.tuple, sizes: tl.tuple, shape: tl.tuple, BLOCK: tl.constexpr, HEIGHTS: tl.constexpr
+    bias: Matrices,
+    copies: tl.tuple,
+    sizes: tl.tuple,
+    shape: tl.tuple,
+    tiles: tl.tensor,
+    sums: tl.tensor | None,
+    sums_size: tl.tensor | None,
+    BLOCK: tl.constexpr,
+    HEIGHTS: tl.constexpr,
 ) -> None:
+    """The programs after the first `tiles` zero the `sums`, which saves the backward a launch."""
+    if sums is not None and tl.program_id(0) >= tiles:
+        places = (tl.program_id(0) - tiles).to(tl.int64) * (BLOCK * BLOCK) + tl.arange(0, BLOCK * BLOCK)
+        tl.store(sums + places, 0, places < sums_size)
+        return
     index, row, column = _own_copy_tile(sizes, shape, BLOCK, BLOCK)
     tile = load_tile(bias, index, row, column, shape, BLOCK, BLOCK)
     write_fragments(copies[0], index, (row, column), tile, HEIGHTS[0], ADD=False)
@@ -129,7 +142,7 @@ def _programs(sizes: Sequence[int], shape: Sequence[int], height: int, width: in
     return math.prod(sizes) * ceil_div(shape[0], height) * ceil_div(shape[1], width)
 
 
-def stage(bias: Tensor, setup: Setup, *heights: int) -> tuple[Matrices, ...]:
+def stage(bias: Tensor, setup: Setup, *heights: int, zeroing: Sums | None = None) -> tuple[Matrices, ...]:
     """A copy of a pair bias in strips of the first height and, given a second, one of its transpose in those."""
     axes, block, shape = setup.axes, setup.padding, tuple(bias.shape[-2:])
     batch = [bias.shape[axis] if varies(bias, axis) else 1 for axis in range(-bias.ndim, -2)]
@@ -139,17 +152,20 @@ def stage(bias: Tensor, setup: Setup, *heights: int) -> tuple[Matrices, ...]:
         for oriented, height in zip((shape, shape[::-1]), heights, strict=False)
     )
     sizes = axes.sizes_of(copies[0])
-    programs, warps = _programs(sizes, shape, block, block), 4 if block <= 64 else 8
-    launch(pullback_attn_stage_bias, programs, axes.term(bias), copies, sizes, shape, block, heights, num_warps=warps)
+    tiles, sums = _programs(sizes, shape, block, block), zeroing and zeroing.stack.pointer
+    sums_size = None if sums is None else sums.numel()
+    programs = tiles if sums_size is None else tiles + ceil_div(sums_size, block * block)
+    arguments = (axes.term(bias), copies, sizes, shape, tiles, sums, sums_size, block, heights)
+    launch(pullback_attn_stage_bias, programs, *arguments, num_warps=4 if block <= 64 else 8)
     return copies
 
 
-def zero_sums(dbias: Tensor, setup: Setup) -> Sums:
+def new_sums(dbias: Tensor, setup: Setup, zeroed: bool) -> Sums:
     """Accumulators for `dbias`, in the strips of bwd_dq."""
     shape = _padded(dbias.shape[:-2], dbias.shape[-2:], setup.dq_rows, setup)
     affordable = SMALL_BIAS_COPIES * math.prod(shape) <= setup.call.q.numel() // 4
     copies = SMALL_BIAS_COPIES if shape[-2] * shape[-1] < SMALL_BIAS and affordable else 1
-    stack = setup.buffer((copies, *shape), torch.float32, zeroed=True)
+    stack = setup.buffer((copies, *shape), torch.float32, zeroed)
     return Sums(setup.axes.stacked(stack), tl.constexpr(copies))
 
 

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from pullback.device_lib.matrices import BROADCAST, Matrices
 from pullback.ops.attention.call import Gradients, Outputs, is_pair_term, varies
 from pullback.ops.attention.common.bias_gradients import reduce_into, sort_bias_gradients
-from pullback.ops.attention.common.bias_layout import unstage, zero_sums
+from pullback.ops.attention.common.bias_layout import new_sums, unstage
 from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.sm90 import consumers
@@ -53,7 +53,7 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, dq_config: Config
     keys = preprocess_keys(problem, setup, max(dq_config.matrices, dkdv_config.matrices), dq_config.step)
     lse_delta = preprocess_rows(problem, saved, setup)
 
-    sums = zero_sums(dbiases.atomic[0], setup) if dbiases.atomic else None
+    sums = new_sums(dbiases.atomic[0], setup, zeroed=True) if dbiases.atomic else None
     operands = Operands(
         [call.q, dout], [call.k, call.v], [gradients.q], keys.terms, lse_delta, bias, sums and sums.stack
     )

@@ -5,13 +5,15 @@ atomics, fp32 copy, zeroing or cast, and it measures faster: Hopper's L2 takes a
 shared bias's gradient competes for that. dq, dk and dv are also deterministic.
 """
 
+from itertools import chain, repeat
+
 import torch
 from torch import Tensor
 
 from pullback.device_lib.matrices import Matrices
 from pullback.ops.attention.call import Gradients
 from pullback.ops.attention.common.bias_gradients import BiasGradients, reduce_into, sort_bias_gradients
-from pullback.ops.attention.common.bias_layout import stage, unstage, zero_sums
+from pullback.ops.attention.common.bias_layout import Sums, new_sums, stage, unstage
 from pullback.ops.attention.common.block_mask import list_tiles
 from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.relative_bias import stage_table, zero_diagonals
@@ -30,11 +32,16 @@ from pullback.runtime.plan import opaque
 def backward(setup: Setup, saved: Saved, gradients: Gradients, configs: Configs) -> None:
     dbiases = sort_bias_gradients(gradients.biases, setup)
     heights = configs.bwd_dq.block_m, configs.bwd_dkdv.block_n
-    staged = [stage(bias, setup, *heights) for bias in setup.call.biases if setup.stages(bias)]
+    to_stage, summed = [*filter(setup.stages, setup.call.biases)], [] if setup.traits.block else dbiases.atomic
+    sums = tuple(new_sums(dbias, setup, zeroed=number >= len(to_stage)) for number, dbias in enumerate(summed))
+    staged = [
+        stage(bias, setup, *heights, zeroing=own)
+        for bias, own in zip(to_stage, chain(sums, repeat(None)), strict=False)
+    ]
     table, reversed_table = stage_table(setup, with_reverse=True)
     problem = compacted(setup.problem([upright for upright, _ in staged], table), setup)
     lse_delta = empty_lse_delta(setup)
-    _launch_dq(problem, saved, lse_delta, gradients, dbiases, setup, configs.bwd_dq)
+    _launch_dq(problem, saved, lse_delta, gradients, dbiases, sums, setup, configs.bwd_dq)
     for dbias in dbiases.ordered:
         sum_in_order(problem, saved.dout, lse_delta, dbias, setup, configs.bwd_dbias)
     if gradients.table is not None and setup.is_deterministic:
@@ -49,6 +56,7 @@ def _launch_dq(
     lse_delta: Matrices,
     gradients: Gradients,
     dbiases: BiasGradients,
+    sums: tuple[Sums, ...],
     setup: Setup,
     config: Config,
 ) -> None:
@@ -56,9 +64,9 @@ def _launch_dq(
     if call.has_window or call.mask_bits or call.is_varlen or setup.traits.block:
         for dbias in dbiases.stored:
             dbias.zero_()  # some tiles are skipped
-    summed, added = ([], dbiases.atomic) if setup.traits.block else (dbiases.atomic, [])
+    summed, added = dbiases.atomic[: len(sums)], dbiases.atomic[len(sums) :]
     totals = [setup.buffer(dbias.shape, torch.float32, zeroed=True) for dbias in added]
-    stored, sums = tuple(map(axes.matrices, dbiases.stored)), tuple(zero_sums(dbias, setup) for dbias in summed)
+    stored = tuple(map(axes.matrices, dbiases.stored))
     dtables = [] if gradients.table is None or setup.is_deterministic else [gradients.table]
     diagonals = [zero_diagonals(dtable, dtable.shape[:-2], setup) for dtable in dtables]
     dpairs = PairGradients(stored, sums, *(tuple(map(axes.matrices, own)) for own in (totals, diagonals)))
