@@ -109,6 +109,15 @@ def test_head_sizes(device, size, v_size):
     check_attention(*make_qkv(device, (2, 1), 35, size=size, v_size=v_size), bias=bias)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "dtype"), [(32, torch.float32), (128, torch.float32), (256, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_shared_bias_in_tiles_with_few_scores_for_each_thread(deterministic, size, dtype, bias_dtype):
+    """bwd_dbias is not pipelined, so its threads load their own shares."""
+    bias = torch.randn(1, 70, 70, device="cuda").to(bias_dtype)
+    check_attention(*make_qkv("cuda", (2, 1), 70, size=size, dtype=dtype), bias=bias)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_dtypes(device, dtype):
     bias = torch.randn(2, 40, 40, device=device).to(dtype)

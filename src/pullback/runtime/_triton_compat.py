@@ -31,6 +31,11 @@ def default_coalescing_axis() -> int:
     return 0 if triton_release().startswith("3.6.") else 1
 
 
+def misreads_thin_fragments() -> bool:
+    """Whether a tile in fragment order is loaded wrongly if a thread's share is under 16 bytes. Triton 3.8 is right."""
+    return triton_release().startswith(("3.6.", "3.7."))
+
+
 def has_launch_hooks(knobs: Any) -> bool:
     """A profiler's. Each is a chain, unless someone has put a function or None in its place."""
     before, after = knobs.launch_enter_hook, knobs.launch_exit_hook

@@ -12,6 +12,7 @@ from pullback.device_lib.matrices import BROADCAST, Matrices
 from pullback.ops.attention.call import Call, is_pair_term, matrix_shape, varies
 from pullback.ops.attention.common.batch_axes import Axes, Strides, axes_of
 from pullback.ops.block_layout.schedule_device import Schedule
+from pullback.runtime._triton_compat import misreads_thin_fragments
 from pullback.runtime.device import Gpu, allows_tf32, current_gpu
 from pullback.runtime.plan import empty
 from pullback.runtime.random import threshold_of
@@ -94,6 +95,7 @@ class Setup(NamedTuple):
     traits: Traits
     padding: int  # a size that all the backend's tiles divide
     dq_rows: int  # the queries in a tile of its bwd_dq kernel
+    scores_per_thread: int  # the fewest in any of its kernels
 
     @property
     def is_long(self) -> bool:
@@ -143,6 +145,8 @@ class Setup(NamedTuple):
         One that differs for every matrix of a batch is as large as the scores, and is never copied.
         """
         if not is_pair_term(bias) or self.traits.decoded_rows or self.traits.block:
+            return False
+        if self.scores_per_thread * min(bias.element_size(), 4) < 16 and misreads_thin_fragments():
             return False
         sizes = self.axes.sizes_of(self.axes.matrices(bias))
         by_sample = any(varies(bias, axis) for axis in range(-bias.ndim, -3))
@@ -194,9 +198,9 @@ class Setup(NamedTuple):
         )
 
 
-def set_up(call: Call, padding: int, dq_rows: int) -> Setup:
+def set_up(call: Call, padding: int, dq_rows: int, scores_per_thread: int) -> Setup:
     axes = axes_of(call)
-    return Setup(call, axes, traits_of(call, axes), padding, dq_rows)
+    return Setup(call, axes, traits_of(call, axes), padding, dq_rows, scores_per_thread)
 
 
 def traits_of(call: Call, axes: Axes) -> Traits:

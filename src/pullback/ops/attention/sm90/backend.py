@@ -94,7 +94,7 @@ def backward(
 
 
 def _set_up(call: Call) -> Setup:
-    return set_up(call, ROWS, ROWS)
+    return set_up(call, ROWS, ROWS, scores_per_thread=ROWS * ROWS // 128)
 
 
 def _unsupported_heads(call: Call) -> str | None:

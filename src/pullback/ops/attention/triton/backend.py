@@ -64,7 +64,7 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
 
 
 def _set_up(call: Call, configs: Configs) -> Setup:
-    return set_up(call, configs.padding, configs.bwd_dq.block_m)
+    return set_up(call, configs.padding, configs.bwd_dq.block_m, configs.scores_per_thread(current_gpu()))
 
 
 def _on_device(call: Call) -> Call:

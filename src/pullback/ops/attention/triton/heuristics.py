@@ -58,6 +58,11 @@ class Configs(NamedTuple):
         """A size that every tile divides."""
         return max(max(config.block_m, config.block_n) for config in self)
 
+    def scores_per_thread(self, gpu: Gpu) -> int:
+        """The fewest. The interpreter has one thread."""
+        threads = (1 if gpu.backend == "interpreter" else gpu.threads(config.warps) for config in self)
+        return min(math.prod(config.shape) // own for config, own in zip(self, threads, strict=True))
+
 
 # For 16-bit inputs on Hopper, by the widest head that each serves and the kind of call; the first match wins.
 # A call is short, or its scores read nothing, a shared bias, or a bias of their own.
