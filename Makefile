@@ -19,8 +19,11 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) $(TESTS)
 
-sweep stress: $(VENV)/.installed-dev
-	$(PYTEST) -m $@ $(TESTS)
+sweep: $(VENV)/.installed-dev
+	$(PYTEST) -m '(slow or sweep) and not stress' $(TESTS)
+
+stress: $(VENV)/.installed-dev
+	$(PYTEST) -m stress $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
@@ -31,7 +34,8 @@ lint: $(VENV)/.installed-dev
 # TorchRec asks for FBGEMM's newest CUDA build, which would overwrite that one, so its other dependencies are named here.
 FOR_TORCHREC = fbgemm-gpu-cpu==1.6.0 iopath pyre-extensions tensordict torchmetrics==1.0.3
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 ALSO="'numpy<2.4' $(FOR_TORCHREC)" BARE=torchrec==1.6.1
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 ALSO="'numpy<2.4' $(FOR_TORCHREC)" BARE=torchrec==1.6.1 \
+		TESTS="-m 'not (sweep or stress)' $(TESTS)"
 	.venv-oldest/bin/python -c "import fbgemm_gpu, torchrec"  # or their tests were skipped
 
 $(VENV)/bin/pip:

@@ -63,6 +63,7 @@ def test_results_can_be_changed_in_place(device, name):
     assert_same_step(lambda *own: function(*own).relu_(), lambda *own: function(*own).relu(), inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", [*NOT_LINEAR, "dds", "conv1d", "fold"])
 def test_exported_programs_train(device, name, strict):
@@ -100,6 +101,7 @@ def attend_in_sequences(x, bias):
     return pullback.attention_varlen(rows, rows, rows, *sequences, bias=bias, mask=bias < 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("function", [attend_under_masks, attend_in_sequences])
 def test_exported_attention_takes_any_length(device, function, strict):

@@ -16,6 +16,7 @@ from ranks import on_ranks
 DEVICE = pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"
 
 
+@pytest.mark.slow
 def test_triangle_attention_tracks_plain_pytorch(device):
     history = triangle_attention.main(["--residues", "5", "--steps", "4", "--device", device.type])
     ours, plain = zip(*history, strict=True)
@@ -23,6 +24,7 @@ def test_triangle_attention_tracks_plain_pytorch(device):
     assert ours[-1] < ours[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [DEVICE])
 @pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.network)])
 def test_t5_matches_eager_and_learns(where, pretrained):

@@ -28,6 +28,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.parametrize(
     ("source", "with_triton"), [(built_wheel, False), pytest.param(git_url, True, marks=pytest.mark.sweep)]

@@ -35,6 +35,7 @@ EVERYTHING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terms", USUAL)
 @pytest.mark.parametrize("size", [64, *sweep(32, 128, 48, 256)])
 def test_hopper_configs_keep_their_pace(size, terms):
@@ -45,6 +46,7 @@ def test_hopper_configs_keep_their_pace(size, terms):
         assert kernel.spilled_bytes <= 128, kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_75", "sm_100", *sweep("sm_80", "sm_89", "gfx942")])
 @pytest.mark.parametrize("size", [128, *sweep(64)])
 def test_safe_configs_barely_spill(target, size):
@@ -88,6 +90,7 @@ def test_relative_biases_fit(target, kind):
     assert compile_for(target, meta_launches.attention, **RELATIVE[kind] | {"per_head": ["table"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", [0, *sweep(-1)])
 @pytest.mark.parametrize(
     ("size", "biases"), [(32, ["shared"]), (128, []), *sweep([64, ["shared"]], [128, ["key"]])], ids=str

@@ -145,6 +145,7 @@ def test_causal_alignments(device, causal, expected):
     assert out.flatten().tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [0, 17, 39])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_garbage_behind_a_key_mask_reaches_nothing(device, hidden, poison):
@@ -205,6 +206,7 @@ def test_a_t4_takes_the_widest_float32_backward_from_pytorch(kernel_device, monk
     check_attention(*qkv, bias=torch.randn(20, 20, device=kernel_device), causal=True, dropout=0.2, with_lse=True)
 
 
+@pytest.mark.slow
 def test_the_oracle_refuses_zeros_for_the_small_gradients_of_long_decoding():
     def without_dk(q, k, v, **options):
         return pullback.attention(q, k.detach() + 0 * k, v, **options)

@@ -179,6 +179,7 @@ def test_splits_merge_a_row_that_is_pushed_down(device, lowest):
     torch.testing.assert_close(out, v.mean(-2, keepdim=True) * math.isfinite(lowest))
 
 
+@pytest.mark.slow
 def test_compiled_with_every_new_option(device, fresh_compiler):
     def attend(q, k, v, sinks, mask, prepared):
         both = pullback.prepare_mask(mask.mT), prepared

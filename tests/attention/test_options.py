@@ -31,6 +31,7 @@ def grouped_qkv(device, **options):
     return make_qkv(device, (3, 4), 35, 41, kv_heads=2, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", TERM_SHAPES, ids=str)
 def test_bias_and_mask_shapes(device, shape):
     bias = torch.randn(shape, device=device).half()
@@ -38,6 +39,7 @@ def test_bias_and_mask_shapes(device, shape):
     check_attention(*grouped_qkv(device), bias=bias, mask=mask, with_lse=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 4, 35, 41), (3, 1, 35, 41), (1, 2, 35, 41), (35, 41)], ids=str)
 def test_shared_bias_in_deterministic_mode(kernel_device, deterministic, monkeypatch, shape):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -79,6 +81,7 @@ def test_only_some_biases_need_a_gradient(device):
     torch.testing.assert_close(biases[1].grad, merged.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 4, 35, 41), (3, 1, 1, 41), (3, 1, 35, 1)], ids=str)
 def test_expanded_terms(device, shape):
     bias = torch.randn(shape, device=device).expand(3, 4, 35, 41)
@@ -177,6 +180,7 @@ def test_empty(device, batch, queries, keys):
         assert torch.equal(gradient, torch.zeros_like(leaf))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [1e-12, 0.1, 0.9])
 def test_dropout(device, rate):
     bias = torch.randn(4, 35, 41, device=device)

@@ -25,6 +25,7 @@ def test_gradcheck(device):
     assert torch.autograd.gradcheck(attend, [x.requires_grad_() for x in leaves])
 
 
+@pytest.mark.slow
 def test_compiled_with_swapped_axes(device):
     q, k, v = (x.transpose(1, 2) for x in make_qkv(device, (2, 19), 3))
     biases = (torch.randn(3, 19, 19, device=device), torch.randn(2, 1, 1, 19, device=device))
@@ -58,6 +59,7 @@ def test_a_layout_seen_before_takes_its_new_tensors(kernel_device):
         check_attention(*inputs, bias=torch.randn(20, 20, device=kernel_device), dropout=0.1)
 
 
+@pytest.mark.slow
 def test_compiled_once_for_all_lengths(device):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(pullback.attention, backend=counter, fullgraph=True, dynamic=True)

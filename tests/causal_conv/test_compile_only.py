@@ -11,12 +11,14 @@ pytest.importorskip("triton")
 MAMBA = (8, 4096, 4096)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [False, True])
 def test_mamba_on_hopper_spills_nothing_and_keeps_its_tokens_in_registers(last):
     for kernel in compile_for("sm_90", meta_launches.causal_convolution, shape=MAMBA, last=last):
         assert kernel.spilled_bytes == kernel.atomics == 0 and kernel.shared_memory <= 1024, kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
 def test_every_option_at_once(target):
     options = {"shape": (3, 300, 1004), "width": 3, "dtype": torch.float16, "packed": True, "resumes": True}

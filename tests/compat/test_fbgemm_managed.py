@@ -35,6 +35,7 @@ def assert_equal(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

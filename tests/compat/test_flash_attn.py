@@ -149,6 +149,7 @@ def test_forks_take_return_attn_probs(probs):
         assert not probs or (results[1].shape, results[2]) == (shape, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["varlen", "varlen_qkvpacked", "unpadded"])
 def test_longest_length_may_be_a_tensor_in_one_graph(device, fresh_compiler, name):
     def attend(qkv, bounds, bias):

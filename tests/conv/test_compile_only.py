@@ -9,6 +9,7 @@ from tiers import OTHER_GPUS, sweep
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS, *sweep("gfx90a", "gfx950", "gfx1100")])
 def test_every_kernel(target):
     dense = {"shape": (4, 128, 16, 16), "weight": (256, 128, 4, 4), "stride": 2, "padding": 1, "bias": True}

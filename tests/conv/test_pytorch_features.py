@@ -44,6 +44,7 @@ def test_gradient_penalty(device):
     torch.testing.assert_close(penalty_gradients(functional.conv2d), penalty_gradients(F.conv2d), rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_compiled_once_for_any_size(device):
     shapes = (4, 1, 3, 3), (4, 6, 2, 2)
     depthwise, up = weights = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
@@ -71,6 +72,7 @@ def test_autocast(device):
     assert torch.autograd.grad(ours.sum(), w)[0].dtype == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "taps", "last"), [((2, 5, 6, 7), (3, 2), True), ((3, 40, 9), (3,), False), ((40, 2, 24), (11,), False)]
 )

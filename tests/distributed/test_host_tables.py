@@ -33,6 +33,7 @@ def held(tables, optimizer):
     return [own.detach().clone() for table in tables.parameters() for own in (table, *optimizer.state[table].values())]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_triton(), reason="needs Triton")
 @on_ranks(INTERPRETED_RANKS, *GPU_RANKS)
 def test_they_train_and_resume_like_shards_on_the_device(mesh, tmp_path):

@@ -74,6 +74,7 @@ def test_plain_tables(mesh, way, seeds):
     check(mesh, way, seeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 @pytest.mark.parametrize("way", ["in_ddp", "beside_ddp", "in_fsdp"])
 @on_ranks(TWO)
@@ -83,6 +84,7 @@ def test_sharded_tables(mesh, way, seeds):
         check(mesh, way, seeds, ("TwoTowers", "DLRM"), sharded, clips=clips)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["in_ddp", *sweep("beside_ddp", "in_fsdp")])
 @on_ranks(TWO)
 def test_compiled(mesh, way):

@@ -149,6 +149,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("in_backward", "has_symbols"), [(False, False), (False, True), (True, True)])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))])
 def test_a_step_after_any_one_change_equals_a_first_step(device, in_backward, has_symbols, seed, monkeypatch):

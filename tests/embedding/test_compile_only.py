@@ -23,12 +23,14 @@ EVERYTHING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
 def test_every_option_at_once(target):
     names = {kernel.name for kernel in compile_for(target, meta_launches.embedding, **EVERYTHING)}
     assert len(names) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
 def test_host_tables_padding_and_groups(target):
     options = {"on_host": True, "padding_idx": 0, "groups": [{"params": "t0"}], "clips": False}
@@ -36,6 +38,7 @@ def test_host_tables_padding_and_groups(target):
     assert len(names) == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("widths", [[1], [16], [128]], ids=str)
 @pytest.mark.parametrize("pooling", ["sum", "none"])
 def test_a_host_table_on_hopper_spills_little(pooling, widths):
@@ -44,6 +47,7 @@ def test_a_host_table_on_hopper_spills_little(pooling, widths):
         assert kernel.spilled_bytes <= 64, kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["sum", "none"])
 def test_one_table_on_hopper_spills_little(pooling):
     for kernel in compile_for("sm_90", meta_launches.embedding, widths=[128], pooling=pooling):

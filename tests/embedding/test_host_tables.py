@@ -167,6 +167,7 @@ class Events:
 RATES = {"prefetch": 5, "look_up": 2, "backward": 2, "step": 9, "save": 1, "load": 1, "write": 0.5, "freeze": 0.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(6, 24))])
 def test_no_update_is_lost_in_any_sequence_of_events(kernel_device, seed):
     events = Events(kernel_device, seed)
@@ -265,6 +266,7 @@ READS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", READS)
 def test_whatever_reads_a_table_or_a_state_gets_the_latest_rows(kernel_device, read):
     pair, optimizers = trained(kernel_device, steps=1)
@@ -299,6 +301,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITES)
 def test_the_next_step_sees_whatever_writes_a_table(kernel_device, write):
     pair, optimizers = trained(kernel_device)
@@ -428,6 +431,7 @@ def test_clipping_scaling_and_zeroing_leave_the_cache_warm(kernel_device):
     assert are_alike(pair, optimizers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use", ["tied", "torch's optimizer", "compiled", "tied and compiled", "checkpointed", "in a mode"]
 )

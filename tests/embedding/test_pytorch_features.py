@@ -22,6 +22,7 @@ def two_tables(device):
     return EmbeddingTables({"a": Table(4, 8), "b": Table(40, 6, "mean")}, ["a", "b", "a"], device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_backward", [True, False])
 def test_compiled_once_for_any_batch_size_and_learning_rate(device, in_backward):
     shadow, counter = Shadow(two_tables(device), "adam", in_backward=in_backward), CompileCounterWithBackend("inductor")
@@ -32,6 +33,7 @@ def test_compiled_once_for_any_batch_size_and_learning_rate(device, in_backward)
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_compiled_with_repeated_lookups(device):
     tables, (ids, offsets) = holding(device, torch.zeros(2, 4)), as_batch(device, [[0]])
     pullback.optim.SGD(tables, lr=1, in_backward=True)

@@ -50,6 +50,7 @@ def elsewhere():
         yield lambda *arguments, **options: process.submit(*arguments, **options).result()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 20), marks=pytest.mark.sweep)], ids=["few", "many"])
 @pytest.mark.parametrize("case", CASES)
 def test_warm_calls_launch_what_cold_ones_do(elsewhere, case, seeds):
@@ -59,6 +60,7 @@ def test_warm_calls_launch_what_cold_ones_do(elsewhere, case, seeds):
     assert launched - recorded >= 10 * len(seeds)  # so many were served by plans
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "way"), [("attention", "native"), ("convolution", "transposed"), ("sparse", "matmul")]
 )
@@ -70,6 +72,7 @@ def test_a_plan_follows_tf32(elsewhere, family, way):
     assert (launched, recorded) == (1200, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", call_sequences.FAMILIES)
 def test_warm_calls_give_the_bits_that_cold_ones_do(kernel_device, family, monkeypatch):
     monkeypatch.setattr(plan, "SHAPES_BEFORE_SYMBOLS", 1)

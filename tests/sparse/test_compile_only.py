@@ -9,6 +9,7 @@ from tiers import sweep
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [16, *sweep(64)])
 def test_hopper_configs_neither_serialise_nor_spill(block):
     kernels = compile_for("sm_90", meta_launches.sparse, block=block)

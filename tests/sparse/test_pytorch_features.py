@@ -31,6 +31,7 @@ def results_of(function, leaves, layout):
     return out, *torch.autograd.grad(out, leaves, out.detach())
 
 
+@pytest.mark.slow
 def test_compiled_with_new_layouts(device, fresh_compiler):
     compiled = torch.compile(both_forms, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     for blocks in ([[1, 0], [1, 1]], [[1, 1], [0, 1]], [[1, 0, 0], [0, 1, 0], [1, 0, 1]]):
