@@ -55,6 +55,35 @@ def test_a_plan_for_one_tensor_twice_does_not_serve_two(counted):
     assert subtract.runs == 2
 
 
+def _views():
+    """Each differs from the first in one fact."""
+    base = torch.randn(64, dtype=torch.complex64)
+    first = base[:16].view(4, 4)
+    return [
+        *(first, first.T, base[1:17].view(4, 4), base[:12].view(3, 4), base[:4].expand(4, 4)),
+        *(first.conj(), first.to(torch.complex128), first.clone().requires_grad_(), first.to_sparse(), None),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_known_call_stands_for_no_other(counted, seed):
+    def facts(numbers, tensors):
+        facts.runs += 1
+        x, y = tensors
+        if x is None or x.layout != torch.strided:
+            return x is None, numbers
+        return tuple(x.shape), x.stride(), x.dtype, x.requires_grad, plan.is_aligned(x), x - y[0, 0], numbers
+
+    facts.runs, draw, views, other = 0, random.Random(seed), _views(), _views()[0]
+    for _ in range(60):
+        arguments = (draw.choice([2, 3]),), (draw.choice(views), other)
+        assert repr(plan.run_again(facts, *arguments)) == repr(facts(*arguments))
+    plan.run_again(facts, (2,), (views[0], other))
+    before = facts.runs
+    plan.run_again(facts, (2,), (views[0].clone(), other))
+    assert facts.runs == before
+
+
 OUTSIDE = torch.zeros(2)
 
 
@@ -165,7 +194,8 @@ def test_plans_keep_no_tensor_and_no_layout(kernel_device):
     inputs, layout = attention_inputs(kernel_device), pullback.BlockLayout([[1, 0], [1, 1]], 16)
     gc.disable()
     try:
-        results = step(inputs, lambda *own: pullback.attention(*own, layout=layout))  # noqa: F821
+        with torch.autograd.set_multithreading_enabled(False):  # or autograd's thread may still hold the gradients
+            results = step(inputs, lambda *own: pullback.attention(*own, layout=layout))  # noqa: F821
         references = [weakref.ref(own) for own in (*inputs, *results, layout, layout._handle)]
         del inputs, layout, results
         gc.collect() if kernel_device.type == "cpu" else None  # the interpreter leaves cycles

@@ -189,6 +189,13 @@ def allocator_for(device: torch.device) -> Callable[..., Tensor]:
     return allocate
 
 
+def guard_on(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells whether as many distinct tensors are like these in all but their memory. It is Dynamo's, in C++."""
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    return check
+
+
 def bare_apply(function: Any) -> Any:
     """An autograd function's `apply`, without the Python that prepares for `torch.func`."""
     return super(torch.autograd.Function, function).apply

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pullback.runtime._torch_compat import bare_apply, is_transformed
-from pullback.runtime.plan import is_recording, opaque, run_planned
+from pullback.runtime.plan import is_recording, opaque, run_again
 from pullback.runtime.symbols import Symbol
 from pullback.runtime.trees import leaves, mapped
 
@@ -38,10 +38,11 @@ class _Backward(NamedTuple):
     backward: Callable[..., Any]
     needs_input_grad: tuple[bool, ...]
     attributes: dict[str, Any]
+    saved_count: int
 
-    def run(self, numbers: tuple[Any, ...], saved: tuple[Any, ...], *cotangents: Any) -> tuple[Any, ...]:
+    def run(self, numbers: tuple[Any, ...], tensors: tuple[Any, ...]) -> tuple[Any, ...]:
         ctx, filling = _Context(self.needs_input_grad), iter(numbers)
-        ctx.saved_tensors = saved
+        ctx.saved_tensors, cotangents = tensors[: self.saved_count], tensors[self.saved_count :]
         for name, value in self.attributes.items():
             setattr(ctx, name, mapped(lambda own: next(filling) if own is _Blank else own, value) if numbers else value)
         gradients = self.backward(ctx, *cotangents)
@@ -58,8 +59,8 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         if torch.compiler.is_compiling() or is_transformed() or torch.is_grad_enabled():
-            return ctx.run(ctx.numbers, ctx.saved_tensors, *cotangents)
-        return run_planned(ctx.run, (ctx.numbers, ctx.saved_tensors, *cotangents), {})
+            return ctx.run(ctx.numbers, ctx.saved_tensors + cotangents)
+        return run_again(ctx.run, ctx.numbers, ctx.saved_tensors + cotangents)
 
 
 @functools.cache
@@ -80,5 +81,6 @@ def apply(function: Any, *arguments: Any) -> Any:
     attributes = {name: own for name, own in vars(ctx).items() if name not in ("needs_input_grad", "saved_tensors")}
     numbers = tuple(own for own in leaves(attributes) if isinstance(own, Symbol))
     attributes = mapped(lambda own: _Blank if isinstance(own, Symbol) else own, attributes)
-    made = functools.partial(_Backward(function.backward, needs, attributes).run), numbers, ctx.saved_tensors, results
+    backward = _Backward(function.backward, needs, attributes, len(ctx.saved_tensors))
+    made = functools.partial(backward.run), numbers, ctx.saved_tensors, results
     return opaque(_apply_node(function.__name__), made, *itertools.compress(arguments, needs))

@@ -16,7 +16,7 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ from pullback.runtime.trees import leaves, mapped
 
 KEYS_KEPT = 4096
 PLANS_FOR_A_KEY = 64
+CALLS_KNOWN = 4
 SHAPES_BEFORE_SYMBOLS = 4  # so that the stages of a model each get a plan with no arithmetic
 
 _VALUES = {type(None), bool, np.bool_, str, torch.dtype, torch.device}
@@ -42,6 +43,15 @@ _NUMPY_NUMBERS = {np.int32, np.int64, np.float32, np.float64}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
+
+
+class _KnownCall(NamedTuple):
+    """See `run_again`."""
+
+    facts: tuple[Any, ...]
+    fits: Callable[..., bool]
+    plan: Plan
+    numbers: list[Any]
 
 
 class _Plans(list[Plan]):
@@ -52,12 +62,14 @@ class _Plans(list[Plan]):
         self.is_hopeless = False
         self.seen: collections.deque[list[Any]] = collections.deque(maxlen=SHAPES_BEFORE_SYMBOLS)
         self.varying: set[int] = set()
+        self.known_calls: list[_KnownCall | None] = []  # None for a call that has no plan of its own
 
     def put_first(self, plan: Plan) -> None:
         self[:] = [plan, *[other for other in self if other is not plan][: PLANS_FOR_A_KEY - 1]]
 
 
 # Under `(facts, numbers)`, the plans recorded for exactly that call. Under `facts` alone, those that have symbols.
+# Under a function alone, its `known_calls`.
 _plans: dict[Hashable, _Plans] = {}
 _lock = threading.Lock()
 forget_plans = _plans.clear
@@ -94,15 +106,10 @@ def run_planned(
             return function(*args, **kwargs)
         with compat.without_top_mode():  # planned code names its devices
             return run_planned(function, args, kwargs, also)
-    held: list[Any] = []
-    numbers: list[Any] = []
-    found = [function, also, compat.settings(), logs_choices(), *kwargs]
-    try:
-        _describe((*args, *kwargs.values()), found, held, numbers)
-    except (_NoKey, RuntimeError):  # a sparse or nested tensor has no strides
+    key, held, numbers = _key_of(function, args, kwargs, also)
+    if key is None:
         return function(*args, **kwargs)
-    key = (facts := tuple(found)), tuple(numbers)
-    if plans := _plans.get(key) or _plans.get(facts):
+    if plans := _plans.get(key) or _plans.get(key[0]):
         for plan in plans:
             if (result := plan(held, numbers)) is not UNFIT:
                 if plan is not plans[0]:
@@ -118,8 +125,47 @@ def run_planned(
     return _record(function, args, kwargs, key, held)
 
 
+def run_again(function: Callable[..., Any], numbers: tuple[Any, ...], tensors: tuple[Tensor | None, ...]) -> Any:
+    """`run_planned`, for a function whose calls are nearly all like its first few, as a backward's are.
+
+    For those, one check of all the tensors takes the place of a key, in a quarter of the time.
+    """
+    if compat.has_modes():
+        return run_planned(function, (numbers, tensors), {})
+    held = [own for own in tensors if own is not None]
+    try:
+        alignments = [pointer % 16 if pointer else None for pointer in map(Tensor.data_ptr, held)]
+    except RuntimeError:  # a sparse tensor, on which the check would abort
+        return function(numbers, tensors)
+    facts = numbers, compat.settings(), logs_choices(), alignments, [*map(type, tensors)]
+    known_calls = (_entry(function) if (entry := _plans.get(function)) is None else entry).known_calls
+    for known in filter(None, known_calls):
+        if known.facts == facts and known.fits(*held) and (result := known.plan(held, known.numbers)) is not UNFIT:
+            return result
+    result = run_planned(function, (numbers, tensors), {})
+    if len(known_calls) < CALLS_KNOWN:
+        key, _, described = _key_of(function, (numbers, tensors), {}, None)
+        plans = _plans.get(key)
+        known_calls.append(_KnownCall(facts, compat.guard_on(held), plans[0], described) if plans else None)
+    return result
+
+
 class _NoKey(Exception):
     pass
+
+
+def _key_of(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], also: Hashable
+) -> tuple[tuple[Any, Any] | None, list[Any], list[Any]]:
+    """With a plan's two arguments."""
+    held: list[Any] = []
+    numbers: list[Any] = []
+    facts = [function, also, compat.settings(), logs_choices(), *kwargs]
+    try:
+        _describe((*args, *kwargs.values()), facts, held, numbers)
+    except (_NoKey, RuntimeError):  # a sparse or nested tensor has no strides
+        return None, held, numbers
+    return (tuple(facts), tuple(numbers)), held, numbers
 
 
 def _describe(items: Sequence[Any], facts: list[Any], held: list[Any], numbers: list[Any]) -> None:
