@@ -98,6 +98,26 @@ def test_which_attention_gains(shape, dtype, kind, reason, monkeypatch):
     assert found is None if reason is None else reason in found
 
 
+@pytest.mark.parametrize(
+    ("shape", "taps", "kind", "channels_last", "moves"),
+    [
+        ((64, 96, 56, 56), 49, gains.DEPTHWISE, True, True),
+        ((64, 384, 14, 14), 49, gains.DEPTHWISE, True, False),
+        ((64, 384, 14, 14), 49, gains.DEPTHWISE, False, True),
+        ((128, 200, 14, 14), 9, gains.DEPTHWISE, False, False),
+        ((8, 4096, 4096), 4, gains.DEPTHWISE, True, True),
+        ((128, 256, 28, 28), 9, gains.NARROW_GROUPS, False, False),
+        ((128, 64, 112, 112), 49, gains.THIN_TRANSPOSED, True, True),
+    ],
+)
+def test_which_convolutions_gain(shape, taps, kind, channels_last, moves, monkeypatch):
+    monkeypatch.setattr(gains, "_why_no_gpu", lambda tensor: None)
+    x = torch.empty(shape, device="meta")
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
+    assert gains.why_convolution_loses(x, taps, kind, always=False) == (None if moves else "it is too small to gain")
+    assert gains.why_convolution_loses(x, taps, kind, always=True) is None
+
+
 def test_a_layer_that_stays_is_not_watched_again():
     model, depths = WrittenOut(), []
 

@@ -25,6 +25,11 @@ def _package(name: str) -> Any:
     return importlib.import_module(name)
 
 
+def _accelerate(model: nn.Module, always: bool) -> None:
+    """On a CPU, everything would stay with torch."""
+    pullback.accelerate(model, always=always or torch.get_default_device().type == "cpu")
+
+
 def _kept(rows: int, length: int, least: float) -> Tensor:
     """Each row keeps a random prefix, of the same length on every device."""
     generator = torch.Generator().manual_seed(0)
@@ -157,11 +162,12 @@ class _Accelerated(_Attending):
     """A model that refuses `attn_implementation="pullback"`. Ours is the last peer, after `accelerate`."""
 
     peers: ClassVar[tuple[str, ...]] = ("eager",)
+    always: ClassVar[bool] = False
 
     def build(self, contender: str) -> nn.Module:
         model = super().build(self.peers[-1] if contender == OURS else contender)
-        if contender == OURS:  # on a CPU, everything would stay with torch
-            pullback.accelerate(model, always=torch.get_default_device().type == "cpu")
+        if contender == OURS:
+            _accelerate(model, self.always)
         return model
 
 
@@ -183,6 +189,7 @@ class Deberta(_Accelerated):
 @dataclass(frozen=True)
 class Mamba2(_Accelerated, _Text):
     kind, head = "mamba2", "AutoModelForCausalLM"
+    always = True  # torch's scan leaves room for only a small batch
     fixed: ClassVar[Mapping[str, Any]] = {"use_cache": False, "n_groups": 1, "chunk_size": 64}
 
 
@@ -222,12 +229,13 @@ class SamEncoder(_Accelerated):
 
 @dataclass(frozen=True)
 class _Convolving(Network):
-    """An image classifier, after and before `swap_convolutions`."""
+    """An image classifier, after and before `accelerate`."""
 
     config: Mapping[str, Any]
     batch: int
     size: int = 224
     channels_last: bool = True
+    always: bool = False
 
     peers = ("PyTorch",)
     autocasts = True
@@ -235,7 +243,7 @@ class _Convolving(Network):
     def build(self, contender: str) -> nn.Module:
         model: nn.Module = self._stock().to(memory_format=_layout(self.channels_last))
         if contender == OURS:
-            pullback.nn.swap_convolutions(model)
+            _accelerate(model, self.always)
         return model
 
     def inputs(self, model: Any) -> Tensors:

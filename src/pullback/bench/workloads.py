@@ -126,7 +126,9 @@ MODEL_VARIANTS = _by_name(
     Model("mamba2-130m", Mamba2({"hidden_size": 768, "num_heads": 24, "num_hidden_layers": 24}, 2, 1024)),
     *(
         Model(
-            f"convnext-t-{name}{suffix}", ConvNext({"layer_scale_init_value": 0.5}, batch, channels_last=last), graphed
+            f"convnext-t-{name}{suffix}",
+            ConvNext({"layer_scale_init_value": 0.5}, batch, channels_last=last, always=graphed),
+            graphed,
         )
         for name, batch, graphed in (("256", 256, False), ("128", 128, False), ("128-graph", 128, True))
         for suffix, last in (("", False), ("-last", True))

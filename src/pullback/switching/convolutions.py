@@ -1,5 +1,6 @@
 """Switching a model's convolutions."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -54,7 +55,7 @@ def _attempt(mode: Catching, ours: Any, rank: int, tensors: Any, settings: tuple
     transposed = ours is convolve_transposed
     if (kind := _kind_taken(mode.layer, rank, tensors, settings[0], groups, transposed)) is None:
         return None
-    if kind == "depthwise" and not transposed and is_causal_filter(*tensors[:2], *settings[:3]):
+    if kind == gains.DEPTHWISE and not transposed and is_causal_filter(*tensors[:2], *settings[:3]):
         return mode.attempt("convolution (causal)", CausalFilter(*tensors).padded)
     return mode.attempt(f"convolution ({kind})", ours, rank, *tensors, *settings)
 
@@ -68,7 +69,8 @@ def _kind_taken(layer: Layer, rank: int, tensors: Any, stride: Any, groups: int,
     channels = (shape[0], shape[1] * groups) if transposed else (shape[1] * groups, shape[0])
     strides = stride if isinstance(stride, (tuple, list)) else [stride]
     kind = gains.kind_of_convolution(channels, shape[2:], strides, groups, transposed)
-    return kind if kind and layer.takes(gains.why_convolution_loses(tensors[0], layer.always)) else None
+    refusal = kind and gains.why_convolution_loses(tensors[0], math.prod(shape[2:]), kind, layer.always)
+    return kind if layer.takes(refusal) else None
 
 
 class Convolution(Layer):

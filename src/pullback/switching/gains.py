@@ -12,9 +12,16 @@ from pullback.runtime._torch_compat import autocast_dtype
 from pullback.runtime.device import has_triton, interpreting
 
 # Under these sizes the GPU's saving is less than what catching a call costs the host.
-LEAST_SCORES, LEAST_PIXELS = {"masked": 2**23, "written out": 2**24, "plain": 2**25}, 2**20
+LEAST_SCORES = {"masked": 2**23, "written out": 2**24, "plain": 2**25}
 WIDEST_HEAD, WIDEST_PLAIN_HEAD, MOST_PLAIN_KEYS = 128, 64, 1024
 NARROW_GROUP, THIN_OUTPUT = 8, 32  # channels
+
+DEPTHWISE, NARROW_GROUPS, THIN_TRANSPOSED = "depthwise", "narrow groups", "transposed, with few output channels"
+# Seconds of the GPU's that a convolution's step saves, for each input element and tap.
+SAVINGS = {DEPTHWISE: 2e-12, NARROW_GROUPS: 0.2e-12, THIN_TRANSPOSED: 0.1e-12}
+SAVING_OVER_CUDNN = 0.4e-12  # which has fast depthwise kernels for 2-D, channels last
+# Of the host's that it costs. Within a model that is three times what a loop of such calls shows.
+CONVOLUTION_COST = 180e-6
 
 Kind = Literal["masked", "written out", "plain"]
 
@@ -55,15 +62,16 @@ def why_attention_loses(q: Tensor, scores: Sequence[int], kind: Kind, always: bo
     return "it is too small to gain" if math.prod(scores) < LEAST_SCORES[kind] else None
 
 
-def why_convolution_loses(input: Tensor, always: bool) -> str | None:
-    """For one of a `kind_of_convolution`."""
+def why_convolution_loses(input: Tensor, taps: int, kind: str, always: bool) -> str | None:
+    """`kind` is its `kind_of_convolution`."""
     if always or interpreting():
         return None
     if reason := _why_no_gpu(input):
         return reason
     if input.dtype == torch.float64:
         return "its tensors are float64"
-    return "it is too small to gain" if input.numel() < LEAST_PIXELS else None
+    saving = SAVING_OVER_CUDNN if kind == DEPTHWISE and input.ndim == 4 and input.stride(1) == 1 else SAVINGS[kind]
+    return "it is too small to gain" if input.numel() * taps < round(CONVOLUTION_COST / saving) else None
 
 
 def kind_of_convolution(
@@ -73,11 +81,11 @@ def kind_of_convolution(
     if math.prod(kernel_size) == 1:
         return None
     if groups == channels[0] == channels[1]:
-        return "depthwise" if groups > 1 else None
+        return DEPTHWISE if groups > 1 else None
     if groups >= NARROW_GROUP and max(channels) <= NARROW_GROUP * groups:
-        return "narrow groups"
+        return NARROW_GROUPS
     if transposed and groups == 1 and channels[1] <= THIN_OUTPUT and min(stride) > 1:
-        return "transposed, with few output channels"
+        return THIN_TRANSPOSED
     return None
 
 
