@@ -91,6 +91,17 @@ def check(model_type):
         except ValueError as error:  # the model adds tokens
             assert "cu_seq_lens_q must end at" in str(error)
 
+    # transformers parts documents by their positions only if there is no cache.
+    positions = torch.cat([torch.arange(own) for own in (KEPT - 1, 1, LENGTH - KEPT)]).expand(2, -1)
+    packed = batch | {"position_ids": positions}
+    if batch.keys() == {"input_ids"} and runs(eager, packed | {"use_cache": False}) and runs(eager, packed):
+        uncached, cached = (outputs(eager, packed | {"use_cache": own}) for own in (False, True))
+        parted = (
+            before(None, uncached) if any(distance(cached[name], x) > TOLERANCE for name, x in uncached.items()) else {}
+        )
+        found = outputs(ours, packed | {"use_cache": True})
+        assert_equal_outputs("packed", {name: found[name] for name in parted}, parted)
+
     changed = batch | {texts[-1]: batch[texts[-1]] + (torch.arange(LENGTH) == LENGTH - 1)}
     second, is_causal = (outputs(ours, changed), outputs(eager, changed)), False
     for name in before(-1, first[1]):

@@ -285,6 +285,33 @@ def test_documents_are_parted_however_they_are_given(model_type, bounds):
     torch.testing.assert_close(packed, torch.cat([eager(own).logits for own in ids.split([3, 5], 1)], 1))
 
 
+@pytest.mark.parametrize("model_type", ["llama", "stablelm", "falcon"])
+@pytest.mark.parametrize(
+    "rows", [[[5, 1, 2]], [[1, 1, 6]], [[7, 1]], [[3, 5], [8]], [[8], [8]]], ids=lambda rows: str(rows).replace(" ", "")
+)
+def test_positions_alone_part_documents(model_type, rows):
+    settings = SMALL | {"initializer_range": 0.3} if model_type == "falcon" else GROUPED
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    try:
+        ours, eager = twins(transformers.AutoModelForCausalLM, config, "cpu")
+    except ValueError:
+        pytest.skip("this release's Falcon is outside the attention interface")
+    ids = torch.randint(50, (len(rows), 8))
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+    alone = [eager(own[None]).logits[0] for row, lengths in zip(ids, rows, strict=True) for own in row.split(lengths)]
+    packed = ours(ids, position_ids=positions).logits
+    torch.testing.assert_close(packed.flatten(0, 1), torch.cat(alone), rtol=1e-4, atol=1e-4)
+
+
+def test_compiled_layers_refuse_documents_that_they_cannot_read(fresh_compiler):
+    ours, ids = llama_twins()[0], torch.randint(50, (1, 4))
+    for layer in ours.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    ours(ids, position_ids=torch.tensor([[0, 1, 2, 3]]))
+    with pytest.raises(RuntimeError, match="needs cu_seq_lens_q, or use_cache=False"):
+        ours(ids, position_ids=torch.tensor([[0, 1, 0, 1]]))
+
+
 def test_one_document_may_go_on_from_a_cache():
     (ours, eager), ids = llama_twins(), torch.randint(50, (1, 8))
     bounds = {"cu_seq_lens_q": torch.tensor([0, 1]), "cu_seq_lens_k": torch.tensor([0, 8])}

@@ -24,6 +24,7 @@ class CausalMask:
     ) -> None:
         self._sizes, self.device, self.left, self.padding = tuple(shape), torch.device(device), left, padding
         self._built: Tensor | None = None
+        self.positions: Tensor | None = None  # for layers that are not given them
         self.documents: list[int] | None = None  # their bounds, once a layer has looked for them
 
     @property
@@ -61,7 +62,9 @@ class CausalMask:
         if moved.device == self.device:
             return self
         padding = None if self.padding is None else self.padding.to(moved.device)
-        return CausalMask(self._sizes, moved.device, self.left, padding)
+        twin = CausalMask(self._sizes, moved.device, self.left, padding)
+        twin.positions, twin.documents = self.positions, self.documents
+        return twin
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

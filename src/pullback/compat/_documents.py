@@ -1,19 +1,49 @@
 """The documents of a padding-free batch in transformers."""
 
 import functools
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from pullback.compat._causal_mask import CausalMask
+from pullback.runtime._torch_compat import assert_on_device
 from pullback.runtime.uploads import is_capturing
+from pullback.switching.frames import frames_within
+
+_UNREAD = "position_ids restart, so a compiled or captured padding-free batch needs cu_seq_lens_q, or use_cache=False"
+
+
+def with_documents(mask: Tensor | CausalMask | None, has_padding: bool) -> Tensor | CausalMask | None:
+    """For a new mask. With a cache transformers does not look for them, and some models' layers get no sign of them.
+
+    The function that asks for a mask has the positions, but does not hand them on.
+    """
+    if has_padding and isinstance(mask, CausalMask):  # then positions that restart are no sign of documents
+        mask.documents = []
+    if mask is None or has_padding or torch.compiler.is_compiling():
+        return mask
+    positions = next(frames_within(None)).f_locals.get("position_ids")
+    if isinstance(mask, CausalMask):
+        mask.positions = positions
+    elif _describe_rows(positions, mask.shape[0], *mask.shape[2:]):
+        documents = _starts(positions).cumsum(1).to(mask.device)
+        return mask & (documents[:, None, :, None] == documents[:, None, None, :])
+    return mask
+
+
+def _describe_rows(positions: object, batch: int, queries: int, keys: int) -> TypeGuard[Tensor]:
+    return isinstance(positions, Tensor) and positions.shape == (batch, queries) and queries == keys
+
+
+def _starts(positions: Tensor) -> Tensor:
+    return positions == positions[:, :1]
 
 
 def bounds_for(module: Any, query: Tensor, key: Tensor, mask: object, options: dict[str, Any]) -> Tensor | None:
     """Where each starts and the last ends. Models hand them to every layer, though they describe only text."""
-    is_one_row = isinstance(mask, CausalMask) and mask.padding is None and query.shape[0] == 1
-    if not is_one_row and options.get("cu_seq_lens_q") is None and options.get("cu_seq_lens_k") is None:
+    is_unpadded = isinstance(mask, CausalMask) and mask.padding is None
+    if not is_unpadded and options.get("cu_seq_lens_q") is None and options.get("cu_seq_lens_k") is None:
         return None
     config = getattr(module, "config", None)
     may_read = not (torch.compiler.is_compiling() or is_capturing(query.device))
@@ -21,10 +51,10 @@ def bounds_for(module: Any, query: Tensor, key: Tensor, mask: object, options: d
         return None
     given = [torch.as_tensor(own).flatten() for side in "qk" if (own := options.get(f"cu_seq_lens_{side}")) is not None]
     if not given:
-        positions = options.get("position_ids")
-        has_positions = isinstance(positions, Tensor) and positions.shape == (1, key.shape[-2])
-        if may_read and has_positions and isinstance(mask, CausalMask) and query.shape[-2] == key.shape[-2]:
-            return _bounds_at_restarts(mask, positions)
+        assert isinstance(mask, CausalMask)
+        positions = mask.positions if options.get("position_ids") is None else options["position_ids"]
+        if _describe_rows(positions, query.shape[0], query.shape[-2], key.shape[-2]):
+            return _bounds_at_restarts(mask, positions, may_read)
         return None
     bounds = given[0]
     if getattr(config, "is_encoder_decoder", False) or query.shape[-2] != key.shape[-2]:
@@ -39,16 +69,14 @@ def bounds_for(module: Any, query: Tensor, key: Tensor, mask: object, options: d
     return bounds
 
 
-def _bounds_at_restarts(mask: CausalMask, positions: Any) -> Tensor | None:
-    """With a cache transformers does not look for them, and some models do not hand their bounds on.
-
-    Reading waits for the GPU, so the batch's mask keeps the answer for the later layers.
-    """
+def _bounds_at_restarts(mask: CausalMask, positions: Tensor, may_read: bool) -> Tensor | None:
+    """Reading waits for the GPU, so the batch's mask keeps the answer for the later layers."""
+    if mask.documents is None and not may_read:
+        assert_on_device(~_starts(positions)[:, 1:].any(), _UNREAD)
+        return None
     if mask.documents is None:
-        row = positions[0].cpu()
-        restarts = ((row[1:] == row[0]) & (row[1:] < row[:-1])).nonzero()[:, 0] + 1
-        mask.documents = [0, *restarts.tolist(), len(row)]
-    return torch.tensor(mask.documents, device="cpu") if len(mask.documents) > 2 else None
+        mask.documents = [*_starts(positions.cpu()).flatten().nonzero()[:, 0].tolist(), positions.numel()]
+    return torch.tensor(mask.documents, device="cpu") if len(mask.documents) > len(positions) + 1 else None
 
 
 @functools.lru_cache(maxsize=1)

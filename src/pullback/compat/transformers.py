@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pullback.compat._causal_mask import CausalMask
-from pullback.compat._documents import bounds_for, longest, same_document
+from pullback.compat._documents import bounds_for, longest, same_document, with_documents
 from pullback.ops.attention.api import attention, attention_varlen
 from pullback.ops.attention.terms import RelativeBias
 from pullback.runtime._torch_compat import is_exporting
@@ -136,17 +136,17 @@ def _make_mask(*, q_length: int, **options: Any) -> Any:
         # Padding alone. One expanded row is a key-only mask, which costs less than asking the GPU if it is needed.
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return sdpa_mask(q_length=1, **options).expand(-1, -1, q_length, -1)
+    has_padding, device = options.get("attention_mask") is not None, options.get("device", "cpu")
+    shape = options["batch_size"], 1, q_length, options["kv_length"]
     if _is_sliding_window(q_length, options):
-        padding = None if options.get("attention_mask") is None else options["attention_mask"][:, None, None].bool()
-        shape = (options["batch_size"], 1, q_length, q_length)
-        return CausalMask(shape, options.get("device", "cpu"), options["local_size"] - 1, padding)
-    mask = sdpa_mask(q_length=q_length, **options)
+        padding = options["attention_mask"][:, None, None].bool() if has_padding else None
+        mask = CausalMask(shape, device, options["local_size"] - 1, padding)
+    else:
+        mask = sdpa_mask(q_length=q_length, **options)
     # A single query is decoding: it sees the whole cache.
     if mask is None and options.get("allow_is_causal_skip", True) and q_length > 1:
-        mask = CausalMask((options["batch_size"], 1, q_length, options["kv_length"]), options.get("device", "cpu"))
-        if options.get("attention_mask") is not None:  # then positions that restart are no sign of documents
-            mask.documents = []
-    return mask
+        mask = CausalMask(shape, device)
+    return with_documents(mask, has_padding)
 
 
 def _is_sliding_window(q_length: int, options: dict[str, Any]) -> bool:

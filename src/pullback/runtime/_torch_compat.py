@@ -394,6 +394,12 @@ def active_flop_registries() -> list[dict[Any, Callable[..., Any]]]:
     return [mode.counter.flop_registry for mode in modes if type(mode).__name__ == "_FlopCounterMode"]
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Without a wait. An exported program goes without it, because ONNX has no such operator."""
+    if not is_exporting():
+        torch._assert_async(condition, message)
+
+
 def assert_when_exported(number: int, end: int, message: str) -> None:
     """That it is in `range(end)`, when the program runs. Comparing the symbols themselves would add a guard."""
     if is_exporting() and not is_exporting_onnx():

@@ -13,7 +13,7 @@ _CHECKPOINTING = ("torch.utils.checkpoint", "torch.autograd.function")
 _ENDS = ("RETURN_", "RAISE_", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 
 
-def frames_within(entry: CodeType) -> Iterator[FrameType]:
+def frames_within(entry: CodeType | None) -> Iterator[FrameType]:
     """The innermost first, without ours."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not entry:
