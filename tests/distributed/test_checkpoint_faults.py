@@ -337,6 +337,25 @@ def test_a_failure_on_one_rank_raises_on_all(mesh, tmp_path):
     assert target.load(tmp_path) == 1 and target.values() == saved.values()
 
 
+@on_ranks(CPU_RANKS[0])
+def test_tables_that_differ_by_rank_are_not_saved_as_one(mesh, tmp_path):
+    rank = dist.get_rank()
+    for location in ("device", "host"):
+        torch.manual_seed(0)
+        tables = EmbeddingTables({"same": Table(4, 4), "own": Table(999, 3, location=location)})
+        model = nn.ModuleDict({"tables": tables, "single": pullback.nn.Embedding(3, 2)})
+        save_checkpoint(tmp_path / location, 1, model)
+        tables["own"].weight.detach()[500, 1] += rank
+        with pytest.raises(ValueError, match=r"\['tables.own'\] in 'model' differ among the ranks"):
+            save_checkpoint(tmp_path / location, 2, model)
+        assert [own.name for own in (tmp_path / location).iterdir()] == [FIRST]
+    fbgemm = pullback.compat.fbgemm
+    specs = [(4 + rank, 4, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)]
+    for own in (pullback.nn.Embedding(3 + rank, 2), fbgemm.SplitTableBatchedEmbeddingBagsCodegen(specs)):
+        with pytest.raises(ValueError, match="in 'further' differ among the ranks"):
+            save_checkpoint(tmp_path, 1, nn.Identity(), {"further": own})
+
+
 def test_keep_removes_a_link_and_not_its_target(tmp_path):
     archive, directory = (run := Run()).save(tmp_path / "archive", 1), tmp_path / "run"
     before = files_in(archive)

@@ -15,10 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pullback.distributed._collectives import gathered
 from pullback.distributed._contents import Contents, leaves, with_leaves
-from pullback.distributed._together import own_rank, world_size
+from pullback.distributed._together import own_rank, together, world_size
 from pullback.nn import _embedding
+from pullback.nn._table_module import TableModule
+from pullback.ops.embedding.host_tensor import as_saved
 from pullback.optim import _fused
 from pullback.runtime._torch_compat import CHECKPOINTED_CHILD, COMPILED_CHILD, tree_map_only
+from pullback.runtime.dtensors import is_dtensor
 from pullback.runtime.state_dict_checks import check_format_version, misfit
 
 WRAPPED = (COMPILED_CHILD, CHECKPOINTED_CHILD)
@@ -55,6 +58,12 @@ def _put_back(target: Any, state: Any) -> None:
         target.load_state_dict(state)
 
 
+def _fingerprint(table: Tensor) -> tuple[int, ...]:
+    """Its shape and the sum of its bits, in pieces because torch widens them first."""
+    words = as_saved(table.detach()).reshape(-1).view(torch.int16)
+    return *table.shape, int(sum(piece.sum() for piece in words.split(2**24)))
+
+
 class ModulePart(Part):
     def __init__(self, name: str, module: nn.Module) -> None:
         super().__init__(name)
@@ -71,6 +80,26 @@ class ModulePart(Part):
 
     def own_state(self) -> dict[str, Any]:
         return {self.saved_key(key): value for key, value in self.module.state_dict().items()}
+
+    def as_saved(self, own_state: dict[str, Any]) -> dict[str, Any]:
+        """torch keeps one rank's copy of a plain tensor."""
+        if world_size() == 1:
+            return own_state
+        with together():
+            own = {
+                self.key_in(path, name): _fingerprint(table)
+                for path, tables in self.module.named_modules()
+                if isinstance(tables, TableModule) and not tables._is_shard
+                for name, table in zip(tables._schema.names, tables._table_set.tables(), strict=True)
+                if not (is_dtensor(table) or table.is_meta)
+            }
+        first, *rest = gathered(own)
+        if unequal := sorted({key for other in rest for key, _ in first.items() ^ other.items()}):
+            raise ValueError(
+                f"a checkpoint keeps one copy of tables that are not sharded, but {unequal} in {self.name!r} differ "
+                "among the ranks. Use ShardedEmbeddingTables, or save their state dict with torch.save on each rank"
+            )
+        return own_state
 
     def prepare(self, saved: Contents, undo: ExitStack) -> dict[str, Tensor]:
         keys, self._own = saved.keys(self.name), self.module.state_dict()

@@ -97,8 +97,8 @@ def watch_others(ours: type) -> None:
                 if updater.times_passed_over == STEPS_TO_WARN and updater in _held_by(optimizer):
                     warnings.warn(
                         f"{type(optimizer).__name__} holds embedding tables and passes them by, as they have an "
-                        f"optimizer of pullback's. That has not stepped for {STEPS_TO_WARN} steps. Delete it to hand "
-                        "the tables over, or freeze them",
+                        f"optimizer of pullback's. That has not stepped for {STEPS_TO_WARN} steps. Delete it and any "
+                        "scheduler of it to hand the tables over, or freeze them",
                         RuntimeWarning,
                         stacklevel=1,
                     )
