@@ -128,7 +128,7 @@ def run_planned(
 def run_again(function: Callable[..., Any], numbers: tuple[Any, ...], tensors: tuple[Tensor | None, ...]) -> Any:
     """`run_planned`, for a function whose calls are nearly all like its first few, as a backward's are.
 
-    For those, one check of all the tensors takes the place of a key, in a quarter of the time.
+    For those, one check of all the tensors takes the place of a key.
     """
     if compat.has_modes():
         return run_planned(function, (numbers, tensors), {})
