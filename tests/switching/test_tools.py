@@ -118,6 +118,21 @@ def test_which_convolutions_gain(shape, taps, kind, channels_last, moves, monkey
     assert gains.why_convolution_loses(x, taps, kind, always=True) is None
 
 
+def test_a_later_call_works_no_shape_out_on_meta_tensors(monkeypatch):
+    class Averaging(nn.MultiheadAttention):
+        def forward(self, x, output_attentions=False):
+            return super().forward(x, x, x)
+
+    model, x, devices, empty = Averaging(8, 2), torch.randn(5, 3, 8), [], torch.empty
+    report = pullback.accelerate(model, always=True)
+    first = model(x)[0]
+    monkeypatch.setattr(
+        torch, "empty", lambda *args, **named: (devices.append(named.get("device")), empty(*args, **named))[1]
+    )
+    assert torch.equal(model(x)[0], first) and "meta" not in devices
+    assert list(report.moved.values()) == ["written-out attention"]
+
+
 def test_a_layer_that_stays_is_not_watched_again():
     model, depths = WrittenOut(), []
 

@@ -18,7 +18,6 @@ from pullback.runtime.trees import leaves
 from pullback.switching import frames, gains, rules
 from pullback.switching.deferred import Deferred, Step, computed, defer
 from pullback.switching.layer import ENTRY, Catching, Layer
-from pullback.switching.scores import Scores
 
 KEEPS_WEIGHTS = "it keeps, returns or reuses its scores or weights, and our kernels store none"
 
@@ -146,8 +145,7 @@ class Following(Catching):
             return None
         if any(isinstance(own, Tensor) for own in leaves((args[1:], kwargs))):
             return None
-        like = func(torch.empty(weights.shape, dtype=weights.dtype, device="meta"), *args[1:], **kwargs)
-        result = defer(self, Scores(tuple(like.shape), like.dtype), func, args, kwargs)
+        result = defer(self, rules.outline_of(func, weights.step.scores, args[1:], kwargs), func, args, kwargs)
         result.step.is_spent = True
         return result
 

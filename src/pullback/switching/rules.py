@@ -17,8 +17,11 @@ from pullback.switching.deferred import Deferred, computed
 from pullback.switching.scores import Placed, Scores
 
 HIDES = -1e4  # a fill value under which a weight is 0 in float32
+OUTLINES_KEPT = 1024
 
 Rule = Callable[..., Scores | None]
+
+_outlines: dict[Any, Scores] = {}
 
 
 class Follower(Protocol):
@@ -237,10 +240,21 @@ def _cast(input: Any, *targets: Any, **named: Any) -> Scores | None:
     return scores._replace(dtype=dtype) if dtype.is_floating_point and scores.q is not None else None
 
 
+def outline_of(func: Any, scores: Scores, args: Any, kwargs: Any) -> Scores:
+    """The shape and dtype of a call's result. Some operators take a millisecond on meta tensors, so they are kept."""
+    key = func, scores.shape, scores.dtype, repr((args, kwargs))  # a slice has no hash before Python 3.12
+    if (outline := _outlines.get(key)) is None:
+        like = func(torch.empty(scores.shape, dtype=scores.dtype, device="meta"), *args, **kwargs)
+        if len(_outlines) >= OUTLINES_KEPT:
+            _outlines.clear()
+        outline = _outlines[key] = Scores(tuple(like.shape), like.dtype)
+    return outline
+
+
 def _viewed(func: Any, input: Any, *args: Any, **kwargs: Any) -> Scores | None:
     if (scores := scores_of(input)) is None or any(isinstance(own, (Tensor, torch.dtype)) for own in args):
         return None
-    shape = tuple(func(torch.empty(scores.shape, device="meta"), *args, **kwargs).shape)
+    shape = outline_of(func, scores, args, kwargs).shape
     return scores._replace(shape=shape) if len(shape) > 2 and shape[-2:] == scores.shape[-2:] else None
 
 
