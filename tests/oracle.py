@@ -55,6 +55,12 @@ def as_matrix(term, queries, keys, diagonal):
 
 
 def mask_of(layout, device):
+    if isinstance(layout, pullback.BlockSelection):
+        indices = layout.indices.to(device)
+        if layout.counts is not None:
+            indices = indices.where(torch.arange(indices.shape[-1], device=device) < layout.counts[..., None], -1)
+        blocks = torch.arange(layout.key_blocks * layout.block_size, device=device) // layout.block_size
+        return (indices[..., None] == blocks).any(-2).repeat_interleave(1 if layout.by_token else layout.block_size, -2)
     return layout.blocks.to(device).repeat_interleave(layout.block_size, 1).repeat_interleave(layout.block_size, 2)
 
 
@@ -96,7 +102,7 @@ def formula(
     for term in as_tuple(mask):
         kept = kept & per_head(term)
     if layout is not None:
-        kept = kept & mask_of(layout, q.device)[:, :queries, :keys]
+        kept = kept & per_head(mask_of(layout, q.device))[..., :queries, :keys]
     if causal:
         kept = kept.tril(diagonal)
     if right is not None:
@@ -118,6 +124,7 @@ def formula(
 def packed_formula(q, k, v, query_bounds, key_bounds, bias=None, mask=None, factors=None, **options):
     """`formula` on each sequence of `[H, total, D]`. Terms have an axis for the sequences, and one for the heads."""
     outs, lses = [], []
+    layout = options.pop("layout") if isinstance(options.get("layout"), pullback.BlockSelection) else None
     side = 0 if options.get("causal") == "top-left" else 1
     longest = max((end - start for start, end in itertools.pairwise((query_bounds, key_bounds)[side])), default=0)
 
@@ -131,6 +138,8 @@ def packed_formula(q, k, v, query_bounds, key_bounds, bias=None, mask=None, fact
     for number, (queries, keys) in enumerate(zip(*spans, strict=True)):
         at = number, (queries.stop - queries.start, keys.stop - keys.start)
         biases, masks, own = (tuple(of_sequence(x, *at) for x in as_tuple(terms)) for terms in (bias, mask, factors))
+        if isinstance(layout, pullback.BlockSelection):
+            masks += (of_sequence(mask_of(layout, q.device), *at),)
         out, lse = formula(q[:, queries], k[:, keys], v[:, keys], biases, masks, factors=(*own, None)[0], **options)
         outs.append(out), lses.append(lse)
     rest = q.shape[1] - query_bounds[-1]

@@ -8,6 +8,8 @@ from pullback.compat._accelerate import accelerate
 from pullback.ops.attention.api import attention, attention_varlen, prepare_mask
 from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.layout import BlockLayout
+from pullback.ops.block_layout.selection import BlockSelection
+from pullback.ops.block_layout.top_blocks import select_blocks
 from pullback.ops.conv.api import conv_backward_data
 from pullback.ops.sparse.api import sparse_matmul, sparse_softmax
 from pullback.runtime.explain import explain
@@ -16,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ALiBi",
     "BlockLayout",
+    "BlockSelection",
     "RelativeBias",
     "accelerate",
     "attention",
@@ -28,6 +31,7 @@ __all__ = [
     "nn",
     "optim",
     "prepare_mask",
+    "select_blocks",
     "sparse_matmul",
     "sparse_softmax",
 ]

@@ -75,6 +75,27 @@ def test_a_thread_sums_16_dscores_for_two_atomic_additions(size):
     assert dq.atomics == 2 and 0 < dq.shuffles < 32, dq
 
 
+SELECTIONS = {
+    "video": {"size": 128, "length": 8192, "chosen_by": "block"},
+    "language": {"size": 128, "length": 8192, "chosen_by": "token", "heads": 64, "causal": True},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SELECTIONS)
+def test_selections_keep_their_pace(kind):
+    kernels = compile_for("sm_90", meta_launches.attention, block=64, **SELECTIONS[kind])
+    assert {"pullback_attn_check_selection", "pullback_attn_bwd_add_parts"} < {own.name for own in kernels}
+    assert not [own for own in kernels if own.is_serialised or own.spilled_bytes > 128]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm_90", "sm_75", "gfx942"])
+@pytest.mark.parametrize("chosen_by", ["block", "token"])
+def test_selections_fit(target, chosen_by):
+    assert compile_for(target, meta_launches.attention, size=128, block=32, chosen_by=chosen_by, **EVERYTHING)
+
+
 RELATIVE = {
     "everything": EVERYTHING | {"size": 256, "biases": ["shared", "own"]},
     "float32": {"size": 128, "dtype": torch.float32, "causal": True},

@@ -152,7 +152,7 @@ def test_host_bounds_may_be_overwritten_after_the_call(device, compiled, fresh_c
 @pytest.mark.parametrize("bounds", [[-9, 5, 2**40], [0, 30, 4], [2**31, -(2**31), 20], [0, 0, 30]], ids=str)
 def test_malformed_bounds_stay_within_the_tensors(kernel_device, unread_device, monkeypatch, bounds):
     # Its NaN would hide one from the fence.
-    monkeypatch.setattr("pullback.ops.attention.triton.varlen_check.check_cu_seqlens", lambda *_: None)
+    monkeypatch.setattr("pullback.ops.attention.triton.late_checks.check_cu_seqlens", lambda *_: None)
     fenced = torch.full((3, 230, 1, 16), math.nan, device=kernel_device, dtype=torch.float16)
     leaves = [x[100:130].normal_().detach().requires_grad_() for x in fenced]
     bounds = torch.tensor(bounds, device=kernel_device)

@@ -1,5 +1,6 @@
 import torch
 
+import pullback
 from meta_launches._layouts import layout_of
 from pullback.ops.attention.call import Cotangents, empty_gradients, empty_outputs
 from pullback.ops.attention.checks import Options, checked_qkv, checked_varlen, with_options
@@ -18,9 +19,14 @@ def attention_call(
     packed=False,
     per_head=(),
     block=None,
+    chosen_by=None,
+    heads=4,
     **options,
 ):
-    """`biases` and `masks` name shapes, and `per_head` may name sinks, slopes and a table."""
+    """`biases` and `masks` name shapes, and `per_head` may name sinks, slopes and a table.
+
+    With `chosen_by`, "block" or "token", the blocks are a selection.
+    """
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -28,7 +34,7 @@ def attention_call(
     queries = queries or length
     shapes = {"shared": (1, 4, queries, length), "own": (8, 4, queries, length), "key": (8, 1, 1, length)}
     shapes["row"] = (8, 1, queries, 1)
-    qkv = empty(8, 4, queries, size), empty(8, kv_heads, length, size), empty(8, kv_heads, length, size)
+    qkv = empty(8, heads, queries, size), empty(8, kv_heads, length, size), empty(8, kv_heads, length, size)
     if packed:
         bounds = empty(9, dtype=torch.int32)
         call = checked_varlen(*(x.transpose(1, 2).flatten(0, 1) for x in qkv), bounds, bounds, queries, length)
@@ -39,7 +45,12 @@ def attention_call(
     options["sinks"] = empty(4) if "sinks" in per_head else None
     terms = {"slopes": empty(4, 1, 1), "table": empty(4, 1, queries + length - 1, dtype=bias_dtype or dtype)}
     call = call._replace(**{name: own for name, own in terms.items() if name in per_head})
-    return with_options(call, Options(**options, layout=block and layout_of(length, block)))
+    if chosen_by is None:
+        return with_options(call, Options(**options, layout=block and layout_of(length, block)))
+    by_token = chosen_by == "token"
+    indices = empty(8, kv_heads, queries if by_token else queries // block, 4, dtype=torch.int32)
+    layout = pullback.BlockLayout.from_indices(indices, block, key_blocks=length // block, by_token=by_token)
+    return with_options(call, Options(**options, layout=layout))
 
 
 def attention(sm90=None, **arguments):

@@ -14,6 +14,7 @@ from pullback.ops.attention.call import Call, varies
 from pullback.ops.attention.checks import (
     Biases,
     Causal,
+    Layout,
     Masks,
     Options,
     Window,
@@ -24,7 +25,6 @@ from pullback.ops.attention.checks import (
 from pullback.ops.attention.dtensor import attend_in_parts, has_dtensor
 from pullback.ops.attention.onnx import attend_for_onnx
 from pullback.ops.attention.ops import pack
-from pullback.ops.block_layout.layout import BlockLayout
 from pullback.runtime._torch_compat import is_exporting_onnx
 from pullback.runtime.checks import as_flag
 from pullback.runtime.onnx import without_tracer_warnings
@@ -37,7 +37,7 @@ class _Keywords(TypedDict, total=False):
     mask: Masks
     causal: Causal
     window: Window
-    layout: BlockLayout | None
+    layout: Layout
     scale: float | None
     softcap: float | None
     dropout: float
@@ -66,7 +66,7 @@ def attention(
     mask: Masks = None,
     causal: Causal = False,
     window: Window = None,
-    layout: BlockLayout | None = None,
+    layout: Layout = None,
     scale: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -88,7 +88,7 @@ def attention(
         window: `(left, right)`: keep that many keys on each side of the one that a query is aligned with. `None` is no
             bound.
         layout: Only its blocks are attended. It has H heads or 1, and its last blocks may reach past Lq and Lk.
-            A causal one implies `causal`.
+            A causal one implies `causal`. It may also come from `BlockLayout.from_indices` or `select_blocks`.
         scale: By default `1 / sqrt(D)`.
         softcap: Scaled scores become `softcap * tanh(score / softcap)`, before the bias.
         dropout: The chance of dropping each weight, in [0, 1). It is seeded from torch's generator.
@@ -147,7 +147,7 @@ def attention_varlen(
     mask: Masks = None,
     causal: Causal = False,
     window: Window = None,
-    layout: BlockLayout | None = None,
+    layout: Layout = None,
     scale: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,

@@ -15,8 +15,8 @@ from pullback.runtime.autograd_nodes import apply
 from pullback.runtime.higher_order import Piece, Settings, pull_back, push_forward
 from pullback.runtime.ops import narrowed, separate, track_through, untracked, widened
 
-_SINGLES, _LISTS = 9, 4  # a call starts with this many tensors, and then lists of them; its table comes last
-_SINKS, _SLOPES = Call._fields.index("sinks"), Call._fields.index("slopes")
+_SINGLES, _LISTS = 9, 4  # a call starts with this many tensors, and then lists of them
+_SINKS, _SLOPES, _TABLE = map(Call._fields.index, ("sinks", "slopes", "table"))
 
 _Form = tuple[tuple[Any, ...], tuple[int, ...]]  # a call's options, and the lengths of its lists
 
@@ -104,8 +104,9 @@ def _pieces(form: _Form, results: int, *tensors: Any) -> Iterator[Piece]:
 
 def _in_a_row(call: Call) -> tuple[_Form, list[Any]]:
     fields: list[Any] = list(call)
-    lists = [*fields[_SINGLES : _SINGLES + _LISTS], [] if call.table is None else [call.table]]
-    options = tuple(fields[_SINGLES + _LISTS : -1])
+    late = [[] if own is None else [own] for own in (call.selection, call.table)]
+    lists = [*fields[_SINGLES : _SINGLES + _LISTS], *late]
+    options = (*fields[_SINGLES + _LISTS : _TABLE], *fields[_TABLE + len(late) :])
     tensors = fields[:_SINGLES] + [tensor for own in lists for tensor in own]
     return (options, tuple([len(own) for own in lists])), [widened(x) for x in tensors] if call.q.is_cpu else tensors
 
@@ -115,7 +116,9 @@ def _arguments(form: Any, tensors: Sequence[Any]) -> list[Any]:
     for count in counts:
         fields.append(list(tensors[start : start + count]))
         start += count
-    return [*fields[:-1], *options, *fields[-1]]
+    selection, table = [own[0] if own else None for own in fields[-2:]]
+    early = _TABLE - _SINGLES - _LISTS
+    return [*fields[:-2], *options[:early], table, selection, *options[early:]]
 
 
 def _tracked(*arguments: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pullback.ops.block_layout.structure import structure_of
 from pullback.runtime.plan import empty, opaque
+from pullback.runtime.sizes import ceil_div
 
 # Kernels count positions in 32 bits, and a tile may reach past the end.
 MAX_LENGTH = 2**30
@@ -44,7 +45,11 @@ class Call(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0
     deterministic: bool = False  # whatever torch's setting is
-    table: Tensor | None = None  # a relative bias, [..., H, 1, Lq + Lk - 1]. It is last so that older programs load
+    # New fields go last, so that older programs load.
+    table: Tensor | None = None  # a relative bias, [..., H, 1, Lq + Lk - 1]
+    selection: Tensor | None = None  # each block of queries' key blocks; see block_layout/selection.py
+    block_size: int = 0  # the selection's
+    by_token: bool = False  # whether it has a list for each query
 
     @property
     def is_varlen(self) -> bool:
@@ -63,6 +68,16 @@ class Call(NamedTuple):
     @property
     def has_window(self) -> bool:
         return self.left is not None or self.right is not None
+
+    @property
+    def key_blocks(self) -> int:
+        """Under a selection."""
+        return ceil_div(self.shape[-1], self.block_size)
+
+    @property
+    def list_rows(self) -> int:
+        """How many queries share one of the selection's lists."""
+        return 1 if self.by_token else self.block_size
 
     @property
     def table_centre(self) -> int:
@@ -102,6 +117,7 @@ _USERS_WORDS = {
     "seed": "dropout",
     "cu_seqlens_q": "varlen batches",
     "layout": "block layouts",
+    "selection": "blocks chosen on the device",
     "mask_bits": "per-query or per-query-head masks",
 }
 

@@ -14,6 +14,7 @@ from pullback.ops.attention.ops import pack
 from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.checks import describe
 from pullback.ops.block_layout.layout import BlockLayout, check_layout
+from pullback.ops.block_layout.selection import BlockSelection, as_lists, checked_selection
 from pullback.runtime._torch_compat import has_derivative_transform, is_exporting
 from pullback.runtime.checks import (
     as_integer,
@@ -26,9 +27,9 @@ from pullback.runtime.checks import (
     surely,
 )
 from pullback.runtime.ops import needs_gradient
-from pullback.runtime.plan import fixed
+from pullback.runtime.plan import fixed, opaque
 from pullback.runtime.random import draw_seed
-from pullback.runtime.sizes import round_up
+from pullback.runtime.sizes import ceil_div, round_up
 from pullback.runtime.softmax_checks import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
 
 MAX_HEAD_SIZE = 512
@@ -38,6 +39,7 @@ Biases = Bias | Sequence[Bias | None] | None
 Masks = Tensor | PreparedMask | Sequence[Tensor | PreparedMask | None] | None
 Causal = bool | Literal["top-left"]
 Window = Sequence[int | None] | None
+Layout = BlockLayout | BlockSelection | None
 
 
 class Options(NamedTuple):
@@ -47,7 +49,7 @@ class Options(NamedTuple):
     mask: Masks = None
     causal: Causal = False
     window: Window = None
-    layout: BlockLayout | None = None
+    layout: Layout = None
     scale: float | None = None
     softcap: float | None = None
     dropout: float = 0.0
@@ -110,7 +112,10 @@ def with_options(call: Call, options: Options) -> Call:
         raise ValueError(f"softcap must be positive and finite in float32, or None, but got {softcap}")
     dropout = checked_rate("dropout", options.dropout)
     left, right = _window(options.causal, options.window)
-    layout = None if options.layout is None else checked_layout(options.layout, call)
+    if isinstance(options.layout, BlockSelection):
+        call = _with_selection(call, checked_selection(options.layout))
+    elif options.layout is not None:
+        call = call._replace(layout=checked_layout(options.layout, call))
     if options.layout is not None and options.layout.causal:
         right = 0
     sinks = None if options.sinks is None else checked_sinks(options.sinks, call.q)
@@ -128,7 +133,6 @@ def with_options(call: Call, options: Options) -> Call:
     return call._replace(
         sinks=sinks,
         seed=draw_seed(call.q.device) if dropout > 0 else None,
-        layout=layout,
         key_masks=key_masks,
         mask_bits=[own[0] for own in packed] + unpacked,
         block_masks=[own[1] for own in packed],
@@ -274,6 +278,29 @@ def checked_layout(layout: BlockLayout, call: Call) -> Tensor:
             f"layout must cover the scores' shape {list(shape)} with no block to spare, but got {describe(layout)}"
         )
     return layout._handle
+
+
+def _with_selection(call: Call, selection: BlockSelection) -> Call:
+    indices, block, (*batch, queries, keys) = selection.indices, selection.block_size, call.shape
+    _check_device("indices", indices.device, call.q)
+    call = call._replace(block_size=block, by_token=selection.by_token)
+    rows, kv_heads = ceil_div(queries, call.list_rows), call.k.shape[-3]
+    if indices.shape[-2] != rows or not _broadcasts((*indices.shape[:-2], 1, 1), call):
+        raise ValueError(
+            f"indices must broadcast to {_spell(*batch, rows, 'k')}{_or_grouped(call)}, and have all {rows} lists of "
+            f"a head, but got {list(indices.shape)}"
+        )
+    if selection.key_blocks != call.key_blocks:
+        raise ValueError(
+            f"key_blocks must be {call.key_blocks}, for {keys} keys in blocks of {block}, but is {selection.key_blocks}"
+        )
+    if call.by_token and indices.ndim > 2 and indices.shape[-3] not in (1, kv_heads):
+        raise ValueError(f"with by_token, indices must have 1 head or k's {kv_heads}, but got {list(indices.shape)}")
+    if call.by_token and call.table is not None:
+        raise NotImplementedError("by_token takes no RelativeBias, and only one ALiBi, whose slopes need no gradient")
+    given = indices, selection.counts, selection.key_blocks
+    lists = as_lists(*given) if torch.compiler.is_compiling() else opaque(as_lists, *given)
+    return call._replace(selection=lists if lists.ndim > 2 else lists.unsqueeze(0))
 
 
 def checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:

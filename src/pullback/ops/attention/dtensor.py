@@ -19,6 +19,7 @@ from pullback.ops.attention.checks import (
 )
 from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.layout import BlockLayout
+from pullback.ops.block_layout.selection import BlockSelection
 from pullback.runtime.checks import check_tensor
 from pullback.runtime.dtensors import Division, is_dtensor
 from pullback.runtime.softmax_checks import named_terms
@@ -74,6 +75,8 @@ def attend_in_parts(call: Call, options: Options, return_lse: bool) -> tuple[Ten
     options = options._replace(bias=terms("bias", options.bias), mask=terms("mask", options.mask))
     if options.sinks is not None:
         options = options._replace(sinks=local("sinks", checked_sinks(options.sinks, q))[:, 0, 0])
+    if isinstance(options.layout, BlockSelection):
+        raise TypeError("blocks chosen on the device take no DTensor. Pass each rank's own part as plain tensors")
     if options.layout is not None:
         checked_layout(options.layout, call)
         if options.layout.shape[0] > 1 and head_axis in division.axes:

@@ -131,7 +131,7 @@ def attend_for_onnx(call: Call, options: Options, return_lse: bool) -> tuple[Ten
     for mask in masks:  # a weight of 0 would not silence a NaN
         v = v.masked_fill(mask.float().sum(-2)[..., None] == 0, 0)
     masks += [] if where.joined is None else [where.joined]
-    masks += [] if options.layout is None else [where.stored(options.layout)]
+    masks += [where.stored(options.layout)] if isinstance(options.layout, BlockLayout) else []
     masks += [] if call.left is None else [where.key >= where.diagonal - call.left]
     masks += [] if call.right is None else [where.key <= where.diagonal + call.right]
     for mask in masks:

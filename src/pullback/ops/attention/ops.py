@@ -25,7 +25,7 @@ _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
     "Tensor? key_bounds, Tensor? layout, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, "
     "SymInt[] packed_shape, bool top_left, SymInt? left, SymInt? right, float scale, float? softcap, float p, "
-    "bool deterministic, Tensor? table=None"
+    "bool deterministic, Tensor? table=None, Tensor? selection=None, int block_size=0, bool by_token=False"
 )
 _LAYOUT = Call._fields.index("layout")
 _SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wanted"

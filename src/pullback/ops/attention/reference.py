@@ -19,6 +19,7 @@ from torch import Tensor
 from pullback.ops.attention.bitmask import HIDES, KEEPS, MASK_BLOCK, unpack
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads, varies
 from pullback.ops.attention.varlen import checked_spans
+from pullback.ops.block_layout.selection import as_blocks, check_lists
 from pullback.ops.block_layout.structure import Structure
 from pullback.runtime.random import random_words, threshold_of
 from pullback.runtime.sizes import ceil_div
@@ -27,7 +28,7 @@ from pullback.runtime.sizes import ceil_div
 SUPPORTED = {
     *("scale", "softcap", "slopes", "sinks", "biases", "table", "seed", "dropout", "deterministic"),
     *("key_masks", "mask_bits", "block_masks", "layout", "top_left", "left", "right"),
-    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
+    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape", "selection", "block_size", "by_token"),
 }
 
 
@@ -109,6 +110,8 @@ class Span(NamedTuple):
 
 
 def forward(call: Call, outputs: Outputs) -> None:
+    if call.selection is not None:
+        check_lists(call.selection, call.key_blocks)
     with torch.autocast(call.q.device.type, enabled=False):
         for span in _spans(call):
             k, v = _keys_and_values(span)
@@ -244,6 +247,9 @@ def _scores(span: Span, chunk: Chunk, scores: Tensor) -> Tensor:
         scores = scores.masked_fill(~unpack(words, key), -math.inf)
     if chunk.stored is not None:
         scores = scores.masked_fill(~split_heads(chunk.stored, call), -math.inf)
+    if call.selection is not None:
+        kept = as_blocks(span.of_sample(call.selection)[..., query[:, 0] // call.list_rows, :], call.key_blocks)
+        scores = scores.masked_fill(~kept[..., key // call.block_size], -math.inf)
     if call.left is not None:
         scores = scores.masked_fill(key < diagonal - call.left, -math.inf)
     if call.right is not None:

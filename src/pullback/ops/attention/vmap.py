@@ -59,6 +59,7 @@ def _batched(call: Call, axes: Any, size: int, wanted: Sequence[bool]) -> Call:
         slopes=term(call.slopes, axes.slopes),
         biases=list(map(term, call.biases, axes.biases, wanted[1:])),
         table=term(call.table, axes.table, wanted[-1]),
+        selection=term(call.selection, axes.selection),
         key_masks=list(map(term, call.key_masks, axes.key_masks)),
         mask_bits=list(map(term, call.mask_bits, axes.mask_bits)),
         block_masks=list(map(term, call.block_masks, axes.block_masks)),

@@ -17,6 +17,7 @@ from pullback.ops.block_layout.checks import (
     counted,
 )
 from pullback.ops.block_layout.compression import compress, to_dense
+from pullback.ops.block_layout.selection import BlockSelection, checked_selection
 from pullback.ops.block_layout.structure import HEADER, Array, make_handle, structure_of
 from pullback.runtime.checks import as_flag, as_integer, as_number
 from pullback.runtime.onnx import without_tracer_warnings
@@ -162,6 +163,28 @@ class BlockLayout:
         layout._store((len(heads), n, n), checked_block_size(block_size), places, causal)
         return layout
 
+    @staticmethod
+    def from_indices(
+        indices: Tensor,
+        block_size: int,
+        *,
+        key_blocks: int,
+        counts: Tensor | None = None,
+        by_token: bool = False,
+        causal: bool = False,
+    ) -> BlockSelection:
+        """A `layout` for attention, from lists that lie on the queries' device and that the host never reads.
+
+        Args:
+            indices: `[..., H or Hkv or 1, query blocks, k]` numbers of key blocks, in any order. The leading axes
+                broadcast. -1 is unused, and a block that is listed twice counts once.
+            key_blocks: How many blocks the keys have. The last may be short.
+            counts: `[..., H or Hkv or 1, query blocks]`: a list's entries from this one on are unused.
+            by_token: There is a list for each query, and all the heads of a key head share it.
+            causal: It implies attention's `causal`.
+        """
+        return checked_selection(BlockSelection(indices, block_size, key_blocks, counts, by_token, causal))
+
     def compress(self, dense: Tensor) -> Tensor:
         """The stored blocks of `[B, H, M, N]`. It is differentiable."""
         with without_tracer_warnings():
@@ -233,6 +256,8 @@ class BlockLayout:
 
 
 def check_layout(layout: object) -> None:
+    if isinstance(layout, BlockSelection):
+        raise TypeError("layout must be a pullback.BlockLayout: only attention takes blocks chosen on the device")
     if not isinstance(layout, BlockLayout):
         raise TypeError(f"layout must be a pullback.BlockLayout, but got {type(layout).__name__}")
 

@@ -1,4 +1,4 @@
-"""How a kernel reads the tables of `schedule.py`."""
+"""How a kernel reads the tables of `schedule.py` and `selection_schedule.py`."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,12 @@ import triton.language as tl
 
 from pullback.device_lib.matrices import Matrices, load_tile, row_pointers, unravel
 from pullback.ops.block_layout import schedule as host
+from pullback.ops.block_layout import selection_schedule
 
 FIRST_ENTRY, STEPS, PART, PARTS, STARTS = map(
     tl.constexpr, (host.FIRST_ENTRY, host.STEPS, host.PART, host.PARTS, host.STARTS)
 )
+COUNT, PAST_THE_END = map(tl.constexpr, (selection_schedule.COUNT, selection_schedule.PAST_THE_END))
 ALL_RUNS = tl.constexpr(2**host.MOST_RUNS - 1)
 COMBINED_ROWS = tl.constexpr(16)  # the shortest run
 
@@ -20,11 +22,15 @@ class Schedule(NamedTuple):
     entries: Any
     each: int  # how many work tiles a matrix has
     leading: int
+    length: int | tl.constexpr  # of the streamed axis, under a selection, whose last block may have runs past it
     block: tl.constexpr
+    listed: tl.constexpr  # under a selection, the size of the blocks that the entries number; else 0
+    by_token: tl.constexpr  # the queries' blocks are single tokens
 
 
 def schedule_from(tables: host.Tables, records: Matrices, block: int) -> Schedule:
-    return Schedule(records, tables.entries, tables.records.shape[1], tables.leading, tl.constexpr(block))
+    constants = map(tl.constexpr, (0, block, 0, False))
+    return Schedule(records, tables.entries, tables.records.shape[1], tables.leading, *constants)
 
 
 @triton.constexpr_function
@@ -51,17 +57,37 @@ def field_of(schedule: Schedule, index: tl.tuple, work: tl.tensor, field: tl.ten
 def stationary_starts(schedule: Schedule, index: tl.tuple, work: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     starts = ()
     for run in tl.static_range(TILE // run_length(schedule.block, TILE)):
-        starts += (field_of(schedule, index, work, STARTS + run) // 16 * 16,)  # as it was, but known to be aligned
+        start = field_of(schedule, index, work, STARTS + run)
+        # As it was, but known to be aligned.
+        starts += (start if schedule.by_token and schedule.listed > 1 else start // 16 * 16,)
     return starts
 
 
 @triton.jit
-def entries_of_step(schedule: Schedule, first_entry: tl.tensor, offset: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+def listed_position(schedule: Schedule, first_entry: tl.tensor, count: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    """Under a selection: where the element lies that a mainloop reaches after `offset`, or each of a vector."""
+    place = offset // schedule.listed
+    block = tl.load(schedule.entries + first_entry + place, place < count, other=PAST_THE_END // schedule.listed)
+    return offset + (block - place) * schedule.listed
+
+
+@triton.jit
+def entry_at(schedule: Schedule, position: tl.tensor) -> tl.tensor:
+    return position // 16 << 8 | tl.where(position < schedule.length, ALL_RUNS, 0)
+
+
+@triton.jit
+def entries_of_step(
+    schedule: Schedule, first_entry: tl.tensor, count: tl.tensor, offset: tl.tensor, STEP: tl.constexpr
+) -> tl.tuple:
     """`offset` counts the elements that the mainloop has passed."""
-    RUN: tl.constexpr = run_length(schedule.block, STEP)
+    RUN: tl.constexpr = run_length(schedule.listed if schedule.listed > 0 else schedule.block, STEP)
     entries = ()
     for run in tl.static_range(STEP // RUN):
-        entries += (tl.load(schedule.entries + first_entry + offset // RUN + run),)
+        if schedule.listed > 0:
+            entries += (entry_at(schedule, listed_position(schedule, first_entry, count, offset + run * RUN)),)
+        else:
+            entries += (tl.load(schedule.entries + first_entry + offset // RUN + run),)
     return entries
 
 

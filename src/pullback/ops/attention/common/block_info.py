@@ -12,6 +12,9 @@ skipped. A step that was not needed finds its whole tile masked.
 
 Under a layout the mainloops come ready made (see `block_layout/schedule.py`), and the loop counts the elements that it
 has passed. A tile may then be several runs of rows, each with a start of its own.
+
+A selection for each token has no runs of queries. There a stationary tile of queries is one token in a group's heads,
+and a streamed one is any tokens of one head.
 """
 
 from typing import NamedTuple
@@ -25,11 +28,14 @@ from pullback.ops.attention.common.head_tiles import load_rows
 from pullback.ops.attention.common.params import Problem
 from pullback.ops.attention.common.seqlen_info import SeqlenInfo, keys_before, position_of
 from pullback.ops.block_layout.schedule_device import (
+    COUNT,
     FIRST_ENTRY,
     STEPS,
     entries_of_step,
+    entry_at,
     field_of,
     last_of,
+    listed_position,
     own_work_tile,
     run_length,
     start_of,
@@ -53,12 +59,12 @@ class Mainloop(NamedTuple):
 
     start: tl.tensor
     end: tl.tensor
-    listed_end: tl.tensor  # in tiles
+    listed_end: tl.tensor  # in tiles; under a selection, in entries
     first_entry: tl.tensor  # under a layout
 
 
 class Step(NamedTuple):
-    starts: tl.tuple  # of the streamed tile's runs
+    starts: tl.tuple  # of the streamed tile's runs; or one vector, of its tokens
     entries: tl.tuple  # under a layout
     crosses_window: tl.tensor
     is_partial: tl.tensor
@@ -98,7 +104,10 @@ def own_work(
         # Mainloops differ in length. The longest of several matrices start first, so that none is left to run alone.
         turn, section = unravel(number, (interleaved, tiles))
         number = (section * interleaved + turn[0]) * tiles + (turn[1] if BY_KEY else tiles - 1 - turn[1])
-    digits, rest = unravel(number, (tiles, sizes[0], tl.cdiv(sizes[1], MATRICES)))
+    heads = sizes[0]
+    if problem.schedule is not None and problem.schedule.by_token and not BY_KEY:
+        heads = tl.cdiv(sizes[0], TILE)
+    digits, rest = unravel(number, (tiles, heads, tl.cdiv(sizes[1], MATRICES)))
     tile, head, batch_group = digits
     outer, split = unravel(rest, sizes[2:])
     indices = ()
@@ -113,6 +122,17 @@ def starts_of_work(problem: Problem, index: tl.tuple, work_id: tl.tensor, TILE: 
         return (work_id * TILE,)
     else:
         return stationary_starts(problem.schedule, index, work_id, TILE)
+
+
+@triton.jit
+def queries_of_work(problem: Problem, indices: tl.tuple, starts: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    """The indices and the tile of queries. By token, the rows that the group's heads do not fill lie past the end."""
+    if problem.schedule is not None and problem.schedule.by_token:
+        heads = indices[0][0] * TILE + tl.arange(0, TILE)
+        index = (tl.minimum(heads, problem.sizes[0] - 1),) + indices[0][1:]
+        return (index,), tl.where(heads < problem.sizes[0], starts[0], problem.queries)
+    else:
+        return indices, tile_of(starts, TILE)
 
 
 @triton.jit
@@ -158,7 +178,11 @@ def key_range(
         for step in range(start, tl.maximum(end, start + 1), SCAN_STEP):
             passed = step + tl.arange(0, SCAN_STEP)
             keys = passed
-            if problem.schedule is not None:
+            if problem.schedule is not None and problem.schedule.listed > 0:
+                first_entry = field_of(problem.schedule, indices[0], work_id, FIRST_ENTRY)
+                count = field_of(problem.schedule, indices[0], work_id, COUNT)
+                keys = listed_position(problem.schedule, first_entry, count, passed)
+            elif problem.schedule is not None:
                 RUN: tl.constexpr = run_length(problem.schedule.block, CONFIG.block_n)
                 entries = problem.schedule.entries + field_of(problem.schedule, indices[0], work_id, FIRST_ENTRY)
                 keys = start_of(tl.load(entries + passed // RUN, passed < end, other=0)) + passed % RUN
@@ -209,6 +233,8 @@ def mainloop_over(
     if problem.schedule is not None:
         start, end = 0, tl.minimum(end, field_of(problem.schedule, index, work_id, STEPS) * STEP)
         first_entry = field_of(problem.schedule, index, work_id, FIRST_ENTRY)
+        if problem.schedule.listed > 0:
+            listed_end = field_of(problem.schedule, index, work_id, COUNT)
     if problem.tile_lists is not None:
         start = rank_of(problem.tile_lists, index, work_id, block_info.start // STEP) * STEP
         listed_end = rank_of(problem.tile_lists, index, work_id, tl.cdiv(block_info.end, STEP))
@@ -236,15 +262,23 @@ def take_step(
     STEP: tl.constexpr,
 ) -> Step:
     starts, entries, is_partial = (step,), (), tl.full([], True, tl.int1)
-    if problem.schedule is not None:
-        entries = entries_of_step(problem.schedule, mainloop.first_entry, step, STEP)
+    GATHERS_TOKENS: tl.constexpr = problem.schedule is not None and problem.schedule.listed == 1
+    if GATHERS_TOKENS:
+        starts = (listed_position(problem.schedule, mainloop.first_entry, mainloop.listed_end, step),)
+    elif problem.schedule is not None:
+        entries = entries_of_step(problem.schedule, mainloop.first_entry, mainloop.listed_end, step, STEP)
         starts = [start_of(entry) for entry in entries]
     if problem.tile_lists is not None:
         tile, is_partial = listed(
             problem.tile_lists, index, work_id, step // STEP, mainloop.listed_end, block_info.start // STEP
         )
         starts = (tile * STEP,)
-    crosses_window = (starts[0] < block_info.clear_start) | (last_of(starts, STEP) >= block_info.clear_end)
+    first, last = starts[0], last_of(starts, STEP)
+    if GATHERS_TOKENS:
+        last = listed_position(problem.schedule, mainloop.first_entry, mainloop.listed_end, step + STEP - 1)
+        offsets, entries = step + tl.arange(0, STEP), (entry_at(problem.schedule, last),)
+        starts = (listed_position(problem.schedule, mainloop.first_entry, mainloop.listed_end, offsets),)
+    crosses_window = (first < block_info.clear_start) | (last >= block_info.clear_end)
     return Step(starts, entries, crosses_window, is_partial)
 
 

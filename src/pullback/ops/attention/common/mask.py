@@ -39,7 +39,10 @@ def apply_mask(
         # Fetching the bits ahead of the branch takes a stage from the keys' pipeline, and is slower.
         scores = tl.where(_kept_by_bits(problem, coord, CONFIG, BY_KEY), scores, NEG_INF)
     if problem.schedule is not None and lacks_any(problem.schedule, coord.step.entries, scores.shape[0]):
-        stored = is_stored(problem.schedule, coord.step.entries, scores.shape[0], scores.shape[1])
+        if BY_KEY and problem.schedule.by_token:
+            stored = (coord.query < problem.queries)[None, :]
+        else:
+            stored = is_stored(problem.schedule, coord.step.entries, scores.shape[0], scores.shape[1])
         scores = tl.where(stored, scores, NEG_INF)
     HAS_PAIR_BIAS: tl.constexpr = len(problem.staged_biases) + len(problem.biases) > 0
     if problem.varlen is not None and (

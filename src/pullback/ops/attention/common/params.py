@@ -71,6 +71,10 @@ class Problem(NamedTuple):
     v_size: tl.constexpr
     tf32: tl.constexpr
 
+    def for_packed_heads(self) -> "Problem":
+        """For a tile whose rows are of several heads, in which a bias for each head and key is one for each pair."""
+        return self._replace(biases=self.biases + self.key_biases, key_biases=())
+
 
 class Traits(NamedTuple):
     """All that a choice of tiles depends on. It knows little of the lengths, so that new ones compile nothing."""
@@ -83,8 +87,10 @@ class Traits(NamedTuple):
     alike: bool  # whether they also need the same tiles, so that a program can take several
     short: bool  # whether a matrix of scores is at most SHORT by SHORT
     decoded_rows: int  # the queries of a whole group, if each head has few and the call is not short; else 0
-    block: int  # of the layout, or 0
+    block: int  # of the layout or the selection, or 0
     relative: bool = False  # whether it has a table
+    selects: bool = False  # whether it has a selection
+    token_heads: int = 0  # of a group, if that is for each token
 
 
 class Setup(NamedTuple):
@@ -205,16 +211,17 @@ def set_up(call: Call, padding: int, dq_rows: int, scores_per_thread: int) -> Se
 
 def traits_of(call: Call, axes: Axes) -> Traits:
     *_, queries, keys = call.shape
-    block = 0 if call.layout is None else call.layout.block
+    block = call.block_size if call.layout is None else call.layout.block
     short = max(queries, keys) <= SHORT and not block
     decoded_rows = queries * axes.sizes[0] if queries <= FEW_QUERIES and not (short or block) else 0
     # With a whole group in a tile, a bias for each head and key fills it too.
-    pair_bytes = sum(bias.element_size() for bias in call.biases if is_pair_term(bias) or decoded_rows)
+    pair_bytes = sum(bias.element_size() for bias in call.biases if is_pair_term(bias) or decoded_rows or call.by_token)
     pair_bytes += 0 if call.table is None else min(call.table.element_size(), 4)
     differ = call.is_varlen or decoded_rows or any(axes.term(bits).batch[1] is not BROADCAST for bits in call.mask_bits)
     sizes = call.q.shape[-1], call.v.shape[-1], call.q.element_size()
     shared = axes.shared and not block
-    return Traits(*sizes, pair_bytes, shared, shared and not differ, short, decoded_rows, block, call.table is not None)
+    features = call.table is not None, call.selection is not None, axes.sizes[0] if call.by_token else 0
+    return Traits(*sizes, pair_bytes, shared, shared and not differ, short, decoded_rows, block, *features)
 
 
 def long_length(gpu: Gpu) -> int:

@@ -3,7 +3,7 @@
 The first backward kernel leaves the LSE and delta for the others in a buffer, `[..., H, 3, Lq]`. Each sequence is
 padded to that kernel's whole tiles, with values that give every weight 0. The later kernels' tiles divide those, so
 they need no check for the end of the queries. Under a layout the padding is to whole runs, and a tile may also hold
-runs that lie past it.
+runs that lie past it. A selection for each token has no padding.
 """
 
 import math
@@ -115,6 +115,8 @@ def empty_lse_delta(setup: Setup) -> Matrices:
 def _has_lse(problem: Problem, seqlen: SeqlenInfo, queries: tl.tensor) -> tl.tensor:
     if problem.schedule is None:
         return tl.full(queries.shape, True, tl.int1)
+    elif problem.schedule.by_token:
+        return queries < seqlen.queries
     else:
         RUN: tl.constexpr = run_length(problem.schedule.block, queries.shape[0])
         return queries < tl.cdiv(seqlen.queries, RUN) * RUN

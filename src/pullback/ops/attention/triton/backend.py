@@ -7,7 +7,7 @@ from pullback.ops.attention.common.batch_axes import axes_of
 from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
 from pullback.ops.attention.common.params import Setup, set_up, traits_of
 from pullback.ops.attention.common.softmax import Saved
-from pullback.ops.attention.triton import bwd, fwd, varlen_check
+from pullback.ops.attention.triton import bwd, fwd, late_checks
 from pullback.ops.attention.triton.bwd_dbias import pullback_attn_bwd_dbias, pullback_attn_bwd_dtable
 from pullback.ops.attention.triton.bwd_dkdv import pullback_attn_bwd_dkdv
 from pullback.ops.attention.triton.bwd_dq import pullback_attn_bwd_dq
@@ -16,6 +16,7 @@ from pullback.ops.attention.triton.fwd_combine import pullback_attn_fwd_combine
 from pullback.ops.attention.triton.heuristics import KERNELS, Configs, can_fit, configs_for
 from pullback.ops.attention.triton.key_compaction import pullback_attn_compact_keys
 from pullback.ops.attention.varlen import is_on_host, with_cu_seqlens_on_device
+from pullback.ops.block_layout.selection import check_lists
 from pullback.runtime.device import current_gpu
 from pullback.runtime.plan import opaque
 
@@ -23,7 +24,7 @@ from pullback.runtime.plan import opaque
 SUPPORTED = {
     *("scale", "softcap", "slopes", "sinks", "biases", "table", "seed", "dropout", "deterministic"),
     *("key_masks", "mask_bits", "block_masks", "layout", "top_left", "left", "right"),
-    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
+    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape", "selection", "block_size", "by_token"),
 }
 
 
@@ -53,9 +54,13 @@ def kernels(operation: str, call: Call, *tensors: Any) -> list[str]:
 
 
 def forward(call: Call, outputs: Outputs, configs: Configs) -> None:
+    if call.selection is not None and is_on_host(call.selection):
+        opaque(check_lists, call.selection, call.key_blocks)
     fwd.forward(setup := _set_up(_on_device(call), configs), outputs, configs.fwd)
     if call.cu_seqlens_q is not None and not is_on_host(call.cu_seqlens_q):
-        varlen_check.check_cu_seqlens(setup.call, outputs)
+        late_checks.check_cu_seqlens(setup.call, outputs)
+    if call.selection is not None and not is_on_host(call.selection):
+        late_checks.check_selection(call.selection, call.key_blocks, outputs)
 
 
 def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, configs: Configs) -> None:
@@ -68,6 +73,6 @@ def _set_up(call: Call, configs: Configs) -> Setup:
 
 
 def _on_device(call: Call) -> Call:
-    if call.is_varlen:
-        opaque(varlen_check.raise_reported, call.q.device)
+    if call.is_varlen or call.selection is not None:
+        opaque(late_checks.raise_reported, call.q.device)
     return with_cu_seqlens_on_device(call)

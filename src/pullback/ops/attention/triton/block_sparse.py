@@ -1,10 +1,11 @@
-"""Attention under a layout: each kernel's schedule, and combining the parts of mainloops that were split.
+"""Attention under a layout or a selection: each kernel's schedule, and combining the parts of split mainloops.
 
 Gradients are added. The forward's parts are weighed by their row sums, as in `fwd_combine.py`. A program takes a few
 rows of a tile, and adds the parts in order.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,20 +18,24 @@ from pullback.device_lib.matrices import Matrices, row_pointers, store_tile
 from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.triton.heuristics import Config
+from pullback.ops.block_layout import selection_schedule as selected
 from pullback.ops.block_layout.schedule import Tiling, build_schedule, most_steps_for
 from pullback.ops.block_layout.schedule_device import (
     COMBINED_ROWS,
     PART,
     PARTS,
+    Schedule,
     field_of,
     load_part,
     own_combine,
     schedule_from,
     total_of_parts,
 )
+from pullback.ops.block_layout.selection import as_blocks
 from pullback.ops.block_layout.structure import Structure
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import launch
+from pullback.runtime.plan import fixed, opaque
 from pullback.runtime.sizes import ceil_div, next_power_of_two
 
 
@@ -42,6 +47,10 @@ class Work(NamedTuple):
     each: int  # how many a matrix has
     parts: int = 0  # how many of them may be parts
     most_parts: int = 1  # of one tile
+    heads: int = 1  # in a tile
+
+    def programs(self, config: Config, sizes: Sequence[int]) -> int:
+        return config.programs(sizes if self.heads == 1 else (ceil_div(sizes[0], self.heads), *sizes[1:]), self.each)
 
 
 def schedule_layout(
@@ -49,6 +58,8 @@ def schedule_layout(
 ) -> tuple[Problem, Work]:
     call, group = setup.call, setup.axes.sizes[0] if by_key else 1
     tile, step = (config.block_n, config.block_m) if by_key else (config.block_m, config.block_n)
+    if call.selection is not None:
+        return _schedule_selection(problem, setup, tile, step, by_key)
     if call.layout is None:
         return problem, Work(by_key, tile, ceil_div(length, tile))
     # Varlen sequences each have a diagonal of their own.
@@ -60,6 +71,27 @@ def schedule_layout(
     tables = structure.tables(setup.call.q.device, build_schedule, tiling.coarsened())
     schedule = schedule_from(tables, setup.axes.matrices(tables.records), structure.block)
     return problem._replace(schedule=schedule), Work(by_key, tile, schedule.each, tables.parts, tables.most_parts)
+
+
+def _schedule_selection(problem: Problem, setup: Setup, tile: int, step: int, by_key: bool) -> tuple[Problem, Work]:
+    call, axes = setup.call, setup.axes
+    assert call.selection is not None
+    lists, key_blocks, sizes = fixed((call.selection, call.key_blocks, axes.sizes))
+    if by_key:
+        tiling = selected.Tiling(key_blocks, call.block_size, tile, call.list_rows, step)
+        group = sizes[0] if lists.shape[-3] == call.q.shape[-3] else 1
+        split = selected.split_for(tuple(lists.shape), group, math.prod(sizes[1:]), tiling, current_gpu())
+        records, entries = opaque(selected.schedule_by_key, lists, tiling, split)
+        work = Work(True, tile, records.shape[-2], split.room, split.most_parts)
+    else:
+        tiling = selected.Tiling(key_blocks, call.list_rows, min(tile, call.list_rows), call.block_size, step)
+        records, entries = opaque(selected.records_by_query, lists, tiling), lists.contiguous()
+        work = Work(False, tile, records.shape[-2], heads=tile if call.by_token else 1)
+        problem = problem.for_packed_heads() if call.by_token else problem
+    constants = map(tl.constexpr, (max(call.block_size, tile), tiling.streamed, call.by_token))
+    length = problem.queries if by_key else problem.keys
+    schedule = Schedule(axes.matrices(records), entries, work.each, work.parts, length, *constants)
+    return problem._replace(schedule=schedule), work
 
 
 class _Blocks(NamedTuple):
@@ -74,7 +106,9 @@ def _blocks_of(structure: Structure) -> _Blocks:
 
 def stored_blocks(setup: Setup) -> Matrices | None:
     """The layout whole, for bwd_dbias."""
-    layout = setup.call.layout
+    layout, lists = setup.call.layout, setup.call.selection
+    if lists is not None:
+        return setup.axes.matrices(opaque(as_blocks, lists, setup.call.key_blocks))
     return None if layout is None else setup.axes.matrices(layout.tables(setup.call.q.device, _blocks_of).stored)
 
 

@@ -79,7 +79,7 @@ def _launch_dq(
     sink_sums = _terms_of_sum(setup, 1, work.each) if dsinks else None
     terms = (None if own is None else axes.matrices(own) for own in (row_sums, sink_sums))
     dq, parts = axes.of_queries(axes.rows(gradients.q)), empty_parts(work, setup, (work.tile, call.q.shape[-1]))
-    programs = config.programs(axes.sizes, work.each)
+    programs = work.programs(config, axes.sizes)
     # The widest heads leave no registers for the mainloop's invariants.
     hoists = not (current_gpu().is_hopper and call.q.shape[-1] > 192)
     arguments = (problem, saved, dq, parts, dpairs, *terms, lse_delta, setup.interleaved(programs, work.each))
@@ -118,7 +118,7 @@ def _launch_dkdv(
     parts = empty_parts(work, setup, *((work.tile, gradient.shape[-1]) for gradient in (gradients.k, gradients.v)))
     results = (dk, dv, None if key_sums is None else axes.matrices(key_sums), parts)
 
-    programs = config.programs(kv_sizes, work.each)
+    programs = work.programs(config, kv_sizes)
     arguments = (problem, kv_sizes, dout, lse_delta, *results, setup.interleaved(programs, work.each), config)
     launch(pullback_attn_bwd_dkdv, programs, *arguments, **config.options)
     if parts:

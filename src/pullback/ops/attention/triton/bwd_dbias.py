@@ -46,6 +46,7 @@ def _with_dscores(
     seqlen: SeqlenInfo,
     query: tl.tensor,
     key: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> tl.tensor:
@@ -56,10 +57,10 @@ def _with_dscores(
     present = query + tl.arange(0, CONFIG.block_m) < seqlen.queries
     if blocks is not None:
         rows, columns = (
-            (query + tl.arange(0, CONFIG.block_m)) // BLOCK,
+            (query + tl.arange(0, CONFIG.block_m)) // BLOCK_ROWS,
             (key + tl.arange(0, CONFIG.block_n)) // BLOCK,
         )
-        shape = (tl.cdiv(problem.queries, BLOCK), tl.cdiv(problem.keys, BLOCK))
+        shape = (tl.cdiv(problem.queries, BLOCK_ROWS), tl.cdiv(problem.keys, BLOCK))
         stored = present[:, None] & (
             load_tile(blocks, index, rows, columns, shape, CONFIG.block_m, CONFIG.block_n) != 0
         )
@@ -91,6 +92,7 @@ def pullback_attn_bwd_dbias(
     shared_sizes: tl.tuple,
     shared_count: tl.tensor,
     slices: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -106,7 +108,9 @@ def pullback_attn_bwd_dbias(
         for axis in tl.static_range(len(shared)):
             digits += (own[axis] + shared[axis],)
         indices, seqlen = load_seqlens(problem, (digits,))
-        dbias = _with_dscores(dbias, problem, dout, lse_delta, blocks, indices[0], seqlen, query, key, BLOCK, CONFIG)
+        dbias = _with_dscores(
+            dbias, problem, dout, lse_delta, blocks, indices[0], seqlen, query, key, BLOCK_ROWS, BLOCK, CONFIG
+        )
 
     store_tile(partial_sums, (own_slice,) + own, query, key, (problem.queries, problem.keys), dbias)
 
@@ -118,6 +122,7 @@ def pullback_attn_bwd_dtable(
     lse_delta: Matrices,
     sums: Matrices,
     blocks: Matrices | None,
+    BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -129,9 +134,15 @@ def pullback_attn_bwd_dtable(
     total = tl.full([CONFIG.block_m, CONFIG.block_n], 0, tl.float32)
     for query in range(first, tl.minimum(seqlen.queries, seqlen.keys - offset), CONFIG.block_m):
         key = query + offset
-        total = _with_dscores(total, problem, dout, lse_delta, blocks, indices[0], seqlen, query, key, BLOCK, CONFIG)
+        total = _with_dscores(
+            total, problem, dout, lse_delta, blocks, indices[0], seqlen, query, key, BLOCK_ROWS, BLOCK, CONFIG
+        )
     # Each sum starts at 0 and gets at most two additions, which commute.
     add_diagonals(sums, problem, indices[0], seqlen, (0,), (offset,), total)
+
+
+def _block_of(setup: Setup) -> tuple[int, int]:
+    return 1 if setup.call.by_token else setup.traits.block, setup.traits.block
 
 
 def sum_diagonals_in_order(
@@ -142,7 +153,7 @@ def sum_diagonals_in_order(
     programs = math.prod(setup.axes.sizes) * (below + ceil_div(problem.keys, config.block_n))
     sums = zero_diagonals(dtable, setup.call.shape[:-2], setup)
     operands = (problem, dout, lse_delta, setup.axes.matrices(sums), stored_blocks(setup))
-    launch(pullback_attn_bwd_dtable, programs, *operands, setup.traits.block, config, **config.options)
+    launch(pullback_attn_bwd_dtable, programs, *operands, *_block_of(setup), config, **config.options)
     opaque(reduce_into, dtable, sums, setup.call)
 
 
@@ -160,7 +171,7 @@ def sum_in_order(
 
     partial_sums = setup.buffer((slices, *dbias.shape), torch.float32)
     operands = (problem, dout, lse_delta, axes.stacked(partial_sums), stored_blocks(setup))
-    work = (own_sizes, shared_sizes, shared_count, slices, setup.traits.block, config)
+    work = (own_sizes, shared_sizes, shared_count, slices, *_block_of(setup), config)
     launch(pullback_attn_bwd_dbias, programs * slices, *operands, *work, **config.options)
     opaque(_add_slices, dbias, partial_sums)
 

@@ -96,7 +96,7 @@ def pullback_attn_bwd_dkdv(
         for passed in range(mainloop.start, mainloop.end, CONFIG.block_m):
             step = take_step(problem, indices[0], work_id, block_info, mainloop, passed, CONFIG.block_m)
             query = tile_of(step.starts, CONFIG.block_m)
-            if len(step.starts) == 1:
+            if len(tl.cast(query, tl.int32).shape) == 0:
                 present = tl.arange(0, CONFIG.block_m) < seqlen.queries - query
             else:
                 present = query < seqlen.queries

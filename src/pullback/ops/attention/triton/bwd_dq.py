@@ -22,6 +22,7 @@ from pullback.ops.attention.common.block_info import (
     load_keys,
     mainloop_over,
     own_work,
+    queries_of_work,
     starts_of_work,
     take_step,
 )
@@ -99,7 +100,7 @@ def pullback_attn_bwd_dq(
     starts = starts_of_work(problem, indices[0], work_id, CONFIG.block_m)
     if (problem.varlen is not None or problem.schedule is not None) and starts[0] >= seqlen.queries:
         return
-    query = tile_of(starts, CONFIG.block_m)
+    indices, query = queries_of_work(problem, indices, starts, CONFIG.block_m)
     queries, shape = rows_from(query, CONFIG.block_m), (problem.queries, problem.keys)
 
     stationary = ()
@@ -160,7 +161,11 @@ def pullback_attn_bwd_dq(
             if drows is not None:
                 gradients = _row_gradients(problem, saved, indices[m], queries, present, stats)
                 tl.store(row_pointers(drows, indices[m], 0, queries), gradients, present)
-            if dsinks is not None:
+            if dsinks is not None and problem.schedule is not None and problem.schedule.by_token:
+                tl.store(
+                    row_pointers(dsinks, indices[m], 0, queries), _sink_gradients(problem, indices[m], stats), present
+                )
+            elif dsinks is not None:
                 dsink = tl.sum(_sink_gradients(problem, indices[m], stats))
                 tl.store(
                     row_pointers(dsinks, indices[m], 0, work_id), dsink, is_first_part(problem, indices[m], work_id)

@@ -22,6 +22,7 @@ from pullback.ops.attention.common.block_info import (
     load_keys,
     mainloop_over,
     own_work,
+    queries_of_work,
     split_of,
     starts_of_work,
     take_step,
@@ -102,7 +103,7 @@ def pullback_attn_fwd(
     indices, work_id, split = own_work(problem, sizes, rows, interleaved, CONFIG.block_m, CONFIG.matrices, BY_KEY=False)
     indices, seqlen = load_seqlens(problem, indices)
     starts = starts_of_work(problem, indices[0], work_id, CONFIG.block_m)
-    query = tile_of(starts, CONFIG.block_m)
+    indices, query = queries_of_work(problem, indices, starts, CONFIG.block_m)
     if PACK_GQA:
         own_rows = tl.minimum(query + tl.arange(0, CONFIG.block_m), rows - 1)  # the last repeats, harmlessly
         indices = ((own_rows // problem.queries,) + indices[0][1:],)
@@ -170,13 +171,13 @@ def forward(setup: Setup, outputs: Outputs, config: Config) -> None:
     problem = setup.problem(staged, stage_table(setup)[0])
     problem, (pack_gqa, sizes, rows) = compacted(problem, setup), _rows_of(setup)
     if pack_gqa:
-        problem = problem._replace(biases=problem.biases + problem.key_biases, key_biases=())
+        problem = problem.for_packed_heads()
     if not pack_gqa or all(bits.batch[0] is BROADCAST for bits in problem.mask_bits):
         problem = problem._replace(tile_lists=list_tiles(setup, config.shape))
 
     problem, work = schedule_layout(problem, setup, config, rows)
     parts = empty_parts(work, setup, (work.tile, call.v.shape[-1]), (2, work.tile))
-    programs, splits = config.programs(sizes, work.each), splits_of(setup, config)
+    programs, splits = work.programs(config, sizes), splits_of(setup, config)
     targets = outputs if splits == 1 else empty_partials(outputs, splits, setup)
     out = axes.of_queries(axes.rows(targets.out) if splits == 1 else axes.stacked(targets.out))
     statistics = axes.by_query((axes.matrices if splits == 1 else axes.stacked)(targets.statistics))

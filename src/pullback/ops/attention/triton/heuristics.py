@@ -88,7 +88,8 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
     if gpu.backend == "interpreter":
         # Small and unequal, so that small tests cross every kind of tile boundary.
         matrices = 2 if traits.alike else 1
-        return Configs(Config(32, 16, matrices), Config(32, 16, matrices), Config(16, 32, matrices))
+        small = Configs(Config(32, 16, matrices), Config(32, 16, matrices), Config(16, 32, matrices))
+        return _for_selection(small, traits) if traits.selects else small
     traits = traits._replace(itemsize=gpu.operand_size(traits.itemsize))
     size = max(traits.qk_size, traits.v_size)
     if gpu.is_hopper and traits.itemsize == 2 and size <= WIDE:
@@ -101,7 +102,9 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
         rows = 16 if traits.decoded_rows <= 16 else min(configs.fwd.block_m, 64)
         keys = 64 if size * traits.itemsize <= 256 else configs.fwd.block_n
         configs = configs._replace(fwd=Config(rows, keys, warps=4 if size <= WIDE else 8, stages=4))
-    if traits.block:
+    if traits.selects:
+        configs = _for_selection(configs, traits)
+    elif traits.block:
         configs = _for_layout(configs, traits.block)
     if traits.relative:
         configs = configs._replace(bwd_dq=_for_table(configs.bwd_dq))
@@ -110,7 +113,7 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
         configs = configs._replace(bwd_dkdv=configs.bwd_dkdv._replace(stages=1))
     fwd, dq, dkdv = (fit(config, kernel, traits, gpu) for kernel, config in zip(KERNELS, configs, strict=True))
     # The LSE and delta are padded to the tiles of bwd_dq; see softmax.py.
-    return Configs(fwd, dq, dkdv._replace(block_m=min(dkdv.block_m, dq.block_m)))
+    return Configs(fwd, dq, dkdv if traits.token_heads else dkdv._replace(block_m=min(dkdv.block_m, dq.block_m)))
 
 
 def _for_layout(configs: Configs, block: int) -> Configs:
@@ -118,6 +121,13 @@ def _for_layout(configs: Configs, block: int) -> Configs:
     fwd, dq = (own._replace(block_m=64, warps=4) if own.block_m > max(block, 64) else own for own in configs[:2])
     # Short steps fit one more program on an SM, to hide the prologues of short mainloops.
     return Configs(fwd, dq._replace(block_n=min(dq.block_n, 32)) if dq.block_m <= 64 else dq, configs.bwd_dkdv)
+
+
+def _for_selection(configs: Configs, traits: Traits) -> Configs:
+    """A stationary tile has one list, so it lies within one block, or holds one token's heads."""
+    rows = max(next_power_of_two(traits.token_heads), 16) if traits.token_heads else traits.block
+    fwd, dq = (own._replace(block_m=rows, warps=4, registers=0) if own.block_m > rows else own for own in configs[:2])
+    return Configs(fwd, dq, configs.bwd_dkdv._replace(block_n=min(configs.bwd_dkdv.block_n, traits.block)))
 
 
 def _for_table(dq: Config) -> Config:

@@ -114,7 +114,7 @@ def _locate_step(
     """The streamed tile; pointers to the sparse tensor's `[TILE, STEP]`; and which of those are stored."""
     STATIONARY_RUNS: tl.constexpr = TILE // run_length(schedule.block, TILE)
     STREAMED_RUNS: tl.constexpr = STEP // run_length(schedule.block, STEP)
-    streamed = tile_of([start_of(entry) for entry in entries_of_step(schedule, first_entry, offset, STEP)], STEP)
+    streamed = tile_of([start_of(entry) for entry in entries_of_step(schedule, first_entry, 0, offset, STEP)], STEP)
     at = sparse.blocks + (first_entry + offset // (STEP // STREAMED_RUNS)).to(tl.int64) * STATIONARY_RUNS
     blocks, run = tl.zeros([TILE, STEP], tl.int32), tl.arange(0, TILE)[:, None] // (TILE // STATIONARY_RUNS)
     numbers = _load_in_pairs(at, STATIONARY_RUNS * STREAMED_RUNS)

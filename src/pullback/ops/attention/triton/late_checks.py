@@ -1,8 +1,8 @@
-"""Check `cu_seqlens` that lie on a GPU, without a host wait.
+"""Check `cu_seqlens` and a selection that lie on a GPU, without a host wait.
 
-One program follows the forward pass. If a sequence is malformed it fills the results with NaN, and writes a report
-straight into host memory, where the next varlen call or backward finds it and raises. The attention kernels clamp
-them meanwhile; see `seqlen_info.py`.
+A small kernel follows the forward pass. If it finds a fault it fills the results with NaN, and writes a report straight
+into host memory, where the next such call or backward finds it and raises. Meanwhile the attention kernels clamp the
+sequences (see `seqlen_info.py`), and pass over a block that is out of range.
 """
 
 from typing import Any
@@ -15,12 +15,14 @@ from torch import Tensor
 
 from pullback.ops.attention.call import Call, Outputs
 from pullback.ops.attention.varlen import error_of
+from pullback.ops.block_layout import selection
 from pullback.runtime.launch import launch
 from pullback.runtime.plan import opaque
+from pullback.runtime.sizes import ceil_div
 from pullback.runtime.uploads import is_capturing, refuse_first_use_in_capture
 
 STEP = tl.constexpr(1024)
-# For the queries and for the keys: one more than the first bad sequence's number, then `error_of`'s other numbers.
+# For the queries, the keys and a selection: one more than the number of what is bad, then `error_of`'s other numbers.
 WORDS = tl.constexpr(5)
 
 _reports: dict[torch.device, tuple[Tensor, np.ndarray[Any, Any]]] = {}
@@ -81,11 +83,42 @@ def check_cu_seqlens(call: Call, outputs: Outputs) -> None:
     launch(pullback_attn_check_cu_seqlens, 1, *tensors, *lengths, outputs.out.numel(), outputs.statistics.numel())
 
 
+@triton.jit(do_not_specialize=["count", "length", "rows", "key_blocks", "out_size", "statistics_size"])
+def pullback_attn_check_selection(
+    lists: tl.tensor,
+    report: tl.tensor,
+    out: tl.tensor,
+    statistics: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    rows: tl.tensor,
+    key_blocks: tl.tensor,
+    out_size: tl.tensor,
+    statistics_size: tl.tensor,
+) -> None:
+    places = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
+    is_bad = tl.load(lists + places, places < count, other=-1) == key_blocks
+    first = tl.min(tl.where(is_bad, places, count), 0)
+    if first < count:
+        tl.store(report + 2 * WORDS, first + 1)
+        tl.store(report + 2 * WORDS + 1, length)
+        tl.store(report + 2 * WORDS + 2, rows)
+        tl.store(report + 2 * WORDS + 3, key_blocks)
+        _spoil(out, out_size)
+        _spoil(statistics, statistics_size)
+
+
+def check_selection(lists: Tensor, key_blocks: int, outputs: Outputs) -> None:
+    tensors = lists.contiguous(), opaque(_report_of, lists.device), *outputs
+    sizes = lists.numel(), lists.shape[-1], lists.shape[-2], key_blocks, *(own.numel() for own in outputs)
+    launch(pullback_attn_check_selection, ceil_div(lists.numel(), STEP.value), *tensors, *sizes)
+
+
 def _report_of(device: torch.device) -> Tensor:
     if device not in _reports:
         refuse_first_use_in_capture(device)
         with torch.inference_mode(False):
-            report = torch.zeros(2, WORDS.value, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+            report = torch.zeros(3, WORDS.value, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         _reports[device] = report, report.numpy()
     return _reports[device][0]
 
@@ -96,7 +129,8 @@ def raise_reported(device: torch.device) -> None:
         return
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # for a whole report, and so that the same batch is not reported again
-    reports = zip("qk", words.tolist(), strict=True)
+    *of_sides, (place, *of_lists) = words.tolist()
     words[:] = 0
-    error = next(error_of(side, number - 1, *rest) for side, (number, *rest) in reports if number)
+    errors = (error_of(side, number - 1, *rest) for side, (number, *rest) in zip("qk", of_sides, strict=True) if number)
+    error = next(errors, None) or selection.error_of(place - 1, *of_lists[:3])
     raise ValueError(f"{error}. That was in an earlier call, whose results are NaN")

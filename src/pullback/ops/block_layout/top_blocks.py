@@ -1,0 +1,84 @@
+"""`pullback.select_blocks`: the key blocks whose mean key scores highest, as in MoBA and VSA."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pullback.ops.block_layout.checks import checked_block_size, counted
+from pullback.ops.block_layout.selection import UNUSED, BlockSelection, checked_selection
+from pullback.runtime.checks import as_flag, checked_alike
+from pullback.runtime.sizes import ceil_div
+
+SCORES_PER_CHUNK = 2**25
+LARGEST = torch.finfo(torch.float32).max
+
+
+def select_blocks(
+    q: Tensor,
+    k: Tensor,
+    block_size: int,
+    top_k: int,
+    *,
+    causal: bool = False,
+    by_token: bool = False,
+    local: int = 1,
+    first: int = 1,
+) -> BlockSelection:
+    """For each key head and block of queries, the `top_k` key blocks whose mean key best matches the mean query.
+
+    Args:
+        q: `[..., H, Lq, D]`. The heads that share a key head are averaged.
+        k: `[..., Hkv, Lk, D]`
+        causal: The result implies attention's `causal=True`, and no choice depends on a later token. So a block of
+            queries chooses by its first query alone.
+        by_token: Each query chooses for itself.
+        local: Always keep the queries' own block, and `local - 1` on each side of it; if causal, before it.
+        first: Always keep this many blocks from the start.
+
+    Returns:
+        A `layout` for attention. Its `indices` are `[..., Hkv, query blocks or Lq, top_k]`, and carry no gradient.
+    """
+    q, k = checked_alike("qk", q, k)
+    if min(q.ndim, k.ndim) < 3 or (k.shape[:-3], k.shape[-1]) != (q.shape[:-3], q.shape[-1]) or 0 in k.shape[-3:]:
+        raise ValueError(f"q and k must be [..., H, Lq, D] and [..., Hkv, Lk, D], but got {[*q.shape]}, {[*k.shape]}")
+    if q.shape[-3] % k.shape[-3] != 0:
+        raise ValueError(f"q's heads must be a multiple of k's, but q has {q.shape[-3]} and k has {k.shape[-3]}")
+    block, causal, by_token = checked_block_size(block_size), as_flag("causal", causal), as_flag("by_token", by_token)
+    # The mean of a query's own block has later keys in it, so under `causal` that block cannot be left to its score.
+    local, first = counted("local", local, least=int(causal)), counted("first", first, least=0)
+    forced = first + (local if causal else max(2 * local - 1, 0))
+    top_k = counted("top_k", top_k, least=max(forced, 1))
+
+    rows, (queries, keys) = 1 if by_token else block, (q.shape[-2], k.shape[-2])
+    q = q.detach()[..., ::rows, :] if causal or by_token else _means(q.detach(), block)
+    q, k = q.unflatten(-3, (k.shape[-3], -1)).mean(-3, dtype=torch.float32), _means(k.detach(), block)
+    # The key blocks that each row's first and last query are aligned with.
+    starts = torch.arange(q.shape[-2], device=q.device)[:, None] * rows + (keys - queries)
+    own = starts // block, (starts + (rows - 1)).clamp(max=keys - 1) // block
+
+    step = max(SCORES_PER_CHUNK // max(math.prod(k.shape[:-1]), 1), 1)
+    with torch.autocast(q.device.type, enabled=False):
+        chunks = zip(q.split(step, -2), own[0].split(step), own[1].split(step), strict=True)
+        indices = [_best(part @ k.mT, low, high, top_k, causal, local, first) for part, low, high in chunks]
+    return checked_selection(BlockSelection(torch.cat(indices, -2), block, k.shape[-2], None, by_token, causal))
+
+
+def _means(x: Tensor, block: int) -> Tensor:
+    """Of each block of rows, in float32. The last may be short."""
+    length = x.shape[-2]
+    whole = x if length % block == 0 else F.pad(x, (0, 0, 0, -length % block))
+    sums = whole.unflatten(-2, (ceil_div(length, block), block)).sum(-2, dtype=torch.float32)
+    return sums / (length - torch.arange(0, length, block, device=x.device)).clamp(max=block)[:, None]
+
+
+def _best(scores: Tensor, low: Tensor, high: Tensor, top_k: int, causal: bool, local: int, first: int) -> Tensor:
+    blocks = torch.arange(scores.shape[-1], device=scores.device)
+    distance = torch.maximum(low - blocks, blocks - high).clamp(min=0)
+    scores = scores.nan_to_num().clamp(-LARGEST / 4, LARGEST / 4)
+    scores = scores.masked_fill((distance < local) | (blocks < first), LARGEST / 2)
+    scores = scores.masked_fill(distance < min(local, 1), LARGEST)
+    scores = scores.masked_fill(blocks > high, -math.inf) if causal else scores
+    values, indices = scores.topk(min(top_k, scores.shape[-1]), sorted=False)
+    return F.pad(indices.int().masked_fill(values == -math.inf, UNUSED), (0, top_k - indices.shape[-1]), value=UNUSED)
