@@ -22,6 +22,16 @@ def test_ours_and_sdpa_give_the_formula(name):
     ours.check(), sdpa.check()
 
 
+@pytest.mark.parametrize("name", ["selected-video-first", "selected-language"])
+def test_chosen_blocks_give_the_formula_and_change_with_each_step(name, monkeypatch):
+    monkeypatch.setattr("pullback.bench.selection.REFERENCE_ELEMENTS", 3 * 2 * 64 * 8)
+    workload = dataclasses.replace(GROUPS["selected"][name], shape=(2, 8, 256, 8), top_k=2, with_others=False)
+    (ours,) = workload.prepare(CPU).contenders
+    ours.check()
+    assert not torch.equal(ours.forward(), ours.forward())
+    assert workload.lists(CPU)[..., 0].eq(0).all() == workload.with_first
+
+
 def test_dropout_is_timed_though_it_is_not_checked():
     for contender in shrunk("call-t5").prepare(CPU).contenders:
         assert not torch.equal(contender.step()[0], contender.step()[0])

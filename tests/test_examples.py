@@ -7,6 +7,7 @@ import sys
 import criteo
 import pytest
 import torch
+import train_block_selection
 import train_dlrm
 import train_sparse_gpt
 import triangle_attention
@@ -54,6 +55,13 @@ def test_sparse_gpt_tracks_a_dense_mask(where):
     ours, plain = zip(*history, strict=True)
     assert ours == pytest.approx(plain, rel=1e-5 if where == "cpu" else 5e-3)
     assert ours[-1] < 0.9 * ours[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [DEVICE])
+def test_chosen_blocks_recall_what_a_window_cannot(where):
+    chosen, window = train_block_selection.main(["--length", "192", "--steps", "80", "--device", where])
+    assert chosen > 0.8 and window < 0.2
 
 
 @pytest.mark.sweep

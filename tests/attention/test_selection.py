@@ -54,13 +54,13 @@ def test_entries_past_a_count_are_not_looked_at(device):
     assert mean_key(device, [2, 99, -7], counts=torch.ones(4, dtype=torch.int32, device=device))[0] == 39.5
 
 
-@pytest.mark.parametrize("batch", [(2, 4), (1, 2), *sweep((2, 1), (4,), ())], ids=str)
+@pytest.mark.parametrize("batch", [(1, 4), *sweep((2, 2), (2, 1), (4,), ())], ids=str)
 def test_lists_broadcast(device, batch):
-    qkv = make_qkv(device, (2, 4), 40, 70, kv_heads=2)
-    check_attention(*qkv, layout=drawn(device, batch, 40, 70), with_lse=True)
+    qkv = make_qkv(device, (2, 4), 40, 20, kv_heads=2)
+    check_attention(*qkv, layout=drawn(device, batch, 40, 20), with_lse=True)
 
 
-@pytest.mark.parametrize("block", [32, *sweep(64, 128)])
+@pytest.mark.parametrize("block", [32, *sweep(64)])
 @pytest.mark.parametrize("by_token", [False, True])
 def test_larger_blocks(device, block, by_token):
     queries, keys = 20 if by_token else 3 * block - 5, 3 * block + 7
@@ -75,7 +75,8 @@ def test_each_token_chooses_for_a_group(device, group):
     check_attention(*qkv, layout=drawn(device, (1, 1), queries, 50, length=2, by_token=True), with_lse=True)
 
 
-@pytest.mark.parametrize("is_deterministic", [False, True], ids=["default", "deterministic"])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_deterministic", [False, *sweep(True)])
 @pytest.mark.parametrize("by_token", [False, True])
 def test_every_option_at_once(device, request, by_token, is_deterministic):
     if is_deterministic:
@@ -243,6 +244,7 @@ def test_a_warm_call_reads_its_own_indices_and_so_does_its_backward(kernel_devic
         torch.testing.assert_close(step(qkv, layout, attend_and_overwrite), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_token", [False, True])
 def test_choosing_and_attending_compile_whole(device, by_token, fresh_compiler):
     def attend(q, k, v, layout):

@@ -30,6 +30,7 @@ from pullback.bench.networks import (
     Triangles,
     WavLM,
 )
+from pullback.bench.selection import Selected
 from pullback.bench.sharded import Sharded
 from pullback.bench.sparse import Operation, Pattern, Sparse
 
@@ -196,6 +197,13 @@ BLOCK_SPARSE = _by_name(
     Attention("fixed-16", (4, 16, 4096, 64), pattern="fixed-16", causal=True),
     *SPARSE,
 )
+SELECTED = _by_name(
+    Selected("selected-video", (1, 12, 32768, 128), 64),
+    Selected("selected-video-first", (1, 12, 32768, 128), 64, with_first=True),
+    Selected("selected-language", (1, 64, 32768, 128), 16, kv_heads=4),
+    Selected("selected-language-first", (1, 64, 32768, 128), 16, kv_heads=4, with_first=True),
+    *(Selected(f"selected-video-{n}k", (1, 12, n * 1024, 128), 64, with_others=False) for n in (96, 320)),
+)
 EMBEDDINGS = _by_name(
     Embedding("uniform", [10**5] * 32, [128] * 32, [20] * 32, 512, recorded=(0.066, 0.373)),
     Embedding(
@@ -272,6 +280,7 @@ GROUPS = {
     "attention": ATTENTION,
     "attention-calls": MODEL_CALLS,
     "block-sparse": BLOCK_SPARSE,
+    "selected": SELECTED,
     "embeddings": EMBEDDINGS,
     "sharded": SHARDED,
     "host-tables": HOST_TABLES,

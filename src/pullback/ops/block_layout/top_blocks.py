@@ -69,7 +69,7 @@ def _means(x: Tensor, block: int) -> Tensor:
     """Of each block of rows, in float32. The last may be short."""
     length = x.shape[-2]
     whole = x if length % block == 0 else F.pad(x, (0, 0, 0, -length % block))
-    sums = whole.unflatten(-2, (ceil_div(length, block), block)).sum(-2, dtype=torch.float32)
+    sums: Tensor = whole.unflatten(-2, (ceil_div(length, block), block)).sum(-2, dtype=torch.float32)
     return sums / (length - torch.arange(0, length, block, device=x.device)).clamp(max=block)[:, None]
 
 
