@@ -49,7 +49,8 @@ def bounds_for(module: Any, query: Tensor, key: Tensor, mask: object, options: d
     may_read = not (torch.compiler.is_compiling() or is_capturing(query.device))
     if config is not None and not hasattr(config, "vocab_size"):
         return None
-    given = [torch.as_tensor(own).flatten() for side in "qk" if (own := options.get(f"cu_seq_lens_{side}")) is not None]
+    sides = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
+    given = [torch.as_tensor(own).flatten() for own in sides if own is not None]
     if not given:
         assert isinstance(mask, CausalMask)
         positions = mask.positions if options.get("position_ids") is None else options["position_ids"]
