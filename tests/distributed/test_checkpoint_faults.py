@@ -345,7 +345,7 @@ def test_tables_that_differ_by_rank_are_not_saved_as_one(mesh, tmp_path):
         tables = EmbeddingTables({"same": Table(4, 4), "own": Table(999, 3, location=location)})
         model = nn.ModuleDict({"tables": tables, "single": pullback.nn.Embedding(3, 2)})
         save_checkpoint(tmp_path / location, 1, model)
-        tables["own"].weight.detach()[500, 1] += rank
+        tables["own"].weight.detach().zero_()[rank] = 1
         with pytest.raises(ValueError, match=r"\['tables.own'\] in 'model' differ among the ranks"):
             save_checkpoint(tmp_path / location, 2, model)
         assert [own.name for own in (tmp_path / location).iterdir()] == [FIRST]

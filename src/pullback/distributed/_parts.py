@@ -4,6 +4,7 @@ Tables are read in place, which cannot be undone. So whatever could refuse a che
 """
 
 import copy
+import hashlib
 import io
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
@@ -58,10 +59,11 @@ def _put_back(target: Any, state: Any) -> None:
         target.load_state_dict(state)
 
 
-def _fingerprint(table: Tensor) -> tuple[int, ...]:
-    """Its shape and the sum of its bits, in pieces because torch widens them first."""
-    words = as_saved(table.detach()).reshape(-1).view(torch.int16)
-    return *table.shape, int(sum(piece.sum() for piece in words.split(2**24)))
+def _fingerprint(table: Tensor) -> bytes:
+    digest = hashlib.sha256(repr(table.shape).encode())
+    for piece in as_saved(table.detach()).reshape(-1).view(torch.uint8).split(2**26):
+        digest.update(piece.cpu().numpy().data)
+    return digest.digest()
 
 
 class ModulePart(Part):
