@@ -267,6 +267,18 @@ def test_transforms_and_export():
     assert torch.autograd.gradgradcheck(Attend(), (*(x[:1].requires_grad_() for x in qkv), indices[:1]), fast_mode=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("by_token", [False, True])
+def test_an_exported_selector_takes_other_lengths(by_token):
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return pullback.attention(x, x, x, layout=pullback.select_blocks(x, x, 16, 3, by_token=by_token))
+
+    exported = torch.export.export(Attend(), (torch.randn(1, 2, 70, 8),), dynamic_shapes=[{2: torch.export.Dim.AUTO}])
+    for x in (torch.randn(1, 2, length, 8) for length in (64, 100, 128)):
+        torch.testing.assert_close(exported.module()(x), Attend()(x))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("by_token", [False, True])
 def test_a_graph_replays_the_new_selection(by_token):
@@ -325,8 +337,11 @@ def test_more_blocks_than_there_are_is_dense_attention():
     layout = pullback.select_blocks(*qkv[:2], 16, 5, causal=True)
     assert layout.indices.shape == (1, 2, 3, 5)
     torch.testing.assert_close(pullback.attention(*qkv, layout=layout), pullback.attention(*qkv, causal=True))
-    with pytest.raises(ValueError, match="top_k must be at least 4"):
+    with pytest.raises(ValueError, match="top_k must be at least the 4 blocks that local and first keep, but"):
         pullback.select_blocks(*qkv[:2], 16, 3, local=2)
+    with pytest.raises(ValueError, match=r"at least the 3 blocks .* 16 queries at the end of 40 keys lie across two"):
+        pullback.select_blocks(qkv[0][:, :, :16], qkv[1], 16, 2, causal=True)
+    assert pullback.select_blocks(*(x.to("meta") for x in qkv[:2]), 16, 2).indices.shape == (1, 2, 3, 2)
     with pytest.raises(ValueError, match="local must be at least 1"):
         pullback.select_blocks(*qkv[:2], 16, 3, causal=True, local=0)
     with pytest.raises(ValueError, match="block_size must be"):
