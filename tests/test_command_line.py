@@ -93,6 +93,7 @@ def test_wrong_results_are_not_timed(monkeypatch, capsys):
     assert "out is wrong by" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_one_broken_workload_does_not_stop_the_others():
     workloads = [Attention(name, (size, 1, 8, 8), peers=()) for name, size in (("broken", -1), ("fine", 2))]
     broken, fine = run_all(workloads, torch.device("cpu"), jobs=2)
@@ -134,6 +135,7 @@ def test_a_whole_layers_contenders_agree(name):
         contender.check()
 
 
+@pytest.mark.slow
 def test_sharded_workload_runs_alone_and_is_right():
     sharded, other = Sharded("sharded", QUICK["embedding-skewed"], sorts=True), QUICK["fold-small"]
     assert [len(group) for group in _groups([other] * 3 + [sharded] * 2, jobs=2)] == [2, 1, 1, 1]

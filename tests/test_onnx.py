@@ -91,6 +91,7 @@ def exported(case, module, dynamo, inputs=None):
     return lambda *own: torch.from_numpy(session.run(None, dict(zip(names, (x.numpy() for x in own), strict=True)))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dynamo"),
     [

@@ -54,6 +54,7 @@ def test_safe_configs_barely_spill(target, size):
         assert kernel.spilled_bytes <= 128, kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS])
 @pytest.mark.parametrize("dtype", [torch.float16, *sweep(torch.float32)], ids=str)
 def test_heaviest_calls_fit(target, dtype):
@@ -67,6 +68,7 @@ def test_heaviest_calls_fit(target, dtype):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [64, *sweep(32, 128)])
 def test_a_thread_sums_16_dscores_for_two_atomic_additions(size):
     """A layout that suits the rotation less would take several shuffles for each score."""

@@ -58,6 +58,7 @@ def test_small_bias_is_summed_in_several_copies(kernel_device, monkeypatch):
     check_attention(*make_qkv(kernel_device, (25, 1), 31, size=64), bias=torch.randn(31, 31, device=kernel_device))
 
 
+@pytest.mark.slow
 def test_three_biases_and_three_masks(device):
     shapes = [(2, 3, 1, 1, 37), (2, 1, 2, 37, 37), (2, 3, 2, 37, 37)]
     dtypes = [torch.float32, torch.float16, torch.float64]
@@ -66,6 +67,7 @@ def test_three_biases_and_three_masks(device):
     check_attention(*make_qkv(device, (2, 3, 2), 37), bias=biases, mask=masks)
 
 
+@pytest.mark.slow
 def test_two_pair_biases_shared_along_different_axes(device):
     table, shift = torch.randn(2, 20, 20, device=device), torch.randn(3, 1, 20, 20, device=device)
     check_attention(*make_qkv(device, (3, 3, 2), 20), bias=(table, shift))

@@ -71,6 +71,7 @@ def test_compiled_once_for_all_lengths(device):
     assert counts[0] == counts[-1] > 0
 
 
+@pytest.mark.slow
 def test_compiled_dropout_is_fresh_and_matches_its_backward(device):
     q, k, _ = make_qkv(device, (1, 1), 16, dtype=torch.float32)
     v = torch.eye(16, device=device)[None, None].requires_grad_()

@@ -17,6 +17,7 @@ def strided(data, shape, fill):
     return tensor.permute([list(order).index(axis) for axis in range(len(shape))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_of_examples", [0, *sweep(*range(1, 8))])
 def test_random_cases(device, batch_of_examples):
     longest = 300 if device.type == "cuda" else 50

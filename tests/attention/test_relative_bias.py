@@ -262,6 +262,7 @@ def test_transforms(device, name):
     assert_close(*(TRANSFORMS[name](function, batch) for function in (attend, plain)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", *sweep("inductor")])
 def test_compiled_for_any_length(device, fresh_compiler, backend):
     compiled = torch.compile(attend, backend=backend, fullgraph=True, dynamic=True)

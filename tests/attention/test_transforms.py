@@ -63,6 +63,7 @@ def check(transformed, *inputs):
 ALL = tuple(range(len(SHAPES)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapped", [ALL, (0, 1, 2), (3,), (5,), (1, 4)], ids=str)
 def test_per_example_gradients_take_one_call_of_each_pass(device, mapped):
     inputs = [x.movedim(0, -1) if place in mapped else x[0] for place, x in enumerate(draw(device, 3))]

@@ -188,6 +188,7 @@ def test_error_names_the_argument(device, message):
         pullback.attention_varlen(**arguments)
 
 
+@pytest.mark.slow
 def test_compiled_once_for_all_lengths(device, fresh_compiler):
     compiled = torch.compile(pullback.attention_varlen, fullgraph=True, dynamic=True)
     for number, bounds in enumerate(([0, 5, 12], [0, 9, 11, 21])):

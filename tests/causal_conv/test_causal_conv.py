@@ -216,6 +216,7 @@ class Layer(torch.nn.Module):
         return layer(*given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["compiled", "exported", "checkpointed"])
 def test_it_trains_when(device, way, fresh_compiler):
     given, length = small(device), {2: torch.export.Dim("length", min=3, max=1000)}

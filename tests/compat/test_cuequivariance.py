@@ -53,6 +53,7 @@ def check_against(reference, device, dtype):
         assert (compared[0] - compared[1]).norm() < 16 * torch.finfo(dtype).eps * compared[1].norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_matches_the_formula(device, dtype):
     check_against(plain_formula, device, dtype)

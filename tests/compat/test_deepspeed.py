@@ -5,6 +5,7 @@ from oracle import formula
 from pullback.compat.deepspeed import DS4Sci_EvoformerAttention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [[], ["mask"], [None, "pair"], ["mask", None], ["mask", "pair"]], ids=str)
 def test_evoformer(device, given):
     Q, K, V = (torch.randn(2, 3, 19, 2, 8, device=device, requires_grad=True) for _ in range(3))

@@ -74,6 +74,7 @@ DECODERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [21, 13], ids=["unpadded", "padded"])
 @pytest.mark.parametrize("model_type", DECODERS)
 def test_decoders(device, model_type, kept):

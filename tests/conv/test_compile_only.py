@@ -35,6 +35,7 @@ def test_gpus_without_tf32_at_torchs_default_settings(target, dtype):
     assert compile_for(target, meta_launches.convolution, shape=(4, 16, 8, 8), weight=(16, 16, 1, 1), dtype=dtype)
 
 
+@pytest.mark.slow
 def test_accesses_coalesce_where_there_is_no_vector():
     """Releases of Triton differ in their default axis. On the wrong one, fold passes through shared memory."""
     kernels = compile_for("sm_90", meta_launches.columns, shape=(64, 64, 56, 56), kernel_size=(3, 3), padding=1)

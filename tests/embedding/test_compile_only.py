@@ -54,5 +54,6 @@ def test_one_table_on_hopper_spills_little(pooling):
         assert kernel.spilled_bytes <= 64, kernel
 
 
+@pytest.mark.slow
 def test_narrow_rows_as_fbgemms_drop_in_reads_them():
     assert compile_for("sm_90", meta_launches.embedding, widths=[16], bad_ids="WARNING")[0].name == "pullback_emb_fwd"

@@ -24,6 +24,7 @@ def step(tables, optimizer):
     optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "defaults", "changes"),
     [

@@ -179,6 +179,7 @@ def test_no_update_is_lost_in_any_sequence_of_events(kernel_device, seed):
     assert are_alike(events.pair, events.optimizers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dims", [(1, 1, 1), (3, 7, 5), (40, 8, 600)])
 def test_any_widths_and_mixed_dtypes(kernel_device, dims):
     def made(location):
@@ -312,6 +313,7 @@ def test_the_next_step_sees_whatever_writes_a_table(kernel_device, write):
     assert isinstance(pair[0]["a"].weight, HostTensor) == (write not in ("a parameter", "swap"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))], ids=["copy", "pickle"])
 def test_a_copy_is_in_host_memory_too_and_trains_alike(kernel_device, copied):
     pair, optimizers = trained(kernel_device, cache_bytes=2000)
@@ -406,6 +408,7 @@ def test_ids_that_must_be_copied_are_known_from_their_prefetch(kernel_device):
     assert torch.equal(module(ids[:, :-1]), module.weight[ids[:, :-1]]) and module.cache_stats().ids == 6
 
 
+@pytest.mark.slow
 def test_two_modules_that_share_a_weight_see_each_others_updates(kernel_device):
     pair, optimizers = trained(kernel_device)
     other = twins(kernel_device)[0]
@@ -417,6 +420,7 @@ def test_two_modules_that_share_a_weight_see_each_others_updates(kernel_device):
     assert are_alike(pair, optimizers)
 
 
+@pytest.mark.slow
 def test_clipping_scaling_and_zeroing_leave_the_cache_warm(kernel_device):
     pair, optimizers = trained(kernel_device, cache_bytes=2**20)
     before, batch = pair[0].cache_stats(), draw_batch(pair[1], 3)
@@ -458,6 +462,7 @@ def test_other_ways_to_train(kernel_device, use, fresh_compiler):
     assert same_bits(*([own.detach().cpu() for own in tables.parameters()] for tables in pair))
 
 
+@pytest.mark.slow
 def test_a_thread_prefetches_while_another_trains(kernel_device):
     pair, optimizers = trained(kernel_device, cache_bytes=1500)
     batches = [draw_batch(pair[1], 3) for _ in range(6)]
@@ -475,6 +480,7 @@ def test_a_thread_prefetches_while_another_trains(kernel_device):
     assert are_alike(pair, optimizers)
 
 
+@pytest.mark.slow
 def test_an_exported_program_sees_later_updates(kernel_device):
     pair, optimizers = trained(kernel_device)
     program = torch.export.export(pair[0], batch := draw_batch(pair[1], 3)).module()
@@ -575,6 +581,7 @@ def test_tables_larger_than_the_gpus_share_train_with_prefetches_in_flight():
     assert are_alike(pair, optimizers)
 
 
+@pytest.mark.slow
 def test_the_example_learns():
     """In a process of its own, as it caps the GPU's memory."""
     script = Path(__file__).parents[2] / "examples" / "train_host_tables.py"

@@ -96,6 +96,7 @@ def test_a_warm_step_runs_little_python_and_none_for_each_table(device, kind, mo
     assert few["our calls"] <= most
 
 
+@pytest.mark.slow
 def test_new_numbers_of_ids_and_samples_record_no_plan():
     pytest.importorskip("triton")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -44,6 +44,7 @@ def test_compiled_with_repeated_lookups(device):
         assert twice() == -32
 
 
+@pytest.mark.slow
 def test_compiled_with_a_tied_weight_and_a_deferred_update(device):
     tables, batch = holding(device, torch.ones(2, 4)), as_batch(device, [[0]])
     optimizer, x = pullback.optim.SGD(tables, lr=1), torch.ones(4, device=device, requires_grad=True)

@@ -36,6 +36,7 @@ def test_grouped_heads(device, layout_heads, causal):
     check_attention(q, k, v, layout=fitting(layout_heads, queries, keys, 16), causal=causal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [16, 64])
 def test_every_option_at_once(device, block):
     n = long_on(device, 85)
@@ -52,6 +53,7 @@ def test_every_option_at_once(device, block):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [16, 64])
 def test_shared_bias_in_order(device, deterministic, block):
     q, k, v = make_qkv(device, (1, 2), 70, 90)

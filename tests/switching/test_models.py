@@ -106,6 +106,7 @@ def assert_two_terms(seen):
     assert shifted and all(call.biases[0].shape[:-3].numel() == 1 for call in shifted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["swin", "swinv2"])
 def test_swin(kind, device):
     sizes = {"image_size": 16, "patch_size": 2, "embed_dim": 16, "depths": [2], "num_heads": [2], "window_size": 4}

@@ -111,6 +111,7 @@ def test_documents_stay_apart_whatever_their_size():
     torch.testing.assert_close(packed.view(2, 9, -1), model(IDS).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["mistral", "t5"])
 def test_compiled_and_exported(kind, fresh_compiler, monkeypatch):
