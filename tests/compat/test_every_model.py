@@ -113,7 +113,9 @@ def check(model_type):
     return "equal and causal" if is_causal else "equal"
 
 
-@pytest.mark.parametrize("model_type", ["pegasus_x", "umt5", "doge", "gemma4_text", "whisper", "llava", "clip"])
+@pytest.mark.parametrize(
+    "model_type", ["pegasus_x", "umt5", "doge", "gemma4_text", "llama4_text", "whisper", "llava", "clip"]
+)
 def test_a_model_of_each_kind(model_type):
     assert check(model_type) == ("equal" if model_type == "clip" else "equal and causal")
 

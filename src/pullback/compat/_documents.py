@@ -14,10 +14,12 @@ from pullback.switching.frames import frames_within
 _UNREAD = "position_ids restart, so a compiled or captured padding-free batch needs cu_seq_lens_q, or use_cache=False"
 
 
-def with_documents(mask: Tensor | CausalMask | None, has_padding: bool) -> Tensor | CausalMask | None:
+def with_documents(
+    mask: Tensor | CausalMask | None, has_padding: bool, chunk: int | None
+) -> Tensor | CausalMask | None:
     """For a new mask. With a cache transformers does not look for them, and some models' layers get no sign of them.
 
-    The function that asks for a mask has the positions, but does not hand them on.
+    The function that asks for a mask has the positions, but does not hand them on. Llama 4's mask keeps to a `chunk`.
     """
     if has_padding and isinstance(mask, CausalMask):  # then positions that restart are no sign of documents
         mask.documents = []
@@ -27,7 +29,11 @@ def with_documents(mask: Tensor | CausalMask | None, has_padding: bool) -> Tenso
     if isinstance(mask, CausalMask):
         mask.positions = positions
     elif _describe_rows(positions, mask.shape[0], *mask.shape[2:]):
-        documents = _starts(positions).cumsum(1).to(mask.device)
+        starts = _starts(positions.to(mask.device))
+        if chunk is not None:  # each document has chunks of its own
+            tokens = torch.arange(starts.shape[1], device=mask.device)
+            mask, starts = tokens <= tokens[:, None], (tokens - (tokens * starts).cummax(1).values) % chunk == 0
+        documents = starts.cumsum(1)
         return mask & (documents[:, None, :, None] == documents[:, None, None, :])
     return mask
 

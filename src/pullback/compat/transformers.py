@@ -146,7 +146,8 @@ def _make_mask(*, q_length: int, **options: Any) -> Any:
     # A single query is decoding: it sees the whole cache.
     if mask is None and options.get("allow_is_causal_skip", True) and q_length > 1:
         mask = CausalMask(shape, device)
-    return with_documents(mask, has_padding)
+    chunk = getattr(options.get("config"), "attention_chunk_size", None)
+    return with_documents(mask, has_padding, chunk if chunk == options.get("local_size") else None)
 
 
 def _is_sliding_window(q_length: int, options: dict[str, Any]) -> bool:
