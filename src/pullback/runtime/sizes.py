@@ -1,7 +1,13 @@
 """Integer arithmetic for launchers. Triton's own versions cost microseconds on the host and need Triton."""
 
+from typing import TypeVar
 
-def ceil_div(size: int, step: int) -> int:
+from torch import Tensor
+
+Size = TypeVar("Size", int, Tensor)
+
+
+def ceil_div(size: Size, step: Size | int) -> Size:
     return -(-size // step)
 
 

@@ -75,11 +75,11 @@ def schedule_by_key(lists: Tensor, tiling: Tiling, split: Split) -> tuple[Tensor
     firsts, counts = (
         own.repeat_interleave(tiling.tiles, -1).unflatten(-2, (-1, split.group)) for own in (firsts, bounds.diff())
     )
-    tile, part, parts = _work_tiles(_ceil_div(counts.sum(-2, keepdim=True), split.most_entries), split.room)
+    tile, part, parts = _work_tiles(ceil_div(counts.sum(-2, keepdim=True), split.most_entries), split.room)
     firsts, counts = (own.gather(-1, tile.expand(*own.shape[:-1], -1)) for own in (firsts, counts))
 
     per_step = ceil_div(tiling.step, tiling.streamed)
-    each = _ceil_div(counts, parts.clamp(min=1) * per_step) * per_step
+    each = ceil_div(counts, parts.clamp(min=1) * per_step) * per_step
     passed = torch.minimum(part * each, counts)
     starts = (tile * tiling.tile).masked_fill(parts == 0, PAST_THE_END)
     records = _records(firsts + passed, torch.minimum(each, counts - passed), part, parts, starts, tiling)
@@ -104,13 +104,9 @@ def _work_tiles(parts: Tensor, room: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _records(firsts: Tensor, counts: Tensor, part: Tensor, parts: Tensor, starts: Tensor, tiling: Tiling) -> Tensor:
-    steps = _ceil_div(counts * tiling.streamed, tiling.step).clamp(min=1)
+    steps = ceil_div(counts * tiling.streamed, tiling.step).clamp(min=1)
     return torch.stack(torch.broadcast_tensors(firsts, steps, part, parts, starts, counts), -1).int()
 
 
 def _numbered(shape: tuple[int, ...], spacing: int, like: Tensor) -> Tensor:
     return torch.arange(0, math.prod(shape) * spacing, spacing, device=like.device).view(shape)
-
-
-def _ceil_div(numerator: Tensor, denominator: Tensor | int) -> Tensor:
-    return (numerator + (denominator - 1)) // denominator

@@ -52,7 +52,8 @@ def select_blocks(
         raise ValueError("local must be at least 1 with causal, for later keys are in the mean of a query's own block")
     rows, (queries, keys) = 1 if by_token else block, (q.shape[-2], k.shape[-2])
     straddles = bool((offset := (keys - queries) % block) != 0 and offset + min(rows, queries) > block)
-    if top_k < (kept := first + (local and straddles + (local if causal else 2 * local - 1))):
+    neighbours = (local - 1) * (1 if causal else 2)
+    if top_k < (kept := first + (1 + straddles + neighbours if local else 0)):
         remark = f", since {queries} queries at the end of {keys} keys lie across two key blocks" * straddles
         raise ValueError(f"top_k must be at least the {kept} blocks that local and first keep{remark}, but got {top_k}")
 
