@@ -28,7 +28,7 @@ from pullback.ops.causal_conv import ops as causal_ops
 from pullback.ops.conv import ops as conv_ops
 from pullback.ops.embedding import ops as embedding_ops
 from pullback.ops.sparse import ops as sparse_ops
-from pullback.runtime.device import current_gpu, has_triton
+from pullback.runtime.device import INTERPRETER, current_gpu, has_triton
 
 HAS_GPU = torch.cuda.is_available()
 KERNEL_PATH = pytest.param("gpu", marks=pytest.mark.gpu) if HAS_GPU else "interpreter"
@@ -137,11 +137,26 @@ def pretend_gpu(monkeypatch):
     return lambda target: monkeypatch.setattr(runtime, "driver", SimpleNamespace(active=stand_in_driver(target, 132)))
 
 
+def _interpret_sm90(monkeypatch):
+    import gluon_interpreter
+
+    from pullback.ops.attention.common import params
+
+    _enter("interpreter", monkeypatch)
+    gluon_interpreter.bind()
+    hopper = dataclasses.replace(INTERPRETER, backend="cuda", architecture=90)
+    monkeypatch.setattr("pullback.ops.attention.sm90.backend.current_gpu", lambda: hopper)
+    monkeypatch.setattr(params, "long_length", lambda gpu, length=params.long_length: length(hopper))
+
+
 @pytest.fixture
 def sm90_launches(monkeypatch):
+    pytest.importorskip("triton")
     from pullback.ops.attention.sm90 import launch
 
-    if not current_gpu().is_hopper:
+    if not HAS_GPU:
+        _interpret_sm90(monkeypatch)
+    elif not current_gpu().is_hopper:
         pytest.skip("needs a Hopper GPU")
     launches, launch_pass = [], launch.launch_pass
     monkeypatch.setattr(launch, "launch_pass", lambda name, *rest: (launches.append(name), launch_pass(name, *rest)))

@@ -44,4 +44,4 @@ def attention(**arguments):
 
     with mock.patch.object(compile_only, "_inspect", inspect_and_check):
         meta_launches.attention(**arguments)
-    assert sum(checked) == 3
+    assert sum(checked) >= 3  # bwd_dkdv may be two launches

@@ -1,11 +1,16 @@
 """The benchmark's attention calls from real models, shrunk."""
 
 import dataclasses
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from pullback.bench import attention
+from pullback.bench.bias_peers import installed_peers
 from pullback.bench.workloads import GROUPS
+from pullback.compat.cuequivariance import triangle_attention
 
 CPU = torch.device("cpu")
 
@@ -30,6 +35,22 @@ def test_chosen_blocks_give_the_formula_and_change_with_each_step(name, monkeypa
     ours.check()
     assert not torch.equal(ours.forward(), ours.forward())
     assert workload.lists(CPU)[..., 0].eq(0).all() == workload.with_first
+
+
+def test_other_packages_get_their_own_layouts_and_masks(monkeypatch):
+    def trifast(q, k, v, bias, hidden):
+        assert q.is_contiguous()
+        rows = (own.transpose(1, 2) for own in (q, k, v))
+        return triangle_attention(*rows, bias[:, None], ~hidden[:, :, None, None]).transpose(1, 2)
+
+    monkeypatch.setitem(sys.modules, "cuequivariance_torch", SimpleNamespace(triangle_attention=triangle_attention))
+    monkeypatch.setitem(sys.modules, "trifast", SimpleNamespace(triangle_attention=trifast))
+    x = dataclasses.replace(shrunk("call-triangle-128"), shape=(12, 2, 12, 16), kept=(0.5, 0.9)).inputs(CPU)
+    expected, peers = attention._expected(x), dict(installed_peers(x.leaves, x.dout, x.mask))
+    assert list(peers) == ["cuEquivariance", "trifast"]
+    for peer in peers.values():
+        out = peer.attend(0.0)
+        torch.testing.assert_close([out, *torch.autograd.grad(out, peer.leaves, peer.dout)], expected)
 
 
 def test_dropout_is_timed_though_it_is_not_checked():

@@ -127,6 +127,33 @@ def test_sm90_kernel_fits_and_keeps_its_pace(size, biases, choice):
         assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
 
 
+UNTIMED = {
+    "deepseek": {"size": 192, "v_size": 128, "causal": True},
+    "gemma": {"size": 256, "causal": True, "kv_heads": 2},
+    "float32 triangle": {"size": 32, "dtype": torch.float32, **USUAL["shared"]},
+    "float32 diffusion": {"size": 48, "dtype": torch.float32, **USUAL["shared"]},
+}
+UNTIMED_ON_SM90 = {
+    "t5": {"size": 64, "bias_dtype": torch.float32, "dropout": 0.1, **USUAL["shared"]},
+    "triangle": {"size": 32, "bias_dtype": torch.float32, **USUAL["shared"]},
+    "gpt-2": {"size": 64, "causal": True},
+    "wide": {"size": 128, "biases": ["shared", "key"], "bias_dtype": torch.float32, "dropout": 0.1, "kv_heads": 2},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(pytest.param(own | {"config": meta_launches.untimed}, id=name) for name, own in UNTIMED.items()),
+        *(pytest.param(own | {"sm90": 0}, id=name) for name, own in UNTIMED_ON_SM90.items()),
+    ],
+)
+def test_untimed_configs_fit_and_barely_spill(options):
+    for kernel in compile_for("sm_90", roundings.attention, **options):
+        assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",

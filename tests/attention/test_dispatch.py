@@ -41,7 +41,7 @@ ON_SM90 = {
 }
 REFUSED = {
     "support softcap": {"softcap": 30.0},
-    "support dropout": {"dropout": 0.1},
+    "not been timed for heads of 128 with no bias, and dropout": {"dropout": 0.1},
     "support sinks": {"sinks": meta(8)},
     "support relative biases": {"bias": pullback.RelativeBias(meta(8, 2047))},
     "support ALiBi": {"bias": pullback.ALiBi(meta(8, grad=False))},
@@ -50,10 +50,11 @@ REFUSED = {
     "float16 or bfloat16": {"dtype": torch.float32},
     "a multiple of 8": {"size": 100},
     "one head size": {"v": meta(16, 8, 1024, 64)},
-    "no configuration for heads of 64 with no bias": {"size": 64},
+    "not been timed for heads of 64 with no bias": {"size": 64},
     "at most one bias": {"size": 64, "bias": (SHARED, SHARED)},
     "shared along a batch": {"size": 64, "bias": meta(16, 8, 1024, 1024)},
-    "must be 16-bit": {"size": 64, "bias": meta(8, 1024, 1024, dtype=torch.float32)},
+    "must be 16- or 32-bit": {"size": 64, "bias": meta(8, 1024, 1024, dtype=torch.float64)},
+    "not been timed for heads of 64 with a float32 pair bias": {"size": 64, "bias": SHARED.float()},
     r"must be [..., Hkv or 1, 1, Lk]": {"bias": meta(1024, 1)},
     "key compaction": {"length": 4096, "mask": meta(16, 1, 1, 4096, dtype=torch.bool)},
     "three batch and head axes": {"batch": (2, 4, 2, 8)},

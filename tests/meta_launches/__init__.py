@@ -1,9 +1,18 @@
 """Launches on meta tensors, for `compile_only.compile_for`."""
 
-from meta_launches._attention import attention, attention_call
+from meta_launches._attention import attention, attention_call, untimed
 from meta_launches._causal_conv import causal_convolution
 from meta_launches._conv import columns, convolution
 from meta_launches._embedding import embedding
 from meta_launches._sparse import sparse
 
-__all__ = ["attention", "attention_call", "causal_convolution", "columns", "convolution", "embedding", "sparse"]
+__all__ = [
+    "attention",
+    "attention_call",
+    "causal_convolution",
+    "columns",
+    "convolution",
+    "embedding",
+    "sparse",
+    "untimed",
+]

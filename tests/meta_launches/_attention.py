@@ -5,6 +5,7 @@ from meta_launches._layouts import layout_of
 from pullback.ops.attention.call import Cotangents, empty_gradients, empty_outputs
 from pullback.ops.attention.checks import Options, checked_qkv, checked_varlen, with_options
 from pullback.ops.attention.dispatch import DISPATCHER, run_pass
+from pullback.runtime.device import Gpu
 
 
 def attention_call(
@@ -21,6 +22,7 @@ def attention_call(
     block=None,
     chosen_by=None,
     heads=4,
+    v_size=None,
     **options,
 ):
     """`biases` and `masks` name shapes, and `per_head` may name sinks, slopes and a table.
@@ -34,7 +36,7 @@ def attention_call(
     queries = queries or length
     shapes = {"shared": (1, 4, queries, length), "own": (8, 4, queries, length), "key": (8, 1, 1, length)}
     shapes["row"] = (8, 1, queries, 1)
-    qkv = empty(8, heads, queries, size), empty(8, kv_heads, length, size), empty(8, kv_heads, length, size)
+    qkv = empty(8, heads, queries, size), *(empty(8, kv_heads, length, own) for own in (size, v_size or size))
     if packed:
         bounds = empty(9, dtype=torch.int32)
         call = checked_varlen(*(x.transpose(1, 2).flatten(0, 1) for x in qkv), bounds, bounds, queries, length)
@@ -53,8 +55,17 @@ def attention_call(
     return with_options(call, Options(**options, layout=layout))
 
 
-def attention(sm90=None, **arguments):
-    """`sm90` is the number of one of that backend's configs, or None for the `triton` backend."""
+def untimed(operation, call, *_):
+    """For an override of `triton`: Hopper's, whatever the GPU."""
+    from pullback.ops.attention.common.batch_axes import axes_of
+    from pullback.ops.attention.common.params import traits_of
+    from pullback.ops.attention.triton.heuristics import untimed_configs
+
+    return untimed_configs(traits_of(call, axes_of(call)), Gpu("cuda", 90, 232448, 132))
+
+
+def attention(sm90=None, config=None, **arguments):
+    """`sm90` is the number of one of that backend's configs, or None for the `triton` backend, with this `config`."""
     from pullback.ops.attention.sm90.backend import nth_config
     from pullback.ops.attention.triton.pack_mask import pack_mask
 
@@ -63,7 +74,7 @@ def attention(sm90=None, **arguments):
         pack_mask(bits.new_empty((*bits.shape[:-2], *call.shape[-2:]), dtype=torch.bool), bits, block_mask)
     outputs, gradients = empty_outputs(call), empty_gradients(call, [True] * len(call.learned_terms))
     passes = {"forward": (outputs,), "backward": (outputs, Cotangents(outputs.out, None), gradients)}
-    with DISPATCHER.override("triton", strict=False) if sm90 is None else DISPATCHER.override("sm90", nth_config(sm90)):
+    with DISPATCHER.override(*(("triton", config, False) if sm90 is None else ("sm90", nth_config(sm90)))):
         for name, tensors in passes.items():
             if DISPATCHER.explain(name, call.q, call.with_structure(), *tensors).backend != "pytorch":
                 run_pass(name, call, *tensors)

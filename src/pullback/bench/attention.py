@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, cast
 
@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pullback
+from pullback.bench.bias_peers import installed_peers
 from pullback.bench.case import OURS, TOLERANCE, Case, Contender, check_close, float_dtype
 from pullback.bench.sparse import Pattern, layout_of, rule_of
-from pullback.ops.attention.checks import Bias, Masks
+from pullback.ops.attention.checks import Masks
 
 REFERENCE_SCORES = 2**26
 
@@ -52,10 +53,10 @@ class Inputs(NamedTuple):
         kept = kept.tril_() if self.causal else kept
         return kept if self.window is None else kept.triu_(1 - self.window)
 
-    @property
-    def term(self) -> Bias | None:
-        """The bias as `pullback.attention` takes it."""
-        return pullback.RelativeBias(self.bias) if self.is_relative and self.bias is not None else self.bias
+    def terms(self, mask: Masks) -> tuple[Any, Masks]:
+        """`bias` and `mask` as `pullback.attention` takes them."""
+        bias = pullback.RelativeBias(self.bias) if self.is_relative and self.bias is not None else self.bias
+        return (bias, mask) if self.mask_as_bias is None else ((bias, self.mask_as_bias), None)
 
     def as_matrix(self, bias: Tensor) -> Tensor:
         return bias.unfold(-1, self.k.shape[-2], 1).flip(-2) if self.is_relative else bias
@@ -143,6 +144,8 @@ class Attention:
         if "FlexAttention" in self.peers:
             flex = functools.cache(lambda: _flex(x, self.documents, self.pattern))  # spares --no-peers its block mask
             contenders.append(_contender("FlexAttention", lambda dropout: flex()(), x, expected))
+        if self.bias == "shared" and not (self.causal or self.dropout or self.kv_heads or self.keys or self.pattern):
+            contenders += _bias_peers(x, expected)
         is_bare = x.bias is None and x.mask is None and not x.dropout
         if "cuDNN" in self.peers and (x.bias is not None or self.key_mask):
             bare = x._replace(bias=None, mask=None, mask_as_bias=None, dropout=0.0)
@@ -206,7 +209,7 @@ def _expected(x: Inputs) -> list[Tensor]:
 
 
 def _ours(x: Inputs, mask: Masks) -> Callable[[float], Tensor]:
-    bias, mask = (x.term, mask) if x.mask_as_bias is None else ((x.term, x.mask_as_bias), None)
+    bias, mask = x.terms(mask)
     return lambda dropout: pullback.attention(
         x.q, x.k, x.v, bias=bias, mask=mask, causal=x.causal, window=x.sides, layout=x.layout, dropout=dropout
     )
@@ -229,6 +232,14 @@ def _sdpa(x: Inputs) -> Callable[[float], Tensor]:
         return F.scaled_dot_product_attention(x.q, k, v, merged, dropout, is_causal, enable_gqa=grouped)
 
     return attend
+
+
+def _bias_peers(x: Inputs, expected: Sequence[Tensor]) -> Iterator[Contender]:
+    assert x.dout is not None
+    for name, peer in installed_peers(x.leaves, x.dout, x.mask) if x.q.is_cuda else ():
+        q, k, v, bias = peer.leaves
+        own = x._replace(q=q, k=k, v=v, bias=bias, dout=peer.dout)
+        yield _contender(name, peer.attend, own, expected)
 
 
 def _on_cudnn(contender: Contender) -> Contender:

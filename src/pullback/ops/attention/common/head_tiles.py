@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from pullback.device_lib.matrices import Matrices, dot, tile_pointers
+from pullback.device_lib.split_dot import planes_of, split_dot
 
 
 def tile_widths(size: int) -> tuple[int, ...]:
@@ -71,37 +72,44 @@ def scale_rows(rows: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def dot_transposed(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
-    """a @ b.T"""
-    total = tl.full([a[0].shape[0], b[0].shape[0]], 0, tl.float32)
-    for part in tl.static_range(len(a)):
-        total = dot(a[part], tl.trans(b[part]), total, TF32)
-    return total
-
-
-@triton.jit
-def rowwise_dot(a: tl.tuple, b: tl.tuple, TF32: tl.constexpr) -> tl.tensor:
-    """The diagonal of a @ b.T. In float32 it is rounded just as `dot_transposed` is, so that the two can cancel."""
-    if a[0].dtype == tl.float32:
-        rows = tl.arange(0, a[0].shape[0])
-        return tl.sum(tl.where(rows[:, None] == rows[None, :], dot_transposed(a, b, TF32), 0.0), 1)
+def dot_transposed(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr, BY_KEY: tl.constexpr = False) -> tl.tensor:
+    """a @ b.T, where `a` has a row for each query, or under `BY_KEY` for each key. Both round alike."""
+    if PRECISION == "bf16x6":
+        transposed = [[tl.trans(plane) for plane in planes_of(part)] for part in b]
+        return split_dot([planes_of(part) for part in a], transposed, 1 * BY_KEY)
     else:
-        total = tl.full([a[0].shape[0]], 0, tl.float32)
+        total = tl.full([a[0].shape[0], b[0].shape[0]], 0, tl.float32)
         for part in tl.static_range(len(a)):
-            total += tl.sum(a[part].to(tl.float32) * b[part].to(tl.float32), 1)
+            total = dot(a[part], tl.trans(b[part]), total, PRECISION == "tf32")
         return total
 
 
 @triton.jit
-def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, TF32: tl.constexpr) -> tl.tuple:
+def rowwise_dot(out: tl.tuple, dout: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
+    """The diagonal of out @ dout.T. In float32 it is rounded just as v @ dout.T is, so that the two can cancel."""
+    if out[0].dtype == tl.float32:
+        rows = tl.arange(0, out[0].shape[0])
+        return tl.sum(tl.where(rows[:, None] == rows[None, :], dot_transposed(out, dout, PRECISION, True), 0.0), 1)
+    else:
+        total = tl.full([out[0].shape[0]], 0, tl.float32)
+        for part in tl.static_range(len(out)):
+            total += tl.sum(out[part].to(tl.float32) * dout[part].to(tl.float32), 1)
+        return total
+
+
+@triton.jit
+def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
     """total + weights @ rows"""
     weights = weights.to(rows[0].dtype)
     parts = ()
     for part in tl.static_range(len(rows)):
-        if weights.dtype == tl.float32 and not TF32:
+        if weights.dtype == tl.float32 and PRECISION != "tf32":
             # One chain of roundings along a whole mainloop errs more than PyTorch does, so each step is summed apart.
-            # Triton would fold a plain addition back into the dot.
-            parts += (tl.fma(dot(weights, rows[part], tl.zeros_like(total[part]), TF32), 1.0, total[part]),)
+            if PRECISION == "bf16x6":
+                step = split_dot((planes_of(weights),), (planes_of(rows[part]),), 0)
+            else:
+                step = dot(weights, rows[part], tl.zeros_like(total[part]), False)
+            parts += (tl.fma(step, 1.0, total[part]),)  # Triton would fold a plain addition back into the dot
         else:
-            parts += (dot(weights, rows[part], total[part], TF32),)
+            parts += (dot(weights, rows[part], total[part], PRECISION == "tf32"),)
     return parts

@@ -69,7 +69,7 @@ class Problem(NamedTuple):
     key_biases_everywhere: tl.constexpr  # or else they are read only on the edge; see block_info.py
     qk_size: tl.constexpr
     v_size: tl.constexpr
-    tf32: tl.constexpr
+    precision: tl.constexpr  # of float32 GEMMs: "ieee", "tf32" or "bf16x6"
 
     def for_packed_heads(self) -> "Problem":
         """For a tile whose rows are of several heads, in which a bias for each head and key is one for each pair."""
@@ -102,6 +102,7 @@ class Setup(NamedTuple):
     padding: int  # a size that all the backend's tiles divide
     dq_rows: int  # the queries in a tile of its bwd_dq kernel
     scores_per_thread: int  # the fewest in any of its kernels
+    bf16x6: bool = False  # see device_lib/split_dot.py
 
     @property
     def is_long(self) -> bool:
@@ -126,6 +127,11 @@ class Setup(NamedTuple):
             None if call.left is None else diagonal - call.left,
             None if call.right is None else diagonal + call.right,
         )
+
+    @property
+    def dropout(self) -> Dropout | None:
+        call = self.call
+        return None if call.seed is None else Dropout(call.seed, threshold_of(call.dropout), 1 / (1 - call.dropout))
 
     @property
     def is_deterministic(self) -> bool:
@@ -165,12 +171,10 @@ class Setup(NamedTuple):
         in_place = [axes.term(bias) for bias in call.biases if not self.stages(bias)]
         biases, key_biases = _partition(in_place, lambda bias: bias.row is BROADCAST)
         sinks, slopes = (None if own is None else axes.term(own) for own in (call.sinks, call.slopes))
-        dropout = varlen = None
+        dropout, varlen = self.dropout, None
         if call.is_varlen:
             totals, block = (call.q.shape[-2], call.k.shape[-2]), tl.constexpr(self.dq_rows)
             varlen = Varlen(call.cu_seqlens_q, call.cu_seqlens_k, *totals, axes.counting(with_heads=False), block)
-        if call.seed is not None:
-            dropout = Dropout(call.seed, threshold_of(call.dropout), 1 / (1 - call.dropout))
         return Problem(
             q=axes.of_queries(axes.rows(call.q)),
             k=axes.of_keys(axes.rows(call.k)),
@@ -200,13 +204,13 @@ class Setup(NamedTuple):
             key_biases_everywhere=tl.constexpr(bool(key_biases) and (self.is_long or self.traits.decoded_rows > 0)),
             qk_size=tl.constexpr(call.q.shape[-1]),
             v_size=tl.constexpr(call.v.shape[-1]),
-            tf32=tl.constexpr(allows_tf32(call.q.dtype)),
+            precision=tl.constexpr("bf16x6" if self.bf16x6 else "tf32" if allows_tf32(call.q.dtype) else "ieee"),
         )
 
 
-def set_up(call: Call, padding: int, dq_rows: int, scores_per_thread: int) -> Setup:
+def set_up(call: Call, padding: int, dq_rows: int, scores_per_thread: int, bf16x6: bool = False) -> Setup:
     axes = axes_of(call)
-    return Setup(call, axes, traits_of(call, axes), padding, dq_rows, scores_per_thread)
+    return Setup(call, axes, traits_of(call, axes), padding, dq_rows, scores_per_thread, bf16x6)
 
 
 def traits_of(call: Call, axes: Axes) -> Traits:

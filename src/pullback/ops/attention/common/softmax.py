@@ -21,7 +21,7 @@ from pullback.ops.attention.common.block_info import TileCoord, along_queries
 from pullback.ops.attention.common.dropout import drop
 from pullback.ops.attention.common.head_tiles import load_rows, rowwise_dot
 from pullback.ops.attention.common.mask import apply_mask
-from pullback.ops.attention.common.params import Problem, Setup
+from pullback.ops.attention.common.params import Dropout, Problem, Setup
 from pullback.ops.attention.common.score_mod import apply_score_mod
 from pullback.ops.attention.common.seqlen_info import SeqlenInfo
 from pullback.ops.block_layout.schedule_device import run_length
@@ -67,6 +67,16 @@ def weights_of(scores: tl.tensor, row_max: tl.tensor, log2_sum: tl.tensor) -> tl
 
 
 @triton.jit
+def dscores_of(
+    weights: tl.tensor, dropped: tl.tensor, dweights: tl.tensor, delta: tl.tensor, dropout: Dropout | None
+) -> tl.tensor:
+    if dropout is None:
+        return weights * (dweights - delta)
+    else:
+        return dropped * (dweights * dropout.gain) - weights * delta
+
+
+@triton.jit
 def softmax_backward(
     qk: tl.tensor,
     dweights: tl.tensor,
@@ -81,12 +91,8 @@ def softmax_backward(
     """From q @ k.T and dout @ v.T: the weights after dropout, without its 1 / (1 - p); and the scores' gradient."""
     scores = apply_mask(apply_score_mod(qk, staged, problem, coord, CONFIG, BY_KEY), problem, coord, CONFIG, BY_KEY)
     weights = weights_of(scores, along_queries(stats.row_max, BY_KEY), along_queries(stats.log2_sum, BY_KEY))
-    delta = along_queries(stats.delta, BY_KEY)
-    if problem.dropout is None:
-        return weights, weights * (dweights - delta)
-    else:
-        dropped = drop(weights, problem, coord, rng, CONFIG, BY_KEY)
-        return dropped, dropped * (dweights * problem.dropout.gain) - weights * delta
+    delta, dropped = along_queries(stats.delta, BY_KEY), drop(weights, problem, coord, rng, CONFIG, BY_KEY)
+    return dropped, dscores_of(weights, dropped, dweights, delta, problem.dropout)
 
 
 @triton.jit
@@ -97,7 +103,7 @@ def compute_lse_delta(
     # An absent row's max is +inf, which makes all its weights 0.
     row_max = tl.load(row_pointers(saved.statistics, index, 0, queries), present, other=float("inf"))
     log_sum = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=0)
-    delta = rowwise_dot(load_rows(saved.out, index, query, present, problem.v_size), dout, problem.tf32)
+    delta = rowwise_dot(load_rows(saved.out, index, query, present, problem.v_size), dout, problem.precision)
     if saved.dlse is not None:
         delta -= tl.load(row_pointers(saved.dlse, index, 0, queries), present, other=0)
     empty = log_sum == NEG_INF

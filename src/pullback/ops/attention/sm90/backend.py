@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, is_pair_term, varies
@@ -19,9 +18,11 @@ from pullback.ops.attention.sm90.heuristics import (
     Config,
     Kernel,
     best_config,
-    bias_kind,
     can_copy,
+    fill,
+    gains_for,
     kernel_name,
+    kind_of,
     three_axes,
     tuned_for,
     width_of,
@@ -29,7 +30,7 @@ from pullback.ops.attention.sm90.heuristics import (
 from pullback.runtime.device import current_gpu
 
 # The fields of a `Call` that this kernel honours.
-SUPPORTED = {"scale", "biases", "key_masks", "top_left", "left", "right", "deterministic"}
+SUPPORTED = {"scale", "biases", "key_masks", "top_left", "left", "right", "seed", "dropout", "deterministic"}
 LEAST_GAIN = 1.1
 
 _KERNELS: dict[str, tuple[Kernel, ...]] = {"forward": ("fwd",), "backward": ("bwd_dq", "bwd_dkdv")}
@@ -54,6 +55,8 @@ def unsupported(operation: str, call: Call, outputs: Outputs, *rest: Any) -> str
 def unprofitable(operation: str, call: Call, *tensors: Any) -> str | None:
     """The measured gains hold unless mainloops are short, or the other backend would pad a head much less."""
     size = call.q.shape[-1]
+    if not tuned_for(call):
+        return f"it has not been timed for heads of {size} with {kind_of(call)}"
     if min(call.shape[-2:]) <= (shortest := 256 if size <= 32 else 192):
         return f"it wins only with more than {shortest} queries and keys"
     if size <= width_of(size) * 5 // 8:
@@ -70,8 +73,13 @@ def config(operation: str, call: Call, *tensors: Any) -> dict[Kernel, Config]:
 
 
 def nth_config(number: int) -> Callable[..., dict[Kernel, Config]]:
-    """For an override: the first (0) or the last (-1) of a call's tuned configs, whatever its size."""
-    return lambda operation, call, *_: {kernel: [*tuned_for(call)[kernel]][number] for kernel in _KERNELS[operation]}
+    """For an override: the first (0) or the last (-1) of a call's configs, whatever its size."""
+    return lambda operation, call, *_: {kernel: [*gains_for(call, kernel)][number] for kernel in _KERNELS[operation]}
+
+
+def fill_of(call: Call, kernel: Kernel, config: Config) -> float:
+    """For the tuner."""
+    return fill(_set_up(call), kernel, config)
 
 
 def kernels(operation: str, *arguments: Any) -> list[str]:
@@ -103,9 +111,6 @@ def _unsupported_heads(call: Call) -> str | None:
         return "it needs float16 or bfloat16"
     if size % 8 or not size == call.v.shape[-1] <= 128:
         return "it needs one head size for q and v, a multiple of 8 up to 128"
-    if not tuned_for(call):
-        bias = {"pair": "a bias over queries and keys", "key": "only a bias over keys", "none": "no bias"}
-        return f"it has no configuration for heads of {size} with {bias[bias_kind(call)]}"
     return None
 
 
@@ -114,8 +119,8 @@ def _unsupported_biases(setup: Setup) -> str | None:
     pairs, others = ([bias for bias in call.biases if is_pair_term(bias) == is_pair] for is_pair in (True, False))
     if len(pairs) > 1 or len(others) > 1:  # their sum would round otherwise than in the other backend
         return "it takes at most one bias over queries and keys, and one over keys"
-    if pairs and not (setup.axes.shared and pairs[0].dtype in (torch.float16, torch.bfloat16)):
-        return "a bias over queries and keys must be 16-bit, and shared along a batch or head axis"
+    if pairs and not (setup.axes.shared and pairs[0].itemsize <= 4):
+        return "a bias over queries and keys must be 16- or 32-bit, and shared along a batch or head axis"
     for bias in others:
         is_by_key = varies(bias, -1) and (bias.ndim < 2 or bias.shape[-2] == 1)
         if not is_by_key or (varies(bias, -3) and bias.shape[-3] != call.k.shape[-3]):

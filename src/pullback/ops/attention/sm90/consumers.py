@@ -10,7 +10,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from pullback.device_lib.exponentials import LOWEST, NEG_INF
-from pullback.ops.attention.common.softmax import online_softmax, weights_of
+from pullback.ops.attention.common.dropout import dropout_gain
+from pullback.ops.attention.common.softmax import dscores_of, online_softmax, weights_of
+from pullback.ops.attention.sm90.dropout import drop, dropout_rngs
 from pullback.ops.attention.sm90.mask import mask_keys, mask_window, zero_hidden_keys
 from pullback.ops.attention.sm90.mma import (
     as_operand,
@@ -69,7 +71,7 @@ def fwd(
             open_work_tile(smem, params, queue_slot, number, CONSUMER, STEP),
             queued(smem.queue, queue_slot, EDGE),
         )
-        qs = stationary_tiles(smem, work, 0, CONSUMER, CONFIG)
+        qs, rngs = stationary_tiles(smem, work, 0, CONSUMER, CONFIG), dropout_rngs(smem, params, work, 0, CONFIG)
         states = [
             (gl.full([ROWS], LOWEST, gl.float32, row_layout(STEP)), thread_sums(zeros(STEP)), zeros(SIZE)) for _ in qs
         ]
@@ -88,7 +90,8 @@ def fwd(
                     scale_sums(row_sum, rescale) + thread_sums(weights),
                     matrix_in(smem.streamed_tiles[1], slot, m),
                 )
-                operand, values = as_operand(weights, v), values * by_row(rescale, SIZE)
+                dropped = drop(weights, params, rngs, (work.row, at), m, False)
+                operand, values = as_operand(dropped, v), values * by_row(rescale, SIZE)
                 if m + 1 < len(qs):
                     started = start_wgmma(qs[m + 1], matrix_in(smem.streamed_tiles[0], slot, m + 1))
                 if m > 0:
@@ -105,7 +108,7 @@ def fwd(
             pointers, present = _vector(smem, params, work, m, STEP, 2)
             gl.store(pointers, states[m][0], present)
             gl.store(pointers + 1, gl.log(row_sum), present)
-            outs += (states[m][2] * by_row(1 / gl.where(row_sum == 0, 1.0, row_sum), SIZE),)
+            outs += (states[m][2] * by_row(dropout_gain(params.dropout) / gl.where(row_sum == 0, 1.0, row_sum), SIZE),)
         epilogue(smem, targets, work, (outs,), CONSUMER, CONFIG)
         number += 1
         queue_slot = take_work(number, CONSUMER)
@@ -141,7 +144,7 @@ def bwd_dq(
             log2_sum = gl.load(pointers + params.vector_steps[1], present, other=0)[:, None]
             terms += ((row_max, log2_sum, gl.load(pointers + 2 * params.vector_steps[1], present, other=0)[:, None]),)
         strip = (queued(smem.queue, queue_slot, SUMS) + work.row // ROWS * params.sum_steps[1]) // 16 * 16
-        dqs = [zeros(SIZE) for _ in qs]
+        dqs, rngs = [zeros(SIZE) for _ in qs], dropout_rngs(smem, params, work, 0, CONFIG)
         turn = pass_over(smem.streamed, turn, work.before)
         for at in range(work.start * STEP, work.end * STEP, STEP):
             slot, advanced, pending, dbias = consumer_wait(smem.streamed, turn), (), (), 0.0
@@ -154,12 +157,13 @@ def bwd_dq(
                 scores = score_mod_by_query(qk, smem, params, bias, slot, m)
                 scores = mask_window(mask_keys(scores, smem, (work, slot, at, edge), m), params, work.row, at)
                 weights = weights_of(scores, terms[m][0], terms[m][1])
+                dropped = drop(weights, params, rngs, (work.row, at), m, False)
                 if m > 0:
                     dweights, dq = warpgroup_mma_wait(0, (dstarted,) + pending)[:2]
                     advanced += (dq,)
                 else:
                     dweights = warpgroup_mma_wait(0, (dstarted,))
-                dscores = weights * (dweights - terms[m][2])
+                dscores = dscores_of(weights, dropped, dweights, terms[m][2], params.dropout)
                 dbias = dscores if m == 0 else dbias + dscores
                 operand = as_operand(dscores, k)
                 if m + 1 < len(qs):
@@ -195,7 +199,7 @@ def bwd_dkdv(
             pointers, present = _vector(smem, params, work, m, STEP, 1)
             key_terms += (gl.load(pointers, present, other=NEG_INF),)
         for head in range(params.heads):
-            key_sums = [thread_sums(zeros(STEP)) for _ in ks]
+            key_sums, rngs = [thread_sums(zeros(STEP)) for _ in ks], dropout_rngs(smem, params, work, head, CONFIG)
             turn = pass_over(smem.streamed, turn, work.before)
             for at in range(work.start * STEP, work.end * STEP, STEP):
                 slot, advanced, advanced_key_sums, pending = consumer_wait(smem.streamed, turn), (), (), ()
@@ -210,11 +214,13 @@ def bwd_dkdv(
                         advanced += ((dk, dv),)
                     scores = mask_window(score_mod_by_key(qk, params, bias, key_terms, m), params, work.row, at)
                     weights = weights_of(scores, term_in(smem, 3 * slot, m, STEP), term_in(smem, 3 * slot + 1, m, STEP))
-                    for_v = as_operand(weights, dout)
+                    dropped = drop(weights, params, rngs, (work.row, at), m, True)
+                    for_v = as_operand(dropped, dout)
                     if IS_WIDE:
                         dv_started = warpgroup_mma(for_v, dout, sums[m][1], is_async=True)
                     dweights = warpgroup_mma_wait(1 * IS_WIDE, (dstarted,))
-                    dscores = weights * (dweights - term_in(smem, 3 * slot + 2, m, STEP))
+                    delta = term_in(smem, 3 * slot + 2, m, STEP)
+                    dscores = dscores_of(weights, dropped, dweights, delta, params.dropout)
                     for_k = as_operand(dscores, q)
                     if not IS_WIDE:
                         dv_started = warpgroup_mma(for_v, dout, sums[m][1], is_async=True)
@@ -229,7 +235,7 @@ def bwd_dkdv(
                 pointers = params.sums + (at_head + work.row + gl.arange(0, ROWS, row_layout(STEP)))
                 gl.store(pointers, row_sums(key_sums[m], STEP), key_terms[m] != NEG_INF)
 
-        dks, dvs = [own[0] * params.scale for own in sums], [own[1] for own in sums]
+        dks, dvs = [own[0] * params.scale for own in sums], [own[1] * dropout_gain(params.dropout) for own in sums]
         epilogue(
             smem, targets, work, (zero_hidden_keys(dks, key_terms), zero_hidden_keys(dvs, key_terms)), CONSUMER, CONFIG
         )

@@ -1,5 +1,6 @@
 """(call, GPU) -> the sm90 kernel's configuration, and its expected gain over the `triton` backend."""
 
+import functools
 import math
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from pullback.runtime.sizes import ceil_div
 ROWS = 64  # of a consumer
 START_UP = 0.15  # of a work tile's time
 SECTION_BYTES = 2**25  # of k and v, that L2 can hold
+SHARED_MEMORY = 232448 - 768  # the rest is for barriers, the queue and the consumers' arguments
 
 
 Kernel = Literal["fwd", "bwd_dq", "bwd_dkdv"]
@@ -27,24 +29,42 @@ class Config(NamedTuple):
     stationary_stages: int = 2
 
 
-# By the width of a head and the kind of bias: configs, with their measured gain when they fill the GPU.
+# By the width of a head: the (step, matrices, consumers) that a consumer's registers can hold, the likeliest first.
+_TILES: dict[int, dict[Kernel, list[tuple[int, int, int]]]] = {
+    32: {
+        "fwd": [(64, 2, 3), (128, 1, 3), (64, 1, 3), (64, 2, 2)],
+        "bwd_dq": [(32, 4, 2), (32, 2, 3), (64, 1, 3), (64, 2, 2)],
+        "bwd_dkdv": [(64, 1, 3), (64, 2, 2), (64, 1, 2)],
+    },
+    64: {
+        "fwd": [(128, 1, 3), (64, 1, 3), (128, 1, 2), (64, 2, 2)],
+        "bwd_dq": [(32, 2, 2), (64, 1, 3), (128, 1, 2), (64, 1, 2)],
+        "bwd_dkdv": [(64, 1, 3), (64, 1, 2), (32, 1, 3)],
+    },
+    128: {
+        "fwd": [(128, 1, 3), (128, 1, 2), (64, 1, 2)],
+        "bwd_dq": [(64, 1, 2), (32, 1, 2)],
+        "bwd_dkdv": [(64, 1, 2), (32, 1, 2)],
+    },
+}
+# By that width and the kind of call: configs, with their measured gain when they fill the GPU.
 _BACKWARD_128: dict[Kernel, dict[Config, float]] = {
     "bwd_dq": {Config(64, 1, 2, 3): 1.17},
     "bwd_dkdv": {Config(64, 1, 2, 3): 1.17},
 }
 _TUNED: dict[tuple[int, str], dict[Kernel, dict[Config, float]]] = {
-    (32, "pair"): {
+    (32, "a 16-bit pair bias"): {
         "fwd": {Config(64, 2, 3, 4): 1.16},
         "bwd_dq": {Config(32, 4, 2, 4): 1.16, Config(32, 2, 3, 4): 1.13},
         "bwd_dkdv": {Config(64, 1, 3, 4): 1.16, Config(64, 2, 2, 4): 1.15},
     },
-    (64, "pair"): {
+    (64, "a 16-bit pair bias"): {
         "fwd": {Config(64, 1, 3, 4): 1.2, Config(64, 2, 2, 3): 1.19},
         "bwd_dq": {Config(32, 2, 2, 4): 1.24},
         "bwd_dkdv": {Config(64, 1, 3, 3): 1.24, Config(64, 1, 2, 4): 1.21},
     },
-    (128, "none"): {"fwd": {Config(128, 1, 3, 2): 1.38, Config(128, 1, 2, 2): 1.25}, **_BACKWARD_128},
-    (128, "key"): {"fwd": {Config(128, 1, 2, 2): 1.38}, **_BACKWARD_128},
+    (128, "no bias"): {"fwd": {Config(128, 1, 3, 2): 1.38, Config(128, 1, 2, 2): 1.25}, **_BACKWARD_128},
+    (128, "a key-only bias"): {"fwd": {Config(128, 1, 2, 2): 1.38}, **_BACKWARD_128},
 }
 
 
@@ -53,18 +73,56 @@ def width_of(size: int) -> int:
     return 32 if size <= 32 else 64 if size <= 64 else 128
 
 
-def bias_kind(call: Call) -> str:
-    return "pair" if any(map(is_pair_term, call.biases)) else "key" if call.biases else "none"
+def _pair_bytes(call: Call) -> int:
+    return sum(bias.itemsize for bias in call.biases if is_pair_term(bias))
+
+
+def kind_of(call: Call) -> str:
+    """In users' words."""
+    pair = {2: "a 16-bit pair bias", 4: "a float32 pair bias"}.get(_pair_bytes(call))
+    return (pair or ("a key-only bias" if call.biases else "no bias")) + ", and dropout" * (call.seed is not None)
 
 
 def tuned_for(call: Call) -> dict[Kernel, dict[Config, float]]:
-    """Empty if the kernel has not been tuned for such a call."""
-    return _TUNED.get((width_of(call.q.shape[-1]), bias_kind(call)), {})
+    """Empty if the kernel has not been timed on such a call."""
+    return _TUNED.get((width_of(call.q.shape[-1]), kind_of(call)), {})
+
+
+def candidates(call: Call, kernel: Kernel) -> list[Config]:
+    """For the tuner: each tile with the deepest pipeline that fits. A shallow one may also trade a stationary stage."""
+    found, width = [], width_of(call.q.shape[-1])
+    for step, matrices, consumers in _TILES[width][kernel]:
+        # A batch group exists to share a pair bias, whose tile leaves no registers for a long step.
+        if step > ROWS if _pair_bytes(call) else matrices > 1:
+            continue
+        # Nor do dropout's words, where a third consumer or the widest sums have taken their share.
+        is_tight = consumers == 3 or (kernel == "bwd_dkdv" and width == 128)
+        if call.seed is not None and is_tight and step * matrices > (32 if kernel == "bwd_dkdv" else 64):
+            continue
+        tile = functools.partial(Config, step, matrices, consumers)
+        deep = [own for own in (tile(4), tile(3)) if shared_memory(own, kernel, call) <= SHARED_MEMORY]
+        found += deep[:1] or [own for own in (tile(2), tile(3, 1)) if shared_memory(own, kernel, call) <= SHARED_MEMORY]
+    return found
+
+
+def shared_memory(config: Config, kernel: Kernel, call: Call) -> int:
+    """In bytes, for the buffers of `pipeline.py`."""
+    row = config.matrices * width_of(call.q.shape[-1]) * call.q.itemsize
+    stationary = config.consumers * ROWS * row * (1 if kernel == "fwd" else 2)
+    terms = 4 * config.matrices * (3 if kernel == "bwd_dkdv" else 1)
+    streamed = config.step * (2 * row + terms + config.consumers * ROWS * _pair_bytes(call))
+    return config.stationary_stages * stationary + config.stages * streamed
+
+
+def gains_for(call: Call, kernel: Kernel) -> dict[Config, float]:
+    """A call that has not been timed gains nothing, so only an override brings it here."""
+    return tuned_for(call).get(kernel) or dict.fromkeys(candidates(call, kernel), 0.0)
 
 
 def best_config(setup: Setup, kernel: Kernel) -> tuple[float, Config]:
     """With its expected gain."""
-    return max((gain * _fill(setup, kernel, config), config) for config, gain in tuned_for(setup.call)[kernel].items())
+    gains = {config: gain * fill(setup, kernel, config) for config, gain in gains_for(setup.call, kernel).items()}
+    return max(gains.values()), max(gains, key=gains.__getitem__)
 
 
 def can_copy(tensor: Tensor) -> bool:
@@ -80,7 +138,7 @@ def three_axes(sizes: tuple[int, ...]) -> list[int | None]:
     return [first, 1, last]
 
 
-def _fill(setup: Setup, kernel: Kernel, config: Config) -> float:
+def fill(setup: Setup, kernel: Kernel, config: Config) -> float:
     """The share of all SMs' rows that exist. An idle consumer leaves its turns to the others."""
     (group, inner, *rest), sms = setup.axes.sizes, current_gpu().sms
     length, others = (

@@ -154,6 +154,8 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         vector_steps=(vector_strides[1], 0 if vectors is None else vectors.stride(-2)),
         sums=sums and sums.pointer,
         sum_steps=(sum_strides[1], within),
+        dropout=setup.dropout,
+        rngs=() if call.seed is None else _chosen(axes.counting(), setup, BROADCAST),
         has_key_bias=gl.constexpr(len(call.biases) > (operands.bias is not None)),
     )
     return scheduler, params

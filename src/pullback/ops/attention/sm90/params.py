@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from triton.experimental.gluon import language as gl
 
 from pullback.device_lib.matrices import Matrices
+from pullback.ops.attention.common.batch_axes import Strides
+from pullback.ops.attention.common.params import Dropout
 from pullback.ops.attention.sm90 import heuristics
 
 ROWS = gl.constexpr(heuristics.ROWS)
@@ -22,6 +24,8 @@ class ConsumerParams(NamedTuple):
     vector_steps: tuple[int, int]  # to the next matrix, and to a row's next number
     sums: Any  # for the gradient of a bias
     sum_steps: tuple[int, int]  # to the next matrix; and to the next strip, or head
+    dropout: Dropout | None
+    rngs: Strides  # these number the matrices, along a work tile's index
     has_key_bias: gl.constexpr
 
 

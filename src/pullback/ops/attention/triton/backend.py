@@ -49,7 +49,7 @@ def kernels(operation: str, call: Call, *tensors: Any) -> list[str]:
     else:
         ordered = [pullback_attn_bwd_dbias] * bool(sort_bias_gradients(tensors[-1].biases, setup).ordered)
         ordered += [pullback_attn_bwd_dtable] * (tensors[-1].table is not None and setup.is_deterministic)
-        main = [pullback_attn_bwd_dq, *ordered, pullback_attn_bwd_dkdv]
+        main = [pullback_attn_bwd_dq, *ordered, *[pullback_attn_bwd_dkdv] * (1 + configs.bwd_dkdv.apart)]
     return [own.__name__ for own in [pullback_attn_compact_keys] * setup.compacts + main]
 
 
@@ -69,7 +69,8 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
 
 
 def _set_up(call: Call, configs: Configs) -> Setup:
-    return set_up(call, configs.padding, configs.bwd_dq.block_m, configs.scores_per_thread(current_gpu()))
+    tiles = configs.padding, configs.bwd_dq.block_m, configs.scores_per_thread(current_gpu())
+    return set_up(call, *tiles, configs.bf16x6)
 
 
 def _on_device(call: Call) -> Call:

@@ -116,11 +116,12 @@ def _launch_dkdv(
     key_sums = _terms_of_sum(setup, work.most_parts, problem.keys) if dbiases else None
     dk, dv = (axes.of_keys(axes.rows(gradient)) for gradient in (gradients.k, gradients.v))
     parts = empty_parts(work, setup, *((work.tile, gradient.shape[-1]) for gradient in (gradients.k, gradients.v)))
-    results = (dk, dv, None if key_sums is None else axes.matrices(key_sums), parts)
 
     programs = work.programs(config, kv_sizes)
-    arguments = (problem, kv_sizes, dout, lse_delta, *results, setup.interleaved(programs, work.each), config)
-    launch(pullback_attn_bwd_dkdv, programs, *arguments, **config.options)
+    for gives in ("dk", "dv") if config.apart else ("both",):
+        results = (dk, dv, None if key_sums is None or gives == "dv" else axes.matrices(key_sums), parts)
+        arguments = (problem, kv_sizes, dout, lse_delta, *results, setup.interleaved(programs, work.each), gives)
+        launch(pullback_attn_bwd_dkdv, programs, *arguments, config, **config.options)
     if parts:
         add_parts(problem, parts, (dk, dv), work, setup)
     for dbias in dbiases:

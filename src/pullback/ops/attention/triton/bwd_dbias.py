@@ -74,7 +74,7 @@ def _with_dscores(
         # Finding out what this tile has to mask would cost more than applying every mask.
         coord = TileCoord(index, seqlen, query, (key,), Step((key,), (), yes, yes), yes)
         staged = load_staged(problem, coord, CONFIG, BY_KEY=False)
-        qk, dweights = dot_transposed(q, k, problem.tf32), dot_transposed(do, v, problem.tf32)
+        qk, dweights = dot_transposed(q, k, problem.precision), dot_transposed(do, v, problem.precision)
         rng = dropout_rng(problem, index)
         dscores = softmax_backward(qk, dweights, staged, stats, problem, coord, rng, CONFIG, BY_KEY=False)[1]
         dbias += dscores if blocks is None else tl.where(stored, dscores, 0.0)

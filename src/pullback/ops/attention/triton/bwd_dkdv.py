@@ -4,6 +4,8 @@
 
 A program keeps one tile of keys in each matrix of a batch group, and streams the queries of every head that reads them.
 It computes the scores transposed, so that they feed the next MMAs from registers. Every result has one writer.
+
+Where registers cannot hold both sums, one launch gives dk and another dv. The compiler drops what each does not need.
 """
 
 import triton
@@ -40,20 +42,23 @@ from pullback.ops.block_layout.schedule_device import tile_of
 @triton.jit
 def _store(
     problem: Problem,
-    dk: Matrices,
-    dv: Matrices,
+    targets: tl.tuple,
     index: tl.tuple,
     key: tl.tensor,
     inside: tl.tensor,
     kept: tl.tensor,
     results: tl.tuple,
+    GIVES: tl.constexpr,
 ) -> None:
-    store_rows(dk, index, key, kept, results[0], problem.qk_size)
-    store_rows(dv, index, key, kept, results[1], problem.v_size)
-    if len(problem.key_masks) > 0:
-        # A select on the sums would be shorter, but makes ptxas serialise the mainloop's WGMMAs.
-        store_rows(dk, index, key, inside & ~kept, zero_rows(kept.shape[0], problem.qk_size), problem.qk_size)
-        store_rows(dv, index, key, inside & ~kept, zero_rows(kept.shape[0], problem.v_size), problem.v_size)
+    if GIVES != "dv":
+        store_rows(targets[0], index, key, kept, results[0], problem.qk_size)
+    if GIVES != "dk":
+        store_rows(targets[1], index, key, kept, results[1], problem.v_size)
+    # A select on the sums would be shorter, but makes ptxas serialise the mainloop's WGMMAs.
+    if len(problem.key_masks) > 0 and GIVES != "dv":
+        store_rows(targets[0], index, key, inside & ~kept, zero_rows(kept.shape[0], problem.qk_size), problem.qk_size)
+    if len(problem.key_masks) > 0 and GIVES != "dk":
+        store_rows(targets[1], index, key, inside & ~kept, zero_rows(kept.shape[0], problem.v_size), problem.v_size)
 
 
 @triton.jit(do_not_specialize=["interleaved"])
@@ -67,6 +72,7 @@ def pullback_attn_bwd_dkdv(
     dkey_bias: Matrices | None,
     parts: tl.tuple,
     interleaved: tl.tensor,
+    GIVES: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     kv_indices, work_id, _split = own_work(
@@ -108,13 +114,14 @@ def pullback_attn_bwd_dkdv(
                 do = load_rows(dout, indices[m], query, present, problem.v_size)
                 stats = load_lse_delta(lse_delta, problem, indices[m], seqlen, query, CONFIG.block_m)
 
-                qk, dweights = dot_transposed(k, q, problem.tf32), dot_transposed(v, do, problem.tf32)
+                qk = dot_transposed(k, q, problem.precision, BY_KEY=True)
+                dweights = dot_transposed(v, do, problem.precision, BY_KEY=True)
                 staged = load_staged(problem, coord, CONFIG, BY_KEY=True)
                 weights, dscores = softmax_backward(
                     qk, dweights, staged, stats, problem, coord, rngs[m], CONFIG, BY_KEY=True
                 )
-                dv_sum = add_weighted(sums[m][1], weights, do, problem.tf32)
-                dk_sum = add_weighted(sums[m][0], score_mod_backward(dscores, qk, problem), q, problem.tf32)
+                dv_sum = add_weighted(sums[m][1], weights, do, problem.precision)
+                dk_sum = add_weighted(sums[m][0], score_mod_backward(dscores, qk, problem), q, problem.precision)
                 advanced += ((dk_sum, dv_sum),)
                 advanced_key_sums += (key_sums[m] if dkey_bias is None else key_sums[m] + tl.sum(dscores, 1),)
             sums, key_sums = advanced, advanced_key_sums
@@ -127,8 +134,8 @@ def pullback_attn_bwd_dkdv(
 
     rows = key if problem.kept_keys is None else position_of(problem, kv_indices[0], seqlen, keys)
     for m in tl.static_range(len(kv_indices)):
-        results = scale_rows(sums[m][0], problem.scale), scale_rows(sums[m][1], dropout_gain(problem))
+        results = scale_rows(sums[m][0], problem.scale), scale_rows(sums[m][1], dropout_gain(problem.dropout))
         if len(parts) > 0 and is_part(problem, kv_indices[m], work_id):
-            _store(problem, parts[0], parts[1], (work_id,) + kv_indices[m], 0, inside, kept[m], results)
+            _store(problem, parts, (work_id,) + kv_indices[m], 0, inside, kept[m], results, GIVES)
         else:
-            _store(problem, dk, dv, kv_indices[m], rows, inside, kept[m], results)
+            _store(problem, (dk, dv), kv_indices[m], rows, inside, kept[m], results, GIVES)

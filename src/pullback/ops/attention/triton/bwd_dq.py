@@ -128,9 +128,9 @@ def pullback_attn_bwd_dq(
             # If the shared bias were loaded after the first matrix's MMAs, Triton would lay that one's scores out
             # otherwise than the rest, and compute them twice to add them up.
             staged = load_staged(problem, coord, CONFIG, BY_KEY=False)
-            qk, dweights = dot_transposed(q, k, problem.tf32), dot_transposed(dout, v, problem.tf32)
+            qk, dweights = dot_transposed(q, k, problem.precision), dot_transposed(dout, v, problem.precision)
             dscores = softmax_backward(qk, dweights, staged, stats, problem, coord, rngs[m], CONFIG, BY_KEY=False)[1]
-            advanced += (add_weighted(dqs[m], score_mod_backward(dscores, qk, problem), k, problem.tf32),)
+            advanced += (add_weighted(dqs[m], score_mod_backward(dscores, qk, problem), k, problem.precision),)
             all_dscores += (dscores,)
         dqs = advanced
 

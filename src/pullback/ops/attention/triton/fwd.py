@@ -80,7 +80,8 @@ def _store(
     state: tl.tuple,
 ) -> None:
     row_max, row_sum, values = state
-    queries, factor = rows_from(query, present.shape[0]), dropout_gain(problem) / tl.where(row_sum == 0, 1.0, row_sum)
+    queries = rows_from(query, present.shape[0])
+    factor = dropout_gain(problem.dropout) / tl.where(row_sum == 0, 1.0, row_sum)
     store_rows(out, index, query, present, scale_rows(values, factor[:, None]), problem.v_size)
     tl.store(row_pointers(statistics, index, 0, queries), row_max, present)
     tl.store(row_pointers(statistics, index, 1, queries), tl.log(row_sum), present)
@@ -131,13 +132,13 @@ def pullback_attn_fwd(
             coord = TileCoord(indices[m], seqlen, query, step.starts, step, on_edge)
             k, v = load_keys(problem, indices[m], seqlen, key, on_edge, CONFIG.block_n)
 
-            qk, staged = dot_transposed(qs[m], k, problem.tf32), load_staged(problem, coord, CONFIG, BY_KEY=False)
+            qk, staged = dot_transposed(qs[m], k, problem.precision), load_staged(problem, coord, CONFIG, BY_KEY=False)
             scores = apply_score_mod(qk, staged, problem, coord, CONFIG, BY_KEY=False)
             scores = apply_mask(scores, problem, coord, CONFIG, BY_KEY=False)
             new_max, weights, rescale = online_softmax(scores, row_max)
             row_sum = row_sum * rescale + tl.sum(weights, 1)
             weights = drop(weights, problem, coord, rngs[m], CONFIG, BY_KEY=False)
-            values = add_weighted(scale_rows(values, rescale[:, None]), weights, v, problem.tf32)
+            values = add_weighted(scale_rows(values, rescale[:, None]), weights, v, problem.precision)
             advanced += ((new_max, row_sum, values),)
         states = advanced
 
@@ -182,7 +183,8 @@ def forward(setup: Setup, outputs: Outputs, config: Config) -> None:
     out = axes.of_queries(axes.rows(targets.out) if splits == 1 else axes.stacked(targets.out))
     statistics = axes.by_query((axes.matrices if splits == 1 else axes.stacked)(targets.statistics))
     order = setup.interleaved(programs, work.each), splits if splits > 1 else None
-    hoists = not current_gpu().is_hopper  # there, the mainloop's invariants cost more in registers than they save
+    # On Hopper the mainloop's invariants cost more in registers than they save, unless they include q's planes.
+    hoists = config.bf16x6 or not current_gpu().is_hopper
     arguments = (problem, sizes, out, statistics, parts, *order, pack_gqa, hoists, config)
     launch(pullback_attn_fwd, programs * splits, *arguments, **config.options)
     if splits > 1:

@@ -3,6 +3,7 @@
 Registers decide speed here: one more program on an SM is worth more than a few instructions.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -27,6 +28,8 @@ class Config(NamedTuple):
     warps: int = 4
     stages: int = 3
     registers: int = 0  # if not 0, a cap that raises occupancy by one program
+    bf16x6: bool = False  # float32 on tensor cores
+    apart: bool = False  # bwd_dkdv is two launches: half the accumulators, for one more GEMM
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -52,6 +55,12 @@ class Configs(NamedTuple):
     def bwd_dbias(self) -> Config:
         """It reads the strips, LSE and delta of bwd_dq, and its MMAs fit where those do."""
         return self.bwd_dq._replace(matrices=1, stages=1, registers=0)
+
+    @property
+    def bf16x6(self) -> bool:
+        """All kernels must round their scores alike."""
+        (own,) = {config.bf16x6 for config in self}
+        return own
 
     @property
     def padding(self) -> int:
@@ -83,6 +92,18 @@ _TUNED = {
 }
 _WIDEST = Configs(Config(128, 32, 1, 8), Config(64, 32), Config(32, 32, 1, 8))
 
+# Hopper configs that only the tuner and tests get, until they have been timed.
+# They are by the bytes of an element, and the most that the two head sizes add up to.
+_split = functools.partial(Config, stages=2, bf16x6=True)
+_UNTIMED = {
+    (2, 256): None,
+    (2, 320): Configs(Config(128, 64, 1, 8), Config(128, 64, 1, 8, 2), Config(32, 128, 1, 8)),
+    (2, 512): Configs(Config(128, 64, 1, 8, 2), Config(128, 32, 1, 8), Config(32, 128, 1, 8, apart=True)),
+    (4, 64): Configs(_split(64, 64), _split(64, 32, stages=3), _split(32, 64, stages=3)),
+    (4, 128): Configs(_split(64, 32), _split(64, 32), _split(32, 64)),
+    (4, 256): Configs(_split(64, 32), _split(64, 32), _split(32, 64, apart=True)),
+}
+
 
 def configs_for(traits: Traits, gpu: Gpu) -> Configs:
     if gpu.backend == "interpreter":
@@ -102,6 +123,18 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
         rows = 16 if traits.decoded_rows <= 16 else min(configs.fwd.block_m, 64)
         keys = 64 if size * traits.itemsize <= 256 else configs.fwd.block_n
         configs = configs._replace(fwd=Config(rows, keys, warps=4 if size <= WIDE else 8, stages=4))
+    return _adapted(configs, traits, gpu)
+
+
+def untimed_configs(traits: Traits, gpu: Gpu) -> Configs | None:
+    sizes = traits.qk_size, traits.v_size
+    found = (own for (itemsize, most), own in _UNTIMED.items() if itemsize == traits.itemsize and sum(sizes) <= most)
+    if (configs := next(found, None)) is None or max(sizes) > WIDE or traits.decoded_rows or not gpu.is_hopper:
+        return None
+    return _adapted(configs, traits, gpu)
+
+
+def _adapted(configs: Configs, traits: Traits, gpu: Gpu) -> Configs:
     if traits.selects:
         configs = _for_selection(configs, traits)
     elif traits.block:
@@ -157,6 +190,7 @@ def _safe_configs(row_bytes: int, itemsize: int) -> Configs:
 def shared_memory(config: Config, kernel: Kernel, traits: Traits) -> int:
     """An estimate in bytes that errs high. The compile-only tests check that the heaviest calls fit."""
     qk, v = (sum(tile_widths(size)) * traits.itemsize for size in (traits.qk_size, traits.v_size))
+    planes = 3 * config.bf16x6  # in halves of an element; streamed rows arrive whole, and are then split
     stationary, streamed = {
         "fwd": (config.block_m * qk, config.block_n * (qk + v)),
         "bwd_dq": (config.block_m * (qk + v), config.block_n * (qk + v)),
@@ -164,7 +198,8 @@ def shared_memory(config: Config, kernel: Kernel, traits: Traits) -> int:
     }[kernel]
     scores = config.block_m * config.block_n
     terms = max(config.stages - 1, 1) * scores * traits.pair_bytes
-    return config.matrices * (stationary + config.stages * streamed + terms) + 4 * scores
+    rows = (max(planes, 2) * stationary + (2 * config.stages + planes) * streamed) // 2
+    return config.matrices * (rows + terms) + 4 * scores
 
 
 def can_fit(kernel: Kernel, traits: Traits, gpu: Gpu) -> bool:
