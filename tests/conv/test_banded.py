@@ -11,6 +11,9 @@ from tiers import OTHER_GPUS, sweep
 
 import pullback
 from pullback import functional
+from pullback.ops.conv.call import PASSES
+from pullback.ops.conv.dispatch import DISPATCHER
+from pullback.runtime.device import current_gpu
 
 pytest.importorskip("triton")
 
@@ -42,6 +45,22 @@ def test_the_result_and_every_gradient(kernel_device, shape, kernel_size, paddin
     assert kernels_of(x, weight, padding=padding) == BANDED
     last = (False, False, len(shape) == 4)
     check_convolution(kernel_device, shape, shape[1], kernel_size, 1, padding, 1, shape[1], last, torch.float16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("last", [(True, True, True), *sweep([(True, False, False)])], ids=str)
+@pytest.mark.parametrize(("sizes", "kernel_size"), [((3, 14), (2, 13)), *sweep([(2, 2, 21), (2, 1, 12)])], ids=str)
+def test_channels_last_a_few_samples_at_a_time(kernel_device, sizes, kernel_size, last):
+    from pullback.ops.conv.triton.heuristics import banded_config
+
+    shape = (601, 140, *sizes) if kernel_device.type == "cuda" else (11, 2, *sizes)
+    padding = [size // 2 for size in kernel_size]
+
+    def config(operation, call):
+        return banded_config(call, PASSES.index(operation), current_gpu(), transposes=True)
+
+    with DISPATCHER.override("triton", config):
+        check_convolution(kernel_device, shape, shape[1], kernel_size, 1, padding, 1, shape[1], last, torch.float16)
 
 
 def test_a_transposed_layer_on_a_misaligned_view(kernel_device):

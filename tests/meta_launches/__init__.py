@@ -2,7 +2,7 @@
 
 from meta_launches._attention import attention, attention_call, untimed
 from meta_launches._causal_conv import causal_convolution
-from meta_launches._conv import columns, convolution
+from meta_launches._conv import columns, convolution, sliding, sliding_layer
 from meta_launches._embedding import embedding
 from meta_launches._sparse import sparse
 
@@ -13,6 +13,8 @@ __all__ = [
     "columns",
     "convolution",
     "embedding",
+    "sliding",
+    "sliding_layer",
     "sparse",
     "untimed",
 ]

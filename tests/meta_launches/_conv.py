@@ -1,9 +1,9 @@
 import torch
 
 from pullback.ops.conv import im2col
-from pullback.ops.conv.call import Convolution
+from pullback.ops.conv.call import FPROP, PASSES, Convolution
 from pullback.ops.conv.checks import checked_windows
-from pullback.ops.conv.dispatch import DISPATCHER
+from pullback.ops.conv.dispatch import DISPATCHER, run, run_backward
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.memory_format import empty_in_format
 
@@ -25,6 +25,31 @@ def convolution(
     for operation in ("dgrad", "fprop", "wgrad") if call.is_depthwise else ("dgrad",):
         choice = DISPATCHER.choose(operation, like, call)
         choice.run(call, choice.config)
+
+
+def sliding(number=0):
+    """For an override: that one of each pass's configs for the sliding window, which must exist."""
+    from pullback.ops.conv.triton import backend
+    from pullback.ops.conv.triton.heuristics import sliding_configs
+
+    def config(operation, call):
+        if operation == "fprop" and len(call.axes) == 1:  # that result has its channels first
+            return backend.config(operation, call)
+        configs = sliding_configs(call, PASSES.index(operation))
+        return configs[number % len(configs)]
+
+    return config
+
+
+def sliding_layer(shape, kernel_size, stride=1, dtype=torch.bfloat16, number=0):
+    """fprop, and the backward in one pass."""
+    like, sizes = torch.empty(0, dtype=dtype, device="meta"), [kernel_size] * (len(shape) - 2)
+    axes = _axes(shape, checked_windows(sizes, stride, kernel_size // 2, 1))
+    x, y = (empty_in_format(like, own, True) for own in (shape, (*shape[:2], *(axis.output_size for axis in axes))))
+    call = Convolution(x, like.new_empty(shape[1], 1, *sizes), y, like.new_empty(shape[1]), axes, shape[1])
+    with DISPATCHER.override("triton", sliding(number)):
+        run(FPROP, call)
+        run_backward(call._replace(bias=None), call)
 
 
 def columns(shape, kernel_size, stride=1, padding=0, dilation=1, dtype=torch.bfloat16):

@@ -26,6 +26,17 @@ def run(kind: int, call: Convolution) -> Tensor:
     return opaque(_in_pytorch, kind, call)
 
 
+def run_backward(dgrad: Convolution | None, wgrad: Convolution) -> None:
+    """Of a layer that the kernels take whole: in one pass over the output's gradient, where they can."""
+    choice = DISPATCHER.choose("wgrad", wgrad.output, wgrad)
+    if dgrad is not None and getattr(choice.config, "fuses_dgrad", False):
+        choice.run(wgrad, choice.config, dgrad)
+        return
+    if dgrad is not None:
+        run(DGRAD, dgrad)
+    choice.run(wgrad, choice.config)
+
+
 def takes_whole_layer(input: Tensor, output_shape: Sequence[int], groups: int) -> bool:
     """Whether the kernels round a wider weight and bias themselves, and give the bias's gradient with the weight's.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from pullback.coords import Embed, Merge, PassThrough, View
 from pullback.coords._index import Index, Trace
-from pullback.runtime.sizes import ceil_div
+from pullback.runtime.sizes import ceil_div, round_up
 
 Number = TypeVar("Number", Index, int)
 
@@ -38,8 +38,37 @@ class Axis(NamedTuple):
         return output_index * self.stride + tap * self.dilation - self.left
 
 
+NO_AXIS = Axis(1, 1, 1, 1, 1, 0)
+
+
 def as_axes(*fields: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(map(Axis._make, zip(*fields, strict=True)))
+
+
+class RowBlock(NamedTuple):
+    """Which rows a block loads, and which of them each of its own rows reads at each tap."""
+
+    rows: int
+    kernel_size: int
+    advance: int  # of the loaded rows, from one block to the next
+    loaded: tuple[int, ...]  # relative to `block * advance`
+    reads: tuple[int, ...]  # [tap, own row]: an index into `loaded`, or -1
+
+
+def row_block(axis: Axis, rows: int, of_input: bool) -> RowBlock:
+    """A block of the input's rows, as in dgrad, loads the output's; and the other way round."""
+    rows = round_up(rows, axis.stride) if of_input else rows
+
+    def row_read(tap: int, row: int) -> int | None:
+        if not of_input:
+            return axis.input_index(row, tap)
+        output_index, rest = divmod(row - axis.input_index(0, tap), axis.stride)
+        return None if rest else output_index
+
+    others = [row_read(tap, row) for tap in range(axis.kernel_size) for row in range(rows)]
+    loaded = tuple(sorted({other for other in others if other is not None}))
+    reads = tuple(-1 if other is None else loaded.index(other) for other in others)
+    return RowBlock(rows, axis.kernel_size, rows // axis.stride if of_input else rows * axis.stride, loaded, reads)
 
 
 def im2col_view(samples: int, channels: int, axes: Sequence[Axis]) -> View:

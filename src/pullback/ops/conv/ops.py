@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pullback.coords._dispatch import explain_copies
 from pullback.ops.conv import dispatch, im2col, vmap
-from pullback.ops.conv.call import DGRAD, FPROP, WGRAD, Convolution
+from pullback.ops.conv.call import FPROP, WGRAD, Convolution
 from pullback.ops.conv.checks import check_sizes
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.memory_format import empty_in_format, is_channels_last
@@ -98,12 +98,12 @@ def _pass_gradients(kind: int, ctx: Any, gradient: Tensor) -> tuple[Tensor | Non
 def _layer_gradients(ctx: Any, input: Tensor, weight: Tensor, doutput: Tensor) -> tuple[Tensor | None, ...]:
     """Of the input, the weight and the bias, where the kernels take the layer whole."""
     input, weight, doutput, formats, settings = fixed((input, weight, doutput, ctx.formats, ctx.settings))
-    dinput, dweight = None, empty(doutput, formats[1][0], ctx.dtypes[0])
-    if ctx.needs_input_grad[0]:
-        dinput = empty_result(doutput, weight, None, *formats[0])
-        dispatch.run(DGRAD, _convolution(dinput, weight, doutput, None, *settings))
+    dweight = empty(doutput, formats[1][0], ctx.dtypes[0])
+    dinput = empty_result(doutput, weight, None, *formats[0]) if ctx.needs_input_grad[0] else None
     dbias = empty(doutput, doutput.shape[1:2], ctx.dtypes[1]) if ctx.needs_input_grad[2] else None
-    return dinput, dispatch.run(WGRAD, _convolution(input, dweight, doutput, dbias, *settings)), dbias
+    dgrad = None if dinput is None else _convolution(dinput, weight, doutput, None, *settings)
+    dispatch.run_backward(dgrad, _convolution(input, dweight, doutput, dbias, *settings))
+    return dinput, dweight, dbias
 
 
 def _pass_tangent(kind: int, tensors: Sequence[Any], tangents: Sequence[Any], settings: Sequence[Any]) -> Any:

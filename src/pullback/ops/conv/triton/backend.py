@@ -11,11 +11,16 @@ from pullback.ops.conv.triton.heuristics import (
     BandedConfig,
     DepthwiseConfig,
     GemmConfig,
+    SlidingConfig,
     banded_config,
     depthwise_config,
     gemm_config,
 )
+from pullback.ops.conv.triton.sliding import sliding, sliding_wgrad
 from pullback.runtime.device import current_gpu
+
+_STENCILS: dict[type, Any] = {DepthwiseConfig: depthwise, BandedConfig: banded, SlidingConfig: sliding}
+_WGRADS: dict[type, Any] = {DepthwiseConfig: depthwise_wgrad, BandedConfig: banded_wgrad, SlidingConfig: sliding_wgrad}
 
 
 def unsupported(operation: str, call: Convolution) -> str | None:
@@ -33,6 +38,7 @@ def kernels(operation: str, call: Convolution) -> list[str]:
 
 
 def config(operation: str, call: Convolution) -> GemmConfig | DepthwiseConfig | BandedConfig:
+    """Only an override gives a `SlidingConfig`, until that kernel has been timed."""
     if not call.is_depthwise:
         return gemm_config(call, current_gpu())
     given = call, PASSES.index(operation), current_gpu()
@@ -40,15 +46,16 @@ def config(operation: str, call: Convolution) -> GemmConfig | DepthwiseConfig | 
 
 
 def fprop(call: Convolution, config: Any) -> None:
-    (banded if isinstance(config, BandedConfig) else depthwise)(call, FPROP, config)
+    _STENCILS[type(config)](call, FPROP, config)
 
 
 def dgrad(call: Convolution, config: Any) -> None:
     if call.is_depthwise:
-        (banded if isinstance(config, BandedConfig) else depthwise)(call, DGRAD, config)
+        _STENCILS[type(config)](call, DGRAD, config)
     else:
         gemm_dgrad(call, config)
 
 
-def wgrad(call: Convolution, config: Any) -> None:
-    (banded_wgrad if isinstance(config, BandedConfig) else depthwise_wgrad)(call, config)
+def wgrad(call: Convolution, config: Any, *dgrad: Convolution) -> None:
+    """It takes the same layer's `dgrad` along if the config `fuses_dgrad`."""
+    _WGRADS[type(config)](call, config, *dgrad)

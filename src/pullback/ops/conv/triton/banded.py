@@ -5,11 +5,15 @@
 A GEMM's rows are one channel's rows of pixels, over all samples. dgrad is the same with the filter flipped. For wgrad,
 `input[rows + r, :].T @ doutput[rows, :]` has each tap's terms on one diagonal. The bands' zeros cost MMAs, but those
 are cheap enough: L2 binds, as each input row is read once for each row of the filter.
+
+The GEMMs need a channel's pixels side by side, so a channels-last layer is transposed, a few samples at a time.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,8 +22,10 @@ from pullback.device_lib.matrices import unravel
 from pullback.device_lib.strided import Strided, divisible, strided, widest_vector
 from pullback.ops.conv.call import DGRAD, WGRAD, Convolution
 from pullback.ops.conv.geometry import Axis
-from pullback.ops.conv.triton.heuristics import BandedConfig, banded_axes
-from pullback.ops.conv.triton.transpose import in_format
+from pullback.ops.conv.memory_format import is_channels_last
+from pullback.ops.conv.triton.depthwise_bwd import add_splits
+from pullback.ops.conv.triton.heuristics import BandedConfig, banded_axes, samples_within
+from pullback.ops.conv.triton.transpose import copy_samples, in_format
 from pullback.runtime.launch import launch
 from pullback.runtime.plan import empty
 from pullback.runtime.sizes import ceil_div, next_power_of_two
@@ -205,21 +211,57 @@ def _tiles_of(target: Tensor, config: BandedConfig) -> tuple[int, int]:
     return ceil_div(target.shape[-1], config.columns), ceil_div(rows, config.rows)
 
 
+def _chunks(call: Convolution, scratch: int, *tensors: Tensor) -> Iterator[tuple[range, list[Tensor]]]:
+    """A few samples at a time, with channels-first buffers for them. With `scratch`, those fit the input's size."""
+    samples = len(call.input)
+    chunk = ceil_div(samples, ceil_div(samples, max(samples_within(call, call.input.numel() - scratch), 1)))
+    buffers = [empty(own, (chunk, *own.shape[1:])) for own in tensors]
+    for first in range(0, samples, chunk):
+        own = range(first, min(first + chunk, samples))
+        yield own, [buffer[: len(own)] for buffer in buffers]
+
+
 def banded(call: Convolution, kind: int, config: BandedConfig) -> None:
     source, target = (call.output, call.input) if kind == DGRAD else (call.input, call.output)
-    source, axes = in_format(source, channels_last=False), banded_axes(call, kind)
-    traits, tiles = _filter_of(source, target, axes, kind == DGRAD), _tiles_of(target, config)
-    bands = empty(source, (call.groups * math.prod(traits.size[:2]), config.window, config.columns))
-    launch(pullback_conv_banded_expand, bands.shape[0], _in_3d(call.weight), bands, traits, config)
-    arguments = *_operands(source, target, axes), bands, strided(call.bias), tiles, traits, config
-    launch(pullback_conv_banded, call.groups * math.prod(tiles), *arguments, num_stages=config.stages)
+    axes = banded_axes(call, kind)
+    filter_rows = math.prod(axis.kernel_size for axis in axes[:2])
+    bands = empty(source, (call.groups * filter_rows, config.window, config.columns))
+
+    def multiply(source: Tensor, target: Tensor, expands: bool) -> None:
+        traits, tiles = _filter_of(source, target, axes, kind == DGRAD), _tiles_of(target, config)
+        if expands:
+            launch(pullback_conv_banded_expand, bands.shape[0], _in_3d(call.weight), bands, traits, config)
+        arguments = *_operands(source, target, axes), bands, strided(call.bias), tiles, traits, config
+        launch(pullback_conv_banded, call.groups * math.prod(tiles), *arguments, num_stages=config.stages)
+
+    if not is_channels_last(target):
+        multiply(in_format(source, channels_last=False), target, expands=True)
+        return
+    for samples, (copied, result) in _chunks(call, bands.numel(), source, target):
+        copy_samples(source, copied, samples)
+        multiply(copied, result, expands=samples.start == 0)
+        copy_samples(result, target[samples.start : samples.stop], range(len(samples)))
 
 
 def banded_wgrad(call: Convolution, config: BandedConfig) -> None:
-    doutput, axes = in_format(call.output, channels_last=False), banded_axes(call, WGRAD)
-    traits, tiles = _filter_of(call.input, doutput, axes, is_flipped=False), _tiles_of(doutput, config)
-    arguments = *_operands(call.input, doutput, axes), _in_3d(call.weight), tiles, next_power_of_two(traits.size[2])
-    programs = call.groups * math.prod(traits.size[:2])
-    launch(pullback_conv_banded_wgrad, programs, *arguments, traits, config, num_stages=config.stages)
+    axes = banded_axes(call, WGRAD)
+
+    def multiply(input: Tensor, doutput: Tensor, dweight: Tensor) -> None:
+        traits, tiles = _filter_of(input, doutput, axes, is_flipped=False), _tiles_of(doutput, config)
+        arguments = *_operands(input, doutput, axes), _in_3d(dweight), tiles, next_power_of_two(traits.size[2])
+        programs = call.groups * math.prod(traits.size[:2])
+        launch(pullback_conv_banded_wgrad, programs, *arguments, traits, config, num_stages=config.stages)
+
+    if is_channels_last(call.input):
+        # Room is left for the float32 partial sums of four chunks.
+        chunks = list(_chunks(call, 8 * call.weight.numel(), call.input, call.output))
+        partials = empty(call.input, (len(chunks), *call.weight.shape), torch.float32)
+        for number, (samples, (input, doutput)) in enumerate(chunks):
+            copy_samples(call.input, input, samples)
+            copy_samples(call.output, doutput, samples)
+            multiply(input, doutput, partials[number])
+        add_splits(call._replace(bias=None), partials, None)
+    else:
+        multiply(call.input, in_format(call.output, channels_last=False), call.weight)
     if call.bias is not None:
         call.bias.copy_(call.output.sum((0, *range(2, call.output.ndim))))

@@ -8,10 +8,12 @@ in split-K, and a second kernel adds the partial sums in a fixed order, so the r
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from pullback.coords._index import Index, Indices, Trace
 from pullback.coords._triton.operand import Operand, store, tile_columns, tile_rows
@@ -161,6 +163,11 @@ def depthwise_wgrad(call: Convolution, config: DepthwiseConfig) -> None:
         num_warps=config.warps,
         num_stages=1,
     )
+    add_splits(call, partials, bias_partials)
+
+
+def add_splits(call: Convolution, partials: Any, bias_partials: Tensor | None) -> None:
+    """Into the call's weight and bias."""
     programs = sum(ceil_div(own.numel(), SUM_COLUMNS.value) for own in (call.weight, call.bias) if own is not None)
     sums = partials, call.weight, bias_partials, call.bias
-    launch(pullback_conv_depthwise_wgrad_sum, programs, *sums, call.groups, call.weight.numel(), splits)
+    launch(pullback_conv_depthwise_wgrad_sum, programs, *sums, call.groups, call.weight.numel(), partials.shape[0])

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pullback.ops.conv.call import DGRAD, FPROP, WGRAD, Convolution
-from pullback.ops.conv.geometry import Axis, Polyphase, SubPixel
+from pullback.ops.conv.geometry import NO_AXIS, Axis, Polyphase, SubPixel
 from pullback.ops.conv.memory_format import is_channels_last
 from pullback.ops.conv.triton.implicit_gemm import ImplicitGemm
-from pullback.runtime.device import INTERPRETER, Gpu
+from pullback.ops.conv.triton.sliding_window import window_of
+from pullback.runtime.device import INTERPRETER, Gpu, current_gpu
 from pullback.runtime.sizes import ceil_div, next_power_of_two, round_up
 
 LOAD_COST = 96  # loading a tile of A takes as long as its MMA with this many more columns
@@ -17,7 +18,7 @@ STRIDED_STORE_COST = 256  # an uncoalesced store of an element takes as long as 
 
 MOST_UNROLLED_TAPS, LARGEST_UNROLLED_STRIDE = 32, 8
 LEAST_BANDED_TAPS, WIDEST_WINDOW, MOST_BANDED_ROWS = 11, 128, 2**30
-NO_AXIS = Axis(1, 1, 1, 1, 1, 0)
+MOST_SLIDING_TAPS, MOST_SLIDING_SPAN, MOST_PATCHES = 49, 32, 2**30
 
 
 class GemmConfig(NamedTuple):
@@ -110,6 +111,44 @@ def depthwise_config(call: Convolution, kind: int, gpu: Gpu) -> DepthwiseConfig:
     return DepthwiseConfig(128 * per_thread // width, width, per_thread if channels_last else 1, rows, warps=4)
 
 
+class SlidingConfig(NamedTuple):
+    patches: int
+    channels: int
+    vector: int  # of channels, for each thread
+    width: int  # of a patch, in pixels of the output
+    occupancy: int  # programs on an SM
+    fuses_dgrad: bool = True  # with wgrad
+
+    @property
+    def options(self) -> dict[str, Any]:
+        cap = {"maxnreg": min(512 // self.occupancy // 8 * 8, 255)} if current_gpu().backend == "cuda" else {}
+        return {"num_warps": 4, "num_stages": 1, **cap}
+
+
+def sliding_configs(call: Convolution, kind: int) -> list[SlidingConfig]:
+    """Those that registers can hold, by their instructions for each result. wgrad's have room for dgrad too."""
+    laid_out, taps = call.output if kind == FPROP else call.input, math.prod(axis.kernel_size for axis in call.axes)
+    if not is_channels_last(laid_out) or max(call.input.numel(), call.output.numel()) // call.groups > MOST_PATCHES:
+        return []
+    if taps > MOST_SLIDING_TAPS or any(max(axis.span, axis.stride) > MOST_SLIDING_SPAN for axis in call.axes):
+        return []
+    # Up to a fifth of the lanes may idle for longer runs of memory.
+    channels = next((own for own in (64, 32) if round_up(call.groups, own) <= 1.2 * call.groups), 16)
+    passes, columns, costs = 2 if kind == WGRAD else 1, call.axes[-1].output_size if len(call.axes) > 1 else 1, {}
+    for vector, width in itertools.product((1, 2, 4), (1, 2, 4, 7, 8) if len(call.axes) > 1 else (1,)):
+        window = window_of(call.axes, width, is_backward=kind != FPROP)
+        sources, targets = (side.rows * len(side.xs) for side in (window.source, window.target))
+        ring, loads = window.ring * len(window.target.xs), sources + (passes - 1) * targets
+        registers = vector * (passes * (taps + ring) + sources) + loads * ceil_div(vector * call.input.itemsize, 4) + 32
+        if registers <= 255 and call.groups % vector == 0:
+            moves = (passes - 1) * (ring - targets)
+            instructions = passes * len(window.of_targets.left) + moves + (loads + targets) * (1 + 3 / vector)
+            lanes, occupancy = min(channels, 32 * vector), min(512 // round_up(registers, 8), 8)
+            config = SlidingConfig(128 * vector // lanes, lanes, vector, width, occupancy)
+            costs[config] = ceil_div(columns, width) * instructions * (1 + 0.5 / occupancy)
+    return sorted(costs, key=costs.__getitem__)
+
+
 class BandedConfig(NamedTuple):
     rows: int
     columns: int  # of the output, in a tile
@@ -128,10 +167,15 @@ def banded_axes(call: Convolution, kind: int) -> tuple[Axis, ...]:
     )
 
 
-def banded_config(call: Convolution, kind: int, gpu: Gpu) -> BandedConfig | None:
-    """None for a call that the FMA kernels should take."""
-    laid_out = call.output if kind == FPROP else call.input
-    if call.input.itemsize != 2 or gpu.is_before_ampere or is_channels_last(laid_out):
+def samples_within(call: Convolution, elements: int) -> int:
+    """Of the input and the output both."""
+    return elements * len(call.input) // (call.input.numel() + call.output.numel())
+
+
+def banded_config(call: Convolution, kind: int, gpu: Gpu, transposes: bool = False) -> BandedConfig | None:
+    """None for a call that the FMA kernels should take. Channels last needs `transposes`, which has not been timed."""
+    is_transposed = is_channels_last(call.output if kind == FPROP else call.input)
+    if call.input.itemsize != 2 or gpu.is_before_ampere or (is_transposed and not transposes):
         return None
     if call.axes[-1].kernel_size < LEAST_BANDED_TAPS or any(axis.stride * axis.dilation > 1 for axis in call.axes):
         return None
@@ -147,9 +191,12 @@ def banded_config(call: Convolution, kind: int, gpu: Gpu) -> BandedConfig | None
         return None
     if gpu == INTERPRETER:
         return BandedConfig(16, columns, window, margin, 1)
-    # The bands must take less memory than the input, and wgrad needs a program for every SM.
+    # The bands and any copies must take less memory than the input, and wgrad needs a program for every SM.
     bands = call.groups * filter_rows
-    if (bands < gpu.sms) if kind == WGRAD else (bands * window * columns > call.input.numel()):
+    scratch = 0 if kind == WGRAD else bands * window * columns
+    if (kind == WGRAD and bands < gpu.sms) or scratch > call.input.numel():
+        return None
+    if is_transposed and not samples_within(call, call.input.numel() - scratch):
         return None
     config = BandedConfig(64 if kind == WGRAD or window > 64 or rows <= 64 else 128, columns, window, margin, 3)
     tile_bytes = 2 * (config.rows * window + (config.rows if kind == WGRAD else window) * columns)

@@ -19,19 +19,9 @@ from pullback.coords._program import IndexMap, compile_map
 from pullback.coords._triton.operand import Operand, as_operand, load_at, locate, store_at
 from pullback.device_lib.strided import divisible
 from pullback.ops.conv.call import Convolution
-from pullback.ops.conv.geometry import Axis
-from pullback.ops.conv.triton.heuristics import NO_AXIS, DepthwiseConfig, depthwise_axes
+from pullback.ops.conv.geometry import NO_AXIS, Axis, RowBlock, row_block
+from pullback.ops.conv.triton.heuristics import DepthwiseConfig, depthwise_axes
 from pullback.runtime.sizes import round_up
-
-
-class RowBlock(NamedTuple):
-    """Which rows a block loads, and which of them each of its own rows reads at each tap."""
-
-    rows: int
-    kernel_size: int
-    advance: int  # of the loaded rows, from one block to the next
-    loaded: tuple[int, ...]  # relative to `block * advance`
-    reads: tuple[int, ...]  # [tap, own row]: an index into `loaded`, or -1
 
 
 @dataclass(frozen=True)
@@ -60,21 +50,7 @@ class Stencil:
         return list(looped) if self.place is None else [*looped[: self.place], unrolled, *looped[self.place :]]
 
     def block(self, of_input: bool) -> RowBlock:
-        """A block of the input's rows, as in dgrad, loads the output's; and the other way round."""
-        axis = self.unrolled
-        rows = 1 if self.place is None else self.config.rows
-        rows = round_up(rows, axis.stride) if of_input else rows
-
-        def row_read(tap: int, row: int) -> int | None:
-            if not of_input:
-                return axis.input_index(row, tap)
-            output_index, rest = divmod(row - axis.input_index(0, tap), axis.stride)
-            return None if rest else output_index
-
-        others = [row_read(tap, row) for tap in range(axis.kernel_size) for row in range(rows)]
-        loaded = tuple(sorted({other for other in others if other is not None}))
-        reads = tuple(-1 if other is None else loaded.index(other) for other in others)
-        return RowBlock(rows, axis.kernel_size, rows // axis.stride if of_input else rows * axis.stride, loaded, reads)
+        return row_block(self.unrolled, 1 if self.place is None else self.config.rows, of_input)
 
     def operand(
         self, tensor: Tensor, pixels: Sequence[int], scalars: Sequence[int], index_map: IndexMap, has_rows: bool = True

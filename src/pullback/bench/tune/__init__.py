@@ -1,0 +1,1 @@
+"""The offline tuner: `python -m pullback.bench.tune [SHAPE ...]`."""

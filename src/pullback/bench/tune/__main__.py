@@ -1,0 +1,3 @@
+from pullback.bench.tune.search import main
+
+main()
