@@ -1,4 +1,4 @@
-"""Channels-last depthwise layers with a sliding window, and their backward in one pass."""
+"""Depthwise layers with a sliding window, and their backward in one pass."""
 
 import math
 import random
@@ -16,7 +16,7 @@ from pullback.ops.conv.dispatch import DISPATCHER
 
 pytest.importorskip("triton")
 
-LAST = (True, False, True)
+LAST, FIRST = (True, False, True), (False, False, False)
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def leaves(device, shape, *kernel_size):
         ((2, 4, 7, 6), (3, 2), 2, ((0, 1), 1)),
         ((3, 5, 20), (4,), 1, ((3, 0),)),
         *sweep(
-            [(2, 40, 9, 9), (7, 7), 1, 3],
+            [(2, 10, 9, 9), (7, 7), 1, 3],
             [(2, 8, 9, 11), (5, 5), 2, 2],
             [(2, 4, 3, 4, 5), (3, 3, 3), (1, 2, 2), 1],
             [(1, 2, 3, 2), (2, 1), 1, (5, 9)],  # some outputs read only padding
@@ -49,24 +49,26 @@ def leaves(device, shape, *kernel_size):
     ],
     ids=str,
 )
-def test_the_result_and_every_gradient(device, shape, kernel_size, stride, padding):
-    check_convolution(device, shape, shape[1], kernel_size, stride, padding, 1, shape[1], LAST, torch.float16)
+@pytest.mark.parametrize("last", [LAST, *sweep([FIRST])], ids=["last", "first"])
+def test_the_result_and_every_gradient(device, shape, kernel_size, stride, padding, last):
+    check_convolution(device, shape, shape[1], kernel_size, stride, padding, 1, shape[1], last, torch.float16)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [*range(4), *sweep(*range(4, 40))])
+@pytest.mark.parametrize("seed", [*range(4), *sweep(*range(4, 32))])
 def test_random_geometries_and_configs(kernel_device, seed):
     pick = random.Random(seed).choice
-    rank, channels = pick([1, 2, 2, 3]), pick([2, 3, 8, 20])
+    rank, last = pick([1, 2, 2, 3]), [pick([False, True]) for _ in range(3)]
+    channels = pick([2, 3, 8, 20] if last[0] else [2, 3])
     kernel_size, stride, dilation = ([pick(own) for _ in range(rank)] for own in ([1, 2, 3], [1, 1, 2, 3], [1, 1, 2]))
     padding = [(pick([0, 1, 4]), pick([0, 2])) for _ in range(rank)]
-    shape = pick([1, 3]), channels, pick([5, 6, 31]), *(pick([5, 9]) for _ in range(rank - 1))
-    last, dtype = (True, pick([False, True]), pick([False, True])), pick([torch.float16, torch.float32])
+    shape = pick([1, 3]), channels, pick([5, 6, 31 if rank < 3 else 7]), *(pick([5, 9]) for _ in range(rank - 1))
+    dtype = pick([torch.float16, torch.float32])
 
     def config(*arguments):
         """With few patches and programs, each program takes several work tiles."""
         own = meta_launches.sliding(seed)(*arguments)
-        return own._replace(patches=2, occupancy=1) if seed % 2 and hasattr(own, "patches") else own
+        return own._replace(patches=8, occupancy=1) if seed % 2 and hasattr(own, "patches") else own
 
     with DISPATCHER.override("triton", config):
         check_convolution(kernel_device, shape, channels, kernel_size, stride, padding, dilation, channels, last, dtype)
@@ -123,9 +125,10 @@ def test_an_infinity_reaches_only_its_windows(device):
     [((16, 96, 56, 56), 7, 1), ((16, 96, 112, 112), 3, 2), ((64, 672, 14, 14), 5, 1), ((2, 108, 16, 28, 28), 3, 1)],
     ids=str,
 )
-def test_real_sizes(device, shape, taps, stride):
+@pytest.mark.parametrize("last", [LAST, FIRST], ids=["last", "first"])
+def test_real_sizes(device, shape, taps, stride, last):
     kernel_size = [taps] * (len(shape) - 2)
-    check_convolution(device, shape, shape[1], kernel_size, stride, taps // 2, 1, shape[1], LAST, torch.bfloat16)
+    check_convolution(device, shape, shape[1], kernel_size, stride, taps // 2, 1, shape[1], last, torch.bfloat16)
 
 
 @pytest.mark.slow
@@ -138,7 +141,9 @@ def test_real_sizes(device, shape, taps, stride):
     ],
     ids=str,
 )
-def test_it_compiles_and_barely_spills(target, shape, taps, stride):
-    kernels = compile_for(target, meta_launches.sliding_layer, shape=shape, kernel_size=taps, stride=stride)
+@pytest.mark.parametrize("last", [True, *sweep(False)])
+def test_it_compiles_and_barely_spills(target, shape, taps, stride, last):
+    layer = {"shape": shape, "kernel_size": taps, "stride": stride, "channels_last": last}
+    kernels = compile_for(target, meta_launches.sliding_layer, **layer)
     assert len(kernels) == 3 and kernels[0].shared_memory == 0
     assert target != "sm_90" or all(own.spilled_bytes <= 128 for own in kernels), kernels

@@ -33,7 +33,7 @@ def sliding(number=0):
     from pullback.ops.conv.triton.heuristics import sliding_configs
 
     def config(operation, call):
-        if operation == "fprop" and len(call.axes) == 1:  # that result has its channels first
+        if len(call.axes) == 1 and (operation == "fprop" or call.input.is_contiguous()):  # its channels are first
             return backend.config(operation, call)
         configs = sliding_configs(call, PASSES.index(operation))
         return configs[number % len(configs)]
@@ -41,11 +41,13 @@ def sliding(number=0):
     return config
 
 
-def sliding_layer(shape, kernel_size, stride=1, dtype=torch.bfloat16, number=0):
+def sliding_layer(shape, kernel_size, stride=1, dtype=torch.bfloat16, number=0, channels_last=True):
     """fprop, and the backward in one pass."""
     like, sizes = torch.empty(0, dtype=dtype, device="meta"), [kernel_size] * (len(shape) - 2)
     axes = _axes(shape, checked_windows(sizes, stride, kernel_size // 2, 1))
-    x, y = (empty_in_format(like, own, True) for own in (shape, (*shape[:2], *(axis.output_size for axis in axes))))
+    x, y = (
+        empty_in_format(like, own, channels_last) for own in (shape, (*shape[:2], *(axis.output_size for axis in axes)))
+    )
     call = Convolution(x, like.new_empty(shape[1], 1, *sizes), y, like.new_empty(shape[1]), axes, shape[1])
     with DISPATCHER.override("triton", sliding(number)):
         run(FPROP, call)

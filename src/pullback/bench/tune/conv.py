@@ -26,9 +26,10 @@ SHAPES: dict[str, Depthwise | Layer] = {
     for name, own in FULL.items()
     if isinstance(own, Depthwise) or (isinstance(own, Layer) and own.makes == "input gradient")
 }
-SHAPES |= {
-    f"{name}-last": dataclasses.replace(SHAPES[name], channels_last=True)
-    for name in ("layer-replknet", "layer-unireplknet")
+SHAPES |= {  # whole layers in the other memory format too
+    f"{name}-{'first' if own.channels_last else 'last'}": dataclasses.replace(own, channels_last=not own.channels_last)
+    for name, own in SHAPES.items()
+    if isinstance(own, Depthwise)
 }
 
 

@@ -127,15 +127,19 @@ class SlidingConfig(NamedTuple):
 
 def sliding_configs(call: Convolution, kind: int) -> list[SlidingConfig]:
     """Those that registers can hold, by their instructions for each result. wgrad's have room for dgrad too."""
-    laid_out, taps = call.output if kind == FPROP else call.input, math.prod(axis.kernel_size for axis in call.axes)
-    if not is_channels_last(laid_out) or max(call.input.numel(), call.output.numel()) // call.groups > MOST_PATCHES:
+    channels_last, taps = depthwise_axes(call, kind)[0], math.prod(axis.kernel_size for axis in call.axes)
+    if len(call.axes) == 1 and not channels_last:  # neighbouring threads would have no neighbouring addresses
+        return []
+    if max(call.input.numel(), call.output.numel()) // call.groups > MOST_PATCHES:
         return []
     if taps > MOST_SLIDING_TAPS or any(max(axis.span, axis.stride) > MOST_SLIDING_SPAN for axis in call.axes):
         return []
     # Up to a fifth of the lanes may idle for longer runs of memory.
     channels = next((own for own in (64, 32) if round_up(call.groups, own) <= 1.2 * call.groups), 16)
+    # With channels first, threads lie along the last axis, and wide patches would scatter their accesses.
+    channels, vectors, widths = (channels, (1, 2, 4), (1, 2, 4, 7, 8)) if channels_last else (1, (1,), (1, 2))
     passes, columns, costs = 2 if kind == WGRAD else 1, call.axes[-1].output_size if len(call.axes) > 1 else 1, {}
-    for vector, width in itertools.product((1, 2, 4), (1, 2, 4, 7, 8) if len(call.axes) > 1 else (1,)):
+    for vector, width in itertools.product(vectors, widths if len(call.axes) > 1 else (1,)):
         window = window_of(call.axes, width, is_backward=kind != FPROP)
         sources, targets = (side.rows * len(side.xs) for side in (window.source, window.target))
         ring, loads = window.ring * len(window.target.xs), sources + (passes - 1) * targets

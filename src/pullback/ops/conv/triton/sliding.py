@@ -1,4 +1,4 @@
-"""A channels-last depthwise layer with a sliding window: fprop, or the whole backward in one pass over the gradient.
+"""A depthwise layer with a sliding window: fprop, or the whole backward in one pass over the gradient.
 
     dinput[pixel] = sum(doutput[pixel, tap] * weight[tap] for each tap)
     dweight[tap] = sum(doutput[pixel, tap] * input[pixel] for each input pixel)
@@ -20,6 +20,7 @@ from torch import Tensor
 from pullback.device_lib.matrices import unravel
 from pullback.device_lib.strided import Strided, divisible, strided, widest_vector
 from pullback.ops.conv.call import DGRAD, FPROP, Convolution
+from pullback.ops.conv.memory_format import is_channels_last
 from pullback.ops.conv.triton.depthwise_bwd import add_splits
 from pullback.ops.conv.triton.heuristics import SlidingConfig
 from pullback.ops.conv.triton.sliding_window import Window, window_of
@@ -294,7 +295,7 @@ def _slide(
     call: Convolution, kind: int, config: SlidingConfig, stencil: Convolution | None, wgrad: Convolution | None
 ) -> None:
     """`stencil` has the weight and the target, and `wgrad` the input and the gradients to fill. `call` is either."""
-    source = in_format(call.input if kind == FPROP else call.output, channels_last=True)
+    source = in_format(call.input if kind == FPROP else call.output, is_channels_last(call.result(kind)))
     target, input = stencil.result(kind) if stencil else None, wgrad.input if wgrad else None
     tensors = [own for own in (source, target, input) if own is not None]
     window = window_of(call.axes, config.width, is_backward=kind != FPROP)
