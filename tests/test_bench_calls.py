@@ -48,9 +48,18 @@ def test_other_packages_get_their_own_layouts_and_masks(monkeypatch):
     x = dataclasses.replace(shrunk("call-triangle-128"), shape=(12, 2, 12, 16), kept=(0.5, 0.9)).inputs(CPU)
     expected, peers = attention._expected(x), dict(installed_peers(x.leaves, x.dout, x.mask))
     assert list(peers) == ["cuEquivariance", "trifast"]
-    for peer in peers.values():
-        out = peer.attend(0.0)
-        torch.testing.assert_close([out, *torch.autograd.grad(out, peer.leaves, peer.dout)], expected)
+    for name, make in peers.items():
+        torch.testing.assert_close(attention._bias_peer(name, make, x, expected).step(), expected)
+
+
+def test_a_broken_package_fails_alone(monkeypatch, tmp_path):
+    (tmp_path / "cuequivariance_torch.py").write_text("raise OSError('a library is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cuequivariance_torch", raising=False)
+    x = shrunk("call-triangle-128").inputs(CPU)
+    peer = attention._bias_peer(*next(installed_peers(x.leaves, x.dout, x.mask)), x, attention._expected(x))
+    with pytest.raises(OSError, match="a library is missing"):
+        peer.check()
 
 
 def test_dropout_is_timed_though_it_is_not_checked():

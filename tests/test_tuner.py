@@ -17,13 +17,14 @@ from pullback.bench.tune.trial import Trial
 @pytest.fixture
 def tried(kernel_device, monkeypatch):
     """A workload's trials, once each has passed its check."""
-    monkeypatch.setattr(search, "device_ms", lambda launch, repeats: 2.0)
+    if kernel_device.type == "cpu":
+        monkeypatch.setattr(search, "replayed_ms", lambda launch: 2.0)
 
     def run(family, workload):
         monkeypatch.setitem(family.SHAPES, workload.name, workload)
         trials = search.trials_of(workload.name, searches=False, device=kernel_device.type)
         outcomes = [search.measure(trial, contextlib.nullcontext(), kernel_device.type) for trial in trials]
-        assert outcomes == [2.0] * len(trials)
+        assert outcomes and all(isinstance(own, float) and own > 0 for own in outcomes), outcomes
         assert len(search.trials_of(workload.name, searches=True, device=kernel_device.type)) > len(trials)
         return {(trial.kernel, type(trial.config).__name__) for trial in trials}
 

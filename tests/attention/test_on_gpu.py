@@ -7,6 +7,7 @@ import torch
 from oracle import assert_accurate, check_attention, formula, make_qkv, padding_mask
 
 import pullback
+from pullback.ops.attention.dispatch import DISPATCHER
 
 pytestmark = pytest.mark.gpu
 
@@ -208,6 +209,7 @@ def test_scratch_memory(request, in_order, batch, length, bias_batch):
     assert scratch <= 4 * q.numel() + bias_copies + row_statistics
 
 
+@DISPATCHER.override("triton")
 def test_new_lengths_and_rates_compile_little(monkeypatch):
     from triton import knobs
 

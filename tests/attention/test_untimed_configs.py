@@ -14,7 +14,9 @@ pytest.importorskip("triton")
 
 
 @pytest.fixture
-def device(kernel_device):
+def device(kernel_device, request):
+    if request.config.getoption("sm90"):
+        pytest.skip("--sm90 would replace this override")
     if kernel_device.type == "cuda" and not current_gpu().is_hopper:
         pytest.skip("needs a Hopper GPU")
     with DISPATCHER.override("triton", meta_launches.untimed):

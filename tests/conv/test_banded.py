@@ -11,7 +11,7 @@ from tiers import OTHER_GPUS, sweep
 
 import pullback
 from pullback import functional
-from pullback.ops.conv.call import PASSES
+from pullback.ops.conv.call import PASSES, Convolution
 from pullback.ops.conv.dispatch import DISPATCHER
 from pullback.runtime.device import current_gpu
 
@@ -101,6 +101,16 @@ def test_which_calls_take_them(pretend_gpu, shape, taps, changes, count):
     x = torch.empty(shape, dtype=torch.bfloat16, device="meta").to(**changes)
     names = kernels_of(x, x.new_empty(shape[1], 1, *[taps] * (x.ndim - 2)), padding=taps // 2)
     assert sum("banded" in name for name in names) == count
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "chunk"), [((64, 128, 56, 56), 31, 22), ((32, 512, 14, 14), 27, 0), ((32, 1024, 7, 7), 13, 0)]
+)
+def test_wgrads_copies_and_sums_stay_within_the_inputs_size(shape, taps, chunk):
+    from pullback.ops.conv.triton.heuristics import transposed_samples
+
+    x, weight = (torch.empty(own, device="meta") for own in (shape, (shape[1], 1, taps, taps)))
+    assert transposed_samples(Convolution(x, weight, x, None, (), shape[1]), None) == chunk
 
 
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_GPUS[1:]])

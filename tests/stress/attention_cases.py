@@ -118,9 +118,11 @@ def check_sm90_features(draws):
     dtype = draws.dtype(choices=[torch.float16, torch.bfloat16])
     shapes = {"q": (heads, queries), "k": (kv_heads, keys), "v": (kv_heads, keys)}
     qkv = [draws.normal(name, (batch, *shape, size), dtype, ["plain", "swapped"]) for name, shape in shapes.items()]
-    biases = [draws.normal("pair bias", (heads, queries, keys), dtype)] if size <= 64 else []
+    bias_dtype = draws.fixed("pair bias's dtype", [dtype, torch.float32, None])
+    biases = [] if bias_dtype is None else [draws.normal("pair bias", (heads, queries, keys), bias_dtype)]
     if draws.flag("has a key bias"):
         biases.append(draws.normal("key bias", (batch, kv_heads, 1, keys), dtype))
     mask = draw_mask(draws, "mask", (batch, 1, 1, keys)) if draws.flag("masked") else None
     options = draw_band(draws, keys) | {"with_lse": draws.flag("lse"), "allow_rounded_out": True}
+    options["dropout"] = 0.2 * draws.flag("dropout")
     check_attention(*qkv, bias=tuple(biases), mask=mask, **options)

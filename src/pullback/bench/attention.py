@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, cast
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pullback
-from pullback.bench.bias_peers import installed_peers
+from pullback.bench.bias_peers import Peer, installed_peers
 from pullback.bench.case import OURS, TOLERANCE, Case, Contender, check_close, float_dtype
 from pullback.bench.sparse import Pattern, layout_of, rule_of
 from pullback.ops.attention.checks import Masks
@@ -144,8 +144,9 @@ class Attention:
         if "FlexAttention" in self.peers:
             flex = functools.cache(lambda: _flex(x, self.documents, self.pattern))  # spares --no-peers its block mask
             contenders.append(_contender("FlexAttention", lambda dropout: flex()(), x, expected))
-        if self.bias == "shared" and not (self.causal or self.dropout or self.kv_heads or self.keys or self.pattern):
-            contenders += _bias_peers(x, expected)
+        has_other_options = self.causal or self.dropout or self.kv_heads or self.keys or self.pattern
+        if self.bias == "shared" and x.dout is not None and x.q.is_cuda and not has_other_options:
+            contenders += [_bias_peer(*own, x, expected) for own in installed_peers(x.leaves, x.dout, x.mask)]
         is_bare = x.bias is None and x.mask is None and not x.dropout
         if "cuDNN" in self.peers and (x.bias is not None or self.key_mask):
             bare = x._replace(bias=None, mask=None, mask_as_bias=None, dropout=0.0)
@@ -234,12 +235,13 @@ def _sdpa(x: Inputs) -> Callable[[float], Tensor]:
     return attend
 
 
-def _bias_peers(x: Inputs, expected: Sequence[Tensor]) -> Iterator[Contender]:
-    assert x.dout is not None
-    for name, peer in installed_peers(x.leaves, x.dout, x.mask) if x.q.is_cuda else ():
-        q, k, v, bias = peer.leaves
-        own = x._replace(q=q, k=k, v=v, bias=bias, dout=peer.dout)
-        yield _contender(name, peer.attend, own, expected)
+def _bias_peer(name: str, make: Callable[[], Peer], x: Inputs, expected: Sequence[Tensor]) -> Contender:
+    @functools.cache
+    def made() -> Any:
+        (q, k, v, bias), dout, attend = make()
+        return _contender(name, attend, x._replace(q=q, k=k, v=v, bias=bias, dout=dout), expected)
+
+    return Contender(name, lambda: made().forward(), lambda: made().step(), lambda: made().check())
 
 
 def _on_cudnn(contender: Contender) -> Contender:

@@ -4,7 +4,8 @@ Each gets copies of the tensors, laid out beforehand as it reads them fastest.
 """
 
 import functools
-import importlib
+import importlib.util
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,20 +19,26 @@ class Peer(NamedTuple):
     attend: Callable[[float], Tensor]  # of the dropout rate, which is 0
 
 
-def installed_peers(tensors: Sequence[Tensor], dout: Tensor, kept: Tensor | None) -> Iterator[tuple[str, Peer]]:
-    """`kept` is `[B, 1, 1, L]`, and keeps a prefix of each sample's keys."""
-    makers = {
-        "cuEquivariance": ("cuequivariance_torch", _cuequivariance),
-        "trifast": ("trifast", _trifast),
-        "cuDNN, dBias": ("cudnn", _cudnn),
+def installed_peers(
+    tensors: Sequence[Tensor], dout: Tensor, kept: Tensor | None
+) -> Iterator[tuple[str, Callable[[], Peer]]]:
+    """Those that take such a call. `kept` is `[B, 1, 1, L]`, and keeps a prefix of each sample's keys.
+
+    Nothing is imported or copied until a peer is made, so a broken package fails alone.
+    """
+    batch, _, length, size = dout.shape
+    peers = {
+        "cuEquivariance": ("cuequivariance_torch", _cuequivariance, True),
+        "trifast": ("trifast", _trifast, batch == length and size >= 16 and size.bit_count() == 1),
+        "cuDNN, dBias": ("cudnn", _cudnn, dout.dtype == torch.bfloat16),
     }
-    for name, (package, make) in makers.items():
-        try:
-            module = importlib.import_module(package)
-        except ImportError:
-            continue
-        if (peer := make(module, tensors, dout, kept)) is not None:
-            yield name, peer
+
+    def made(package: str, make: Callable[..., Peer]) -> Peer:
+        return make(importlib.import_module(package), tensors, dout, kept)
+
+    for name, (package, make, takes_it) in peers.items():
+        if takes_it and (package in sys.modules or importlib.util.find_spec(package)):
+            yield name, functools.partial(made, package, make)
 
 
 def _leaf(tensor: Tensor) -> Tensor:
@@ -46,11 +53,9 @@ def _cuequivariance(module: Any, tensors: Sequence[Tensor], dout: Tensor, kept: 
     )
 
 
-def _trifast(module: Any, tensors: Sequence[Tensor], dout: Tensor, kept: Tensor | None) -> Peer | None:
+def _trifast(module: Any, tensors: Sequence[Tensor], dout: Tensor, kept: Tensor | None) -> Peer:
     """It takes only triangles, with the heads first and a mask of the keys that are hidden."""
-    batch, _, length, size = dout.shape
-    if batch != length or size < 16 or size.bit_count() > 1:
-        return None
+    batch, _, length, _ = dout.shape
     *qkv, dout = (own.transpose(0, 1).contiguous().transpose(0, 1) for own in (*tensors[:3], dout))
     leaves = [*map(_leaf, (*qkv, tensors[3]))]
     hidden = dout.new_zeros((1, batch, length), dtype=torch.bool) if kept is None else ~kept.view(1, batch, length)
@@ -82,10 +87,8 @@ class _CudnnPass:
         return results
 
 
-def _cudnn(cudnn: Any, tensors: Sequence[Tensor], dout: Tensor, kept: Tensor | None) -> Peer | None:
+def _cudnn(cudnn: Any, tensors: Sequence[Tensor], dout: Tensor, kept: Tensor | None) -> Peer:
     """torch's SDPA does not reach its gradient of a bias."""
-    if dout.dtype != torch.bfloat16:
-        return None
     leaves, (batch, heads, queries, size) = [_leaf(own.to(dout.dtype)) for own in tensors], dout.shape
     lengths = (
         [] if kept is None else [torch.full_like(counts := kept.sum(-1, True, dtype=torch.int32), queries), counts]
@@ -102,20 +105,18 @@ def _cudnn(cudnn: Any, tensors: Sequence[Tensor], dout: Tensor, kept: Tensor | N
         dbias = graph.tensor_like(leaves[3].detach())
         return *graph.sdpa_backward(q, k, v, out, dout, lse, dBias=dbias, **options(*terms)), dbias
 
-    @functools.cache  # at the first call, whose failure the report shows
-    def passes() -> tuple[_CudnnPass, _CudnnPass]:
-        saved = dout, dout.new_empty((batch, heads, queries, 1), dtype=torch.float32)
-        first = _CudnnPass(cudnn, (*leaves, *lengths), saved, forward)
-        return first, _CudnnPass(cudnn, (*saved, dout, *leaves, *lengths), leaves, backward)
+    results = dout, dout.new_empty((batch, heads, queries, 1), dtype=torch.float32)
+    run_forward = _CudnnPass(cudnn, (*leaves, *lengths), results, forward)
+    run_backward = _CudnnPass(cudnn, (*results, dout, *leaves, *lengths), leaves, backward)
 
     class Attention(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *leaves: Tensor) -> Tensor:
-            ctx.save_for_backward(*(saved := passes()[0](*leaves, *lengths)))
+            ctx.save_for_backward(*(saved := run_forward(*leaves, *lengths)))
             return saved[0]
 
         @staticmethod
         def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, ...]:
-            return tuple(passes()[1](*ctx.saved_tensors, dout, *leaves, *lengths))
+            return tuple(run_backward(*ctx.saved_tensors, dout, *leaves, *lengths))
 
     return Peer(leaves, dout, lambda _: Attention.apply(*leaves))

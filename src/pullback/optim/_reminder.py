@@ -40,7 +40,7 @@ class Reminder:
         self._last_backward, self._last_kept, self._has_missed = number, weakref.ref(kept), False
         if self._is_patient and not has_missed:
             return
-        self._warn = self._warn or weakref.finalize(self, warnings.warn, ADVICE, RuntimeWarning)
+        self._warn = self._warn or weakref.finalize(self, _warn)
         self._rounds += last is not None and (last() is not kept or kept.is_passed_over)
         self._backwards += 1
         is_heavy = self._backwards > 1 and kept.nbytes > MEMORY_SHARE * _memory(kept.owner.settings.on_device.device)
@@ -57,6 +57,10 @@ class Reminder:
     def cancel(self) -> None:
         if self._warn is not None:
             self._warn.detach()
+
+
+def _warn() -> None:
+    warnings.warn(ADVICE, RuntimeWarning, stacklevel=1)  # it may come at exit, with no caller to point to
 
 
 def _memory(device: torch.device) -> int:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import multiprocessing
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from pullback.bench.case import TOLERANCE, check_close, first_line
-from pullback.bench.timing import device_ms
+from pullback.bench.timing import Replays, device_ms
 from pullback.bench.tune import attention, conv
 from pullback.bench.tune.trial import Trial
 
@@ -31,6 +31,11 @@ def trials_of(shape: str, searches: bool, device: str = "cuda") -> list[Trial]:
     return list(_family_of(shape).trials_of(shape, searches, device))
 
 
+def replayed_ms(launch: Callable[[], object]) -> float:
+    """As a graph, because launches with no plan can take the host longer than `device_ms` hides."""
+    return device_ms(functools.partial(Replays().replay, launch), repeats=7)
+
+
 def measure(trial: Trial, turn: Any, device: str = "cuda") -> float | str:
     """The time of the pass that holds the kernel, or why there is none."""
     family = _family_of(trial.shape)
@@ -41,7 +46,7 @@ def measure(trial: Trial, turn: Any, device: str = "cuda") -> float | str:
         with family.override(trial):
             check_close(["a result"] * len(expected), launch(), expected, tolerance)
             with turn:
-                return device_ms(launch, repeats=7)
+                return replayed_ms(launch)
     except Exception as error:  # a config can fail in the compiler, at launch, or in its results
         return first_line(error)
 

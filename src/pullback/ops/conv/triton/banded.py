@@ -24,7 +24,7 @@ from pullback.ops.conv.call import DGRAD, WGRAD, Convolution
 from pullback.ops.conv.geometry import Axis
 from pullback.ops.conv.memory_format import is_channels_last
 from pullback.ops.conv.triton.depthwise_bwd import add_splits
-from pullback.ops.conv.triton.heuristics import BandedConfig, banded_axes, samples_within
+from pullback.ops.conv.triton.heuristics import BandedConfig, banded_axes, transposed_samples
 from pullback.ops.conv.triton.transpose import copy_samples, in_format
 from pullback.runtime.launch import launch
 from pullback.runtime.plan import empty
@@ -211,10 +211,10 @@ def _tiles_of(target: Tensor, config: BandedConfig) -> tuple[int, int]:
     return ceil_div(target.shape[-1], config.columns), ceil_div(rows, config.rows)
 
 
-def _chunks(call: Convolution, scratch: int, *tensors: Tensor) -> Iterator[tuple[range, list[Tensor]]]:
-    """A few samples at a time, with channels-first buffers for them. With `scratch`, those fit the input's size."""
+def _chunks(call: Convolution, bands: int | None, *tensors: Tensor) -> Iterator[tuple[range, list[Tensor]]]:
+    """A few samples at a time, with channels-first buffers for them."""
     samples = len(call.input)
-    chunk = ceil_div(samples, ceil_div(samples, max(samples_within(call, call.input.numel() - scratch), 1)))
+    chunk = transposed_samples(call, bands) or ceil_div(samples, 3)  # the interpreter takes calls of any size
     buffers = [empty(own, (chunk, *own.shape[1:])) for own in tensors]
     for first in range(0, samples, chunk):
         own = range(first, min(first + chunk, samples))
@@ -253,8 +253,7 @@ def banded_wgrad(call: Convolution, config: BandedConfig) -> None:
         launch(pullback_conv_banded_wgrad, programs, *arguments, traits, config, num_stages=config.stages)
 
     if is_channels_last(call.input):
-        # Room is left for the float32 partial sums of four chunks.
-        chunks = list(_chunks(call, 8 * call.weight.numel(), call.input, call.output))
+        chunks = list(_chunks(call, None, call.input, call.output))
         partials = empty(call.input, (len(chunks), *call.weight.shape), torch.float32)
         for number, (samples, (input, doutput)) in enumerate(chunks):
             copy_samples(call.input, input, samples)

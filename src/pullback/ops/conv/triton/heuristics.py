@@ -18,6 +18,7 @@ STRIDED_STORE_COST = 256  # an uncoalesced store of an element takes as long as 
 
 MOST_UNROLLED_TAPS, LARGEST_UNROLLED_STRIDE = 32, 8
 LEAST_BANDED_TAPS, WIDEST_WINDOW, MOST_BANDED_ROWS = 11, 128, 2**30
+MOST_CHUNKS = 16
 MOST_SLIDING_TAPS, MOST_SLIDING_SPAN, MOST_PATCHES = 49, 32, 2**30
 
 
@@ -171,9 +172,15 @@ def banded_axes(call: Convolution, kind: int) -> tuple[Axis, ...]:
     )
 
 
-def samples_within(call: Convolution, elements: int) -> int:
-    """Of the input and the output both."""
-    return elements * len(call.input) // (call.input.numel() + call.output.numel())
+def transposed_samples(call: Convolution, bands: int | None) -> int:
+    """How many to transpose at a time within the input's memory, or 0. `bands` is their size, or None in wgrad."""
+    samples = len(call.input)
+    for chunks in range(2, MOST_CHUNKS):
+        chunk = ceil_div(samples, chunks)
+        others = 2 * chunks * call.weight.numel() if bands is None else bands  # each chunk's sums are float32
+        if chunk * (call.input.numel() + call.output.numel()) // samples + others <= call.input.numel():
+            return chunk
+    return 0
 
 
 def banded_config(call: Convolution, kind: int, gpu: Gpu, transposes: bool = False) -> BandedConfig | None:
@@ -200,7 +207,7 @@ def banded_config(call: Convolution, kind: int, gpu: Gpu, transposes: bool = Fal
     scratch = 0 if kind == WGRAD else bands * window * columns
     if (kind == WGRAD and bands < gpu.sms) or scratch > call.input.numel():
         return None
-    if is_transposed and not samples_within(call, call.input.numel() - scratch):
+    if is_transposed and not transposed_samples(call, None if kind == WGRAD else scratch):
         return None
     config = BandedConfig(64 if kind == WGRAD or window > 64 or rows <= 64 else 128, columns, window, margin, 3)
     tile_bytes = 2 * (config.rows * window + (config.rows if kind == WGRAD else window) * columns)
