@@ -32,8 +32,8 @@ def unrounded_scores(ptx):
     return sum(fused), len(fused)
 
 
-def attention(**arguments):
-    """`meta_launches.attention`, with the PTX of each kernel that takes exponentials checked."""
+def attention(kernels=3, **arguments):
+    """`meta_launches.attention`, with the PTX of the `kernels` that take exponentials checked."""
     inspect, checked = compile_only._inspect, []
 
     def inspect_and_check(kernel):
@@ -44,4 +44,4 @@ def attention(**arguments):
 
     with mock.patch.object(compile_only, "_inspect", inspect_and_check):
         meta_launches.attention(**arguments)
-    assert sum(checked) >= 3  # bwd_dkdv may be two launches
+    assert sum(checked) == kernels

@@ -129,7 +129,7 @@ def test_sm90_kernel_fits_and_keeps_its_pace(size, biases, choice):
 
 UNTIMED = {
     "deepseek": {"size": 192, "v_size": 128, "causal": True},
-    "gemma": {"size": 256, "causal": True, "kv_heads": 2},
+    "gemma": {"size": 256, "causal": True, "kv_heads": 2, "kernels": 4},  # dk and dv are apart
     "float32 triangle": {"size": 32, "dtype": torch.float32, **USUAL["shared"]},
     "float32 diffusion": {"size": 48, "dtype": torch.float32, **USUAL["shared"]},
 }
