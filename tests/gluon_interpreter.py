@@ -9,7 +9,6 @@ import collections
 import functools
 import importlib
 import inspect
-import itertools
 import pkgutil
 import threading
 from types import SimpleNamespace
@@ -279,8 +278,6 @@ def bind():
     """For good, as the other kernels are bound to the interpreter."""
     names = (own.name for own in pkgutil.iter_modules(sm90.__path__, f"{sm90.__name__}."))
     scopes, function = [vars(importlib.import_module(name)) for name in names], functools.cache(Function)
-    for scope, name in [*itertools.chain.from_iterable(zip(itertools.repeat(own), own) for own in scopes)]:
-        if isinstance(scope[name], GluonJITFunction):
-            scope[name] = function(scope[name].fn)
-        elif name in STAND_INS:
-            scope[name] = STAND_INS[name]
+    for scope in scopes:
+        scope |= {name: function(own.fn) for name, own in scope.items() if isinstance(own, GluonJITFunction)}
+        scope |= {name: own for name, own in STAND_INS.items() if name in scope}

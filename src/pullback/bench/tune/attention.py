@@ -45,12 +45,12 @@ def neighbours(kernel: Kernel, start: Configs, traits: Traits, gpu: Gpu) -> Iter
     """Configs of `triton` that differ from `start` for this kernel."""
     current = getattr(start, kernel)
     options = [current._replace(stages=stages) for stages in (1, 2, 3, 4)]
+    qk, v = (sum(tile_widths(size)) for size in (traits.qk_size, traits.v_size))
+    width = {"fwd": v, "bwd_dq": qk, "bwd_dkdv": qk + v}[kernel]
     for (stationary, warps), streamed, matrices in itertools.product(
         ((64, 4), (128, 4), (128, 8)), (16, 32, 64, 128), (1, 2, 4) if traits.alike else (1,)
     ):
         # Accumulator registers per thread: the results that stay, and a step's scores.
-        qk, v = (sum(tile_widths(size)) for size in (traits.qk_size, traits.v_size))
-        width = {"fwd": v, "bwd_dq": qk, "bwd_dkdv": qk + v}[kernel]
         per_column, scores = stationary / (32 * warps), streamed * (1.5 if kernel == "fwd" else 2.5)
         apart = kernel == "bwd_dkdv" and max(qk, v) > 128 and per_column * (width + scores) > 215
         live = per_column * (matrices * (max(qk, v) if apart else width) + scores)

@@ -19,6 +19,7 @@ from torch import Tensor
 from pullback.device_lib.exponentials import sigmoid
 from pullback.device_lib.splits import sum_splits
 from pullback.device_lib.strided import Strided, strided
+from pullback.device_lib.tuples import repeated
 from pullback.ops.causal_conv.call import CausalConvolution, empty_like_sequence
 from pullback.ops.causal_conv.triton.heuristics import WARPS, Config
 from pullback.ops.causal_conv.triton.runs import (
@@ -76,9 +77,8 @@ def pullback_causal_conv_bwd(
     TOKENS: tl.constexpr = TRAITS.tokens
     split, channel_tile = tl.program_id(0) // channel_tiles, tl.program_id(0) % channel_tiles
     first = place_of(channel_tile, split, channel_count, length, TRAITS)
-    taps, totals = load_filter(operands.weight, operands.bias, first.channels, first.is_channel, WIDTH), ()
-    for _ in tl.static_range(WIDTH + 1):
-        totals += (tl.zeros([first.channels.shape[0], first.firsts.shape[1]], tl.float32),)
+    taps = load_filter(operands.weight, operands.bias, first.channels, first.is_channel, WIDTH)
+    totals = repeated(tl.zeros([first.channels.shape[0], first.firsts.shape[1]], tl.float32), WIDTH + 1)
 
     for work_tile in range(split, work_tiles, splits):
         place = place_of(channel_tile, work_tile, channel_count, length, TRAITS)

@@ -16,6 +16,7 @@ from pullback.coords._copy import Copy, identity
 from pullback.coords._index import Index, Indices, Trace
 from pullback.coords._triton.copy import copy
 from pullback.coords._triton.operand import Operand, load, tile_columns, tile_rows
+from pullback.device_lib.tuples import repeated
 from pullback.ops.conv.call import DGRAD, Convolution
 from pullback.ops.conv.geometry import SubPixel
 from pullback.ops.conv.triton.heuristics import DepthwiseConfig
@@ -54,9 +55,7 @@ def pullback_conv_depthwise(
     start = tl.zeros([PIXELS, CHANNELS], tl.float32)
     if HAS_BIAS:
         start += load(bias, (pixels, channels)).to(target.pointer.dtype.element_ty).to(tl.float32)
-    totals = ()
-    for _ in tl.static_range(ROWS):
-        totals += (start,)
+    totals = repeated(start, ROWS)
 
     for step in range(STEPS):
         rows = locate_rows(source, (pixels, channels, step), source_rows, source_stride)

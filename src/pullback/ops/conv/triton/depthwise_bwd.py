@@ -18,6 +18,7 @@ from torch import Tensor
 from pullback.coords._index import Index, Indices, Trace
 from pullback.coords._triton.operand import Operand, store, tile_columns, tile_rows
 from pullback.device_lib.splits import sum_splits
+from pullback.device_lib.tuples import repeated
 from pullback.ops.conv.call import WGRAD, Convolution
 from pullback.ops.conv.triton.heuristics import DepthwiseConfig
 from pullback.ops.conv.triton.stencil import Stencil, load_block, load_row, locate_rows
@@ -63,9 +64,8 @@ def pullback_conv_depthwise_wgrad(
     split, first_step = rest // STEP_GROUPS, rest % STEP_GROUPS * STEPS
     blocks = tl.cdiv(doutput_rows, ROWS)
 
-    totals, bias_total = (), tl.zeros([PIXELS, CHANNELS], tl.float32)
-    for _ in tl.static_range(STEPS * KERNEL_SIZE):
-        totals += (tl.zeros([PIXELS, CHANNELS], tl.float32),)
+    totals = repeated(tl.zeros([PIXELS, CHANNELS], tl.float32), STEPS * KERNEL_SIZE)
+    bias_total = tl.zeros([PIXELS, CHANNELS], tl.float32)
     for work_tile in range(split, pixel_tiles * blocks, splits):
         block, pixels = work_tile % blocks, tile_rows(work_tile // blocks, PIXELS, input.is_int64 or doutput.is_int64)
         own_rows = locate_rows(doutput, (pixels, channels), doutput_rows, doutput_stride)

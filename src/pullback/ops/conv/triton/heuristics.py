@@ -118,7 +118,11 @@ class SlidingConfig(NamedTuple):
     vector: int  # of channels, for each thread
     width: int  # of a patch, in pixels of the output
     occupancy: int  # programs on an SM
-    fuses_dgrad: bool = True  # with wgrad
+
+    @property
+    def fuses_dgrad(self) -> bool:
+        """With wgrad."""
+        return True
 
     @property
     def options(self) -> dict[str, Any]:

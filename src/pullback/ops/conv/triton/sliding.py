@@ -19,6 +19,7 @@ from torch import Tensor
 
 from pullback.device_lib.matrices import unravel
 from pullback.device_lib.strided import Strided, divisible, strided, widest_vector
+from pullback.device_lib.tuples import repeated
 from pullback.ops.conv.call import DGRAD, FPROP, Convolution
 from pullback.ops.conv.memory_format import is_channels_last
 from pullback.ops.conv.triton.depthwise_bwd import add_splits
@@ -118,14 +119,6 @@ def _store(
 
 
 @triton.jit
-def _repeated(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    tiles = ()
-    for _ in tl.static_range(COUNT):
-        tiles += (tile,)
-    return tiles
-
-
-@triton.jit
 def _widened(values: tl.tuple) -> tl.tuple:
     return [own.to(tl.float32) for own in values]
 
@@ -194,7 +187,7 @@ def pullback_conv_sliding(
         weights += (_load_parameter(pointers, is_channel, source),)
     if bias is not None:
         start += _load_parameter(bias.base + channels.to(tl.int64) * bias.strides[0], is_channel, source)
-    dweights, dbias = _repeated(zeros, TAPS * TRAITS.has_input), zeros
+    dweights, dbias = repeated(zeros, TAPS * TRAITS.has_input), zeros
 
     for work_tile in range(split, work_tiles, splits):
         chunk, patch_tile = unravel(work_tile, (chunks,))
@@ -210,7 +203,7 @@ def pullback_conv_sliding(
 
         of_source = _patch_of(source, work, SOURCE, VECTOR)
         arriving = _load(source, of_source, begin * SOURCE.rows, whole, ARRIVING, SOURCE, VECTOR)
-        totals, inputs, arriving_inputs = _repeated(start, KEPT * TRAITS.has_target), (), ()
+        totals, inputs, arriving_inputs = repeated(start, KEPT * TRAITS.has_target), (), ()
         if TRAITS.has_target:
             of_target = _patch_of(target, work, TARGET, VECTOR)
         if TRAITS.has_input:
@@ -231,7 +224,7 @@ def pullback_conv_sliding(
                 for n in tl.static_range(len(OWN_SOURCES) * (bias_partials is not None)):
                     dbias = tl.where(step >= owned, dbias + sources[OWN_SOURCES[n]], dbias)
             if TRAITS.has_target:
-                sums = totals + _repeated(start, DONE)
+                sums = totals + repeated(start, DONE)
                 sums = _add_products(sums, weights, sources, OF_TARGETS)
                 _store(target, of_target, row, own, sums[:DONE], TARGET, VECTOR)
                 totals = sums[DONE:]

@@ -46,14 +46,6 @@ class Window(NamedTuple):
     of_taps: Sums  # targets by sources
     own_sources: tuple[int, ...]  # those that no other patch counts as its own
 
-    @property
-    def taps(self) -> int:
-        return len(self.of_taps.starts) - 1
-
-
-def in_three_axes(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    return axes[0], *[NO_AXIS] * (3 - len(axes)), *axes[1:]
-
 
 def _pairs(block: RowBlock) -> list[tuple[int, int, int]]:
     """Each (tap, own row, other row) that meet."""
@@ -63,7 +55,7 @@ def _pairs(block: RowBlock) -> list[tuple[int, int, int]]:
 
 def window_of(axes: tuple[Axis, ...], width: int, is_backward: bool) -> Window:
     """`width` is of a patch, in pixels of the output."""
-    along, *across = in_three_axes(axes)
+    along, across = axes[0], (NO_AXIS, NO_AXIS, *axes[1:])[-2:]
     rows = row_block(along, 1, of_input=not is_backward)  # the source's are its own
     blocks = [
         row_block(axis, count * (axis.stride if is_backward else 1), is_backward)
