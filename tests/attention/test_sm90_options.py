@@ -31,6 +31,18 @@ def test_a_float32_bias_with_dropout(kernel_device, randn, on_sm90):
     assert on_sm90[-3:] == ALL
 
 
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float16, {}), *sweep([torch.float32, {"window": (70, 3)}], [torch.float16, {"dropout": 0.2}])],
+    ids=str,
+)
+def test_a_full_bias(kernel_device, randn, on_sm90, dtype, options):
+    """Its gradient is written where whole steps are padding, or lie outside the window."""
+    qkv, mask = make_qkv(kernel_device, (2, 2), 70, 200, 40, kv_heads=1), padding_mask(kernel_device, [200, 9], 200)
+    check_attention(*qkv, bias=randn(2, 2, 70, 200, dtype=dtype), mask=mask, **options)
+    assert on_sm90[-3:] == ALL
+
+
 @pytest.mark.slow
 def test_grouped_heads_with_dropout(kernel_device, randn, on_sm90):
     qkv = make_qkv(kernel_device, (2, 4), 70, 130, size=64, kv_heads=2)

@@ -119,8 +119,13 @@ def _unsupported_biases(setup: Setup) -> str | None:
     pairs, others = ([bias for bias in call.biases if is_pair_term(bias) == is_pair] for is_pair in (True, False))
     if len(pairs) > 1 or len(others) > 1:  # their sum would round otherwise than in the other backend
         return "it takes at most one bias over queries and keys, and one over keys"
-    if pairs and not (setup.axes.shared and pairs[0].itemsize <= 4):
-        return "a bias over queries and keys must be 16- or 32-bit, and shared along a batch or head axis"
+    if pairs and pairs[0].itemsize > 4:
+        return "a bias over queries and keys must be 16- or 32-bit"
+    if pairs and not setup.axes.shared:  # as large as the scores, so it is never copied
+        if math.prod(pairs[0].shape[:-2]) != math.prod(setup.axes.sizes):
+            return "a bias over queries and keys must be shared along a batch or head axis, or else by no matrices"
+        if reason := _unsupported_strides({"a bias that is not shared": pairs[0]}):
+            return reason
     for bias in others:
         is_by_key = varies(bias, -1) and (bias.ndim < 2 or bias.shape[-2] == 1)
         if not is_by_key or (varies(bias, -3) and bias.shape[-3] != call.k.shape[-3]):
@@ -134,7 +139,7 @@ def _unsupported_shape(setup: Setup) -> str | None:
         return f"key masks on {long_length(current_gpu()):,} or more tokens use the triton backend's key compaction"
     if (matrices := math.prod(sizes[axis] for axis in three_axes(sizes) if axis is not None)) != math.prod(sizes):
         return "TMA takes at most three batch and head axes"
-    sums = [4 * bias.numel() for bias in call.biases if is_pair_term(bias)]
+    sums = [4 * bias.numel() for bias in call.biases if is_pair_term(bias) and setup.axes.shared]
     if max([matrices * (max(call.shape[-2:]) + 128) * 3, *sums]) >= 2**31:
         return "its offsets into the LSE and the bias's gradient have 32 bits"
     return None
@@ -151,4 +156,7 @@ def _unsupported_bias_gradients(gradients: Gradients, setup: Setup) -> str | Non
     dbiases = sort_bias_gradients(gradients.biases, setup)
     if dbiases.ordered:
         return "it adds to the bias's gradient atomically, which is not deterministic and needs a padded copy"
-    return "it has no gradient for a bias of this shape" if dbiases.stored or dbiases.by_row else None
+    of_pairs = [own for own, bias in zip(gradients.biases, setup.call.biases, strict=True) if is_pair_term(bias)]
+    if dbiases.by_row or any(not of_pairs or own is not of_pairs[0] for own in dbiases.stored):
+        return "it has no gradient for a bias of this shape"
+    return _unsupported_strides({"the bias's gradient": dbiases.stored[0]}) if dbiases.stored else None

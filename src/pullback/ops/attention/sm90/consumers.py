@@ -7,7 +7,7 @@ registers it still reads.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from pullback.device_lib.exponentials import LOWEST, NEG_INF
 from pullback.ops.attention.common.dropout import dropout_gain
@@ -17,6 +17,7 @@ from pullback.ops.attention.sm90.mask import mask_keys, mask_window, zero_hidden
 from pullback.ops.attention.sm90.mma import (
     as_operand,
     by_row,
+    corner_of,
     epilogue,
     matrix_in,
     row_layout,
@@ -40,7 +41,7 @@ from pullback.ops.attention.sm90.scheduler import (
     queued,
     take_work,
 )
-from pullback.ops.attention.sm90.score_mod import load_bias, score_mod_by_key, score_mod_by_query
+from pullback.ops.attention.sm90.score_mod import load_bias, score_mod_by_key, score_mod_by_query, start_storing_dbias
 
 
 @gluon.jit
@@ -127,6 +128,7 @@ def _add_fragments(pointer: gl.tensor, tile: gl.tensor) -> None:
 def bwd_dq(
     smem: SharedStorage, targets: gl.tuple, params: ConsumerParams, CONSUMER: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
+    """A second target is the gradient of a bias that each matrix has for itself."""
     STEP: gl.constexpr = CONFIG.step
     SIZE: gl.constexpr = targets[0].block_type.shape[4]
     number, turn = gl.cast(0, gl.int32), gl.cast(0, gl.int32)
@@ -172,11 +174,16 @@ def bwd_dq(
                 pending = warpgroup_mma(operand, k, dqs[m], is_async=True), operand
             if params.sums is not None:
                 _add_fragments(params.sums + (strip + at * ROWS), dbias)
+            if len(targets) > 1:
+                place = slot * CONFIG.consumers + CONSUMER
+                start_storing_dbias(dbias, targets[1], corner_of(smem, work, at), smem, place)
             dqs = advanced + (warpgroup_mma_wait(0, pending)[0],)
+            if len(targets) > 1:
+                tma.store_wait(0)
             consumer_release(smem.streamed, slot)
             turn += 1
         turn = pass_over(smem.streamed, turn, work.after)
-        epilogue(smem, targets, work, ([dq * params.scale for dq in dqs],), CONSUMER, CONFIG)
+        epilogue(smem, targets[:1], work, ([dq * params.scale for dq in dqs],), CONSUMER, CONFIG)
         number += 1
         queue_slot = take_work(number, CONSUMER)
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from pullback.ops.attention.call import Call, is_pair_term
+from pullback.ops.attention.common.batch_axes import axes_of
 from pullback.ops.attention.common.params import Setup
 from pullback.runtime.device import current_gpu
 from pullback.runtime.plan import is_aligned
@@ -33,11 +34,11 @@ class Config(NamedTuple):
 _TILES: dict[int, dict[Kernel, list[tuple[int, int, int]]]] = {
     32: {
         "fwd": [(64, 2, 3), (128, 1, 3), (64, 1, 3), (64, 2, 2)],
-        "bwd_dq": [(32, 4, 2), (32, 2, 3), (64, 1, 3), (64, 2, 2)],
+        "bwd_dq": [(32, 4, 2), (32, 2, 3), (64, 1, 3), (64, 2, 2), (64, 1, 2)],
         "bwd_dkdv": [(64, 1, 3), (64, 2, 2), (64, 1, 2)],
     },
     64: {
-        "fwd": [(128, 1, 3), (64, 1, 3), (128, 1, 2), (64, 2, 2)],
+        "fwd": [(128, 1, 3), (64, 1, 3), (128, 1, 2), (64, 2, 2), (64, 1, 2)],
         "bwd_dq": [(32, 2, 2), (64, 1, 3), (128, 1, 2), (64, 1, 2)],
         "bwd_dkdv": [(64, 1, 3), (64, 1, 2), (32, 1, 3)],
     },
@@ -53,12 +54,12 @@ _BACKWARD_128: dict[Kernel, dict[Config, float]] = {
     "bwd_dkdv": {Config(64, 1, 2, 3): 1.17},
 }
 _TUNED: dict[tuple[int, str], dict[Kernel, dict[Config, float]]] = {
-    (32, "a 16-bit pair bias"): {
+    (32, "a shared 16-bit bias"): {
         "fwd": {Config(64, 2, 3, 4): 1.16},
         "bwd_dq": {Config(32, 4, 2, 4): 1.16, Config(32, 2, 3, 4): 1.13},
         "bwd_dkdv": {Config(64, 1, 3, 4): 1.16, Config(64, 2, 2, 4): 1.15},
     },
-    (64, "a 16-bit pair bias"): {
+    (64, "a shared 16-bit bias"): {
         "fwd": {Config(64, 1, 3, 4): 1.2, Config(64, 2, 2, 3): 1.19},
         "bwd_dq": {Config(32, 2, 2, 4): 1.24},
         "bwd_dkdv": {Config(64, 1, 3, 3): 1.24, Config(64, 1, 2, 4): 1.21},
@@ -79,8 +80,10 @@ def _pair_bytes(call: Call) -> int:
 
 def kind_of(call: Call) -> str:
     """In users' words."""
-    pair = {2: "a 16-bit pair bias", 4: "a float32 pair bias"}.get(_pair_bytes(call))
-    return (pair or ("a key-only bias" if call.biases else "no bias")) + ", and dropout" * (call.seed is not None)
+    bias = "a key-only bias" if call.biases else "no bias"
+    if nbytes := _pair_bytes(call):
+        bias = f"a {'shared' if axes_of(call).shared else 'full'} {8 * nbytes}-bit bias"
+    return bias + ", and dropout" * (call.seed is not None)
 
 
 def tuned_for(call: Call) -> dict[Kernel, dict[Config, float]]:
@@ -93,7 +96,7 @@ def candidates(call: Call, kernel: Kernel) -> list[Config]:
     found, width = [], width_of(call.q.shape[-1])
     for step, matrices, consumers in _TILES[width][kernel]:
         # A batch group exists to share a pair bias, whose tile leaves no registers for a long step.
-        if step > ROWS if _pair_bytes(call) else matrices > 1:
+        if (step > ROWS and _pair_bytes(call)) or (matrices > 1 and not axes_of(call).shared):
             continue
         # Nor do dropout's words, where a third consumer or the widest sums have taken their share.
         is_tight = consumers == 3 or (kernel == "bwd_dkdv" and width == 128)

@@ -34,6 +34,7 @@ class Operands(NamedTuple):
     vectors: Tensor | None  # see ConsumerParams
     bias: Tensor | None
     sums: Matrices | None = None  # a stack of copies for a pair bias
+    dbias: Tensor | None = None  # in place of those, if no matrix shares it
 
 
 def forward(setup: Setup, outputs: Outputs, config: Config) -> None:
@@ -50,12 +51,17 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, dq_config: Config
     )
     problem, bias = _split_biases(setup)
     # The edges of the larger batch group hold for the smaller too.
-    keys = preprocess_keys(problem, setup, max(dq_config.matrices, dkdv_config.matrices), dq_config.step)
+    matrices = max(dq_config.matrices, dkdv_config.matrices)
+    # To skip the padding, a stored gradient would have to be zeroed first, which costs more.
+    keys = preprocess_keys(problem, setup, matrices, dq_config.step, skips_padding=not dbiases.stored)
     lse_delta = preprocess_rows(problem, saved, setup)
 
     sums = new_sums(dbiases.atomic[0], setup, zeroed=True) if dbiases.atomic else None
+    stored = next(iter(dbiases.stored), None)
+    if stored is not None and call.has_window:
+        stored.zero_()  # some tiles are skipped
     operands = Operands(
-        [call.q, dout], [call.k, call.v], [gradients.q], keys.terms, lse_delta, bias, sums and sums.stack
+        [call.q, dout], [call.k, call.v], [gradients.q], keys.terms, lse_delta, bias, sums and sums.stack, stored
     )
     launch_pass("bwd_dq", operands, keys, setup, dq_config)
     if sums is not None:
@@ -77,13 +83,15 @@ def launch_pass(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, co
         box = config.matrices, rows, width_of(call.q.shape[-1])
         return [_descriptor(own, box, setup) for own in (*tensors, None, None)[:2]]
 
+    of_bias, results = (1, step, ROWS) if by_key else (1, ROWS, step), pair(operands.results, ROWS)
     descriptors = (
         *pair(operands.stationary, ROWS),
         *pair(operands.streamed, step),
         *pair(() if by_key else keys.cleaned, step),
         _descriptor(operands.terms, (config.matrices, 1, step), setup),
-        _descriptor(operands.bias, (1, step, ROWS) if by_key else (1, ROWS, step), setup),
-        *pair(operands.results, ROWS),
+        _descriptor(operands.bias, of_bias, setup),
+        results[0],
+        results[1] or _descriptor(operands.dbias, of_bias, setup),
     )
     first, inner, last = scheduler.sizes
     work_tiles = ceil_div(params.length, ROWS * config.consumers) * first * ceil_div(inner, config.matrices) * last

@@ -67,6 +67,18 @@ def stationary_tiles(
 
 
 @gluon.jit
+def corner_of(smem: SharedStorage, work: WorkTile, column: gl.tensor) -> gl.tuple:
+    """For TMA: where the consumer's rows lie in a result."""
+    return (
+        queued(smem.queue, work.queue_slot, INDEX),
+        queued(smem.queue, work.queue_slot, INDEX + 1),
+        queued(smem.queue, work.queue_slot, INDEX + 2),
+        work.row,
+        gl.cast(column, gl.int32),
+    )
+
+
+@gluon.jit
 def epilogue(
     smem: SharedStorage,
     targets: gl.tuple,
@@ -80,13 +92,7 @@ def epilogue(
         for m in gl.static_range(len(results[n])):
             stationary_tiles(smem, work, n, CONSUMER, CONFIG)[m].store(results[n][m].to(targets[n].dtype))
     fence_async_shared()
-    corner = [
-        queued(smem.queue, work.queue_slot, INDEX),
-        queued(smem.queue, work.queue_slot, INDEX + 1),
-        queued(smem.queue, work.queue_slot, INDEX + 2),
-        work.row,
-        0,
-    ]
+    corner = corner_of(smem, work, 0)
     for n in gl.static_range(len(targets)):
         async_store(targets[n], corner, smem.stationary_tiles[n].index(work.stationary * CONFIG.consumers + CONSUMER))
     tma.store_wait(0)

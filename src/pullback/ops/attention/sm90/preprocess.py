@@ -44,6 +44,7 @@ def pullback_attn_preprocess_keys(
     counters: tl.tensor,
     MATRICES: tl.constexpr,
     STEP: tl.constexpr,
+    SKIP_PADDING: tl.constexpr,
 ) -> None:
     """A program takes some keys of one matrix, and scans its whole batch group's masks."""
     tl.store(counters + tl.arange(0, 2), 0, tl.program_id(0) == 0)
@@ -67,7 +68,7 @@ def pullback_attn_preprocess_keys(
                 scanned, is_kept = start + tl.arange(0, SCAN), kept_keys(problem, own, seqlen, start, SCAN)
                 hidden = tl.where(is_kept, hidden, tl.minimum(hidden, scanned))
                 last_kept = tl.where(is_kept, scanned, last_kept)
-        edge, past_kept = tl.min(hidden, 0), tl.max(last_kept, 0) + 1
+        edge, past_kept = tl.min(hidden, 0), tl.max(last_kept, 0) + 1 if SKIP_PADDING else problem.keys
     tl.store(row_pointers(edges, index, 0, 0), edge)
     tl.store(row_pointers(edges, index, 0, 1), past_kept)
     if len(cleaned) > 0:
@@ -82,7 +83,7 @@ def pullback_attn_preprocess_keys(
             store_rows(cleaned[1], index, key, inside, v, problem.v_size)
 
 
-def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int) -> Keys:
+def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int, skips_padding: bool = True) -> Keys:
     axes, k = setup.axes, setup.call.k
     if not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS)):
         return Keys(setup.buffer((2,), torch.int32, zeroed=True))
@@ -92,7 +93,7 @@ def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int) ->
     results = axes.matrices(terms), axes.matrices(edges), tuple(map(axes.rows, cleaned))
     programs = math.prod(sizes) * ceil_div(problem.keys, KEYS.value)
     counters = setup.buffer((2,), torch.int32)
-    launch(pullback_attn_preprocess_keys, programs, problem, sizes, *results, counters, matrices, step)
+    launch(pullback_attn_preprocess_keys, programs, problem, sizes, *results, counters, matrices, step, skips_padding)
     return Keys(counters, terms, edges, cleaned)
 
 

@@ -6,9 +6,10 @@ the biases' gradients have been taken from it.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from pullback.ops.attention.common.score_mod import scaled_sum
-from pullback.ops.attention.sm90.mma import accumulator_layout, matrix_in, term_in
+from pullback.ops.attention.sm90.mma import accumulator_layout, async_store, matrix_in, term_in
 from pullback.ops.attention.sm90.params import ConsumerParams
 from pullback.ops.attention.sm90.pipeline import SharedStorage
 
@@ -32,6 +33,16 @@ def load_bias(
     else:
         tile = matrix_in(smem.bias[0], slot * CONFIG.consumers + CONSUMER, 0)
         return (_widened((tile.permute((1, 0)) if BY_KEY else tile).load(accumulator_layout(CONFIG.step))),)
+
+
+@gluon.jit
+def start_storing_dbias(
+    dbias: gl.tensor, target: tma.tensor_descriptor, corner: gl.tuple, smem: SharedStorage, place: gl.tensor
+) -> None:
+    """It leaves through the `place` that held its bias, so the slot is released only after `tma.store_wait`."""
+    matrix_in(smem.bias[0], place, 0).store(dbias.to(target.dtype))
+    fence_async_shared()
+    async_store(target, corner, smem.bias[0].index(place))
 
 
 @gluon.jit
