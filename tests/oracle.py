@@ -220,10 +220,10 @@ def check_varlen(q, k, v, query_lengths, key_lengths, bounds_device=None, **opti
 
 
 def effect_of_rounded_out(plain, inputs, rounded_out, dout):
-    """How far each gradient moves when sum(out * dout) is summed in float32 from `rounded_out`, as in the kernels.
+    """How far each gradient moves when sum(out * dout) is summed in float32 from `rounded_out`.
 
-    That is the choice described under Accuracy in docs/attention.md. An error there acts as a cotangent of the
-    log-sum-exp. It stands out only where the true gradient cancels, as when a row has one key.
+    That bounds the kernels' error, which the residual only lessens. It acts as a cotangent of the log-sum-exp, and
+    stands out only where the true gradient cancels, as when a row has one key.
     """
     leaves = [x.detach().double().requires_grad_() for x in inputs]
     out, lse = plain(*leaves)

@@ -69,7 +69,7 @@ def attention(sm90=None, config=None, **arguments):
     from pullback.ops.attention.sm90.backend import nth_config
     from pullback.ops.attention.triton.pack_mask import pack_mask
 
-    call = attention_call(**arguments)
+    call = attention_call(**arguments)._replace(has_backward=True)
     for bits, block_mask in zip(call.mask_bits, call.block_masks, strict=True):
         pack_mask(bits.new_empty((*bits.shape[:-2], *call.shape[-2:]), dtype=torch.bool), bits, block_mask)
     outputs, gradients = empty_outputs(call), empty_gradients(call, [True] * len(call.learned_terms))

@@ -74,7 +74,9 @@ def _load(shape: str, device: str) -> tuple[Call, Outputs, Cotangents]:
     x = SHAPES[shape].inputs(torch.device(device))
     x = x._replace(bias=None if x.bias is None else x.bias.detach())
     options = Options(*x.terms(x.mask), x.causal, x.sides, layout=x.layout, dropout=x.dropout)
-    call = with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options)
+    call = with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options)._replace(
+        has_backward=x.dout is not None
+    )
     outputs = empty_outputs(call)
     run_pass("forward", call, outputs)
     return call, outputs, Cotangents(outputs.out if x.dout is None else x.dout, None)

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pullback.ops.attention import reference
-from pullback.ops.attention.call import Call
+from pullback.ops.attention.call import LSE_PARTS, Call
 from pullback.ops.attention.ops import backward_operator, forward_operator, with_masks_packed
 from pullback.runtime._torch_compat import has_derivative_transform, is_exporting
 from pullback.runtime.autograd_nodes import apply
 from pullback.runtime.higher_order import Piece, Settings, pull_back, push_forward
-from pullback.runtime.ops import narrowed, separate, track_through, untracked, widened
+from pullback.runtime.ops import narrowed, needs_gradient, separate, track_through, untracked, widened
 
 _SINGLES, _LISTS = 9, 4  # a call starts with this many tensors, and then lists of them
 _SINKS, _SLOPES, _TABLE = map(Call._fields.index, ("sinks", "slopes", "table"))
@@ -23,14 +24,17 @@ _Form = tuple[tuple[Any, ...], tuple[int, ...]]  # a call's options, and the len
 
 def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Differentiable attention for a checked call."""
-    form, tensors = _in_a_row(call)
+    # Under torch.func, tensors do not always say that they need a gradient.
+    is_transformed = not torch.compiler.is_compiling() and has_derivative_transform()
+    has_backward = is_transformed or any(needs_gradient(own) for own in (*call[:3], *call.learned_terms))
+    form, tensors = _in_a_row(call._replace(has_backward=has_backward))
     if is_exporting():
         out, statistics = forward_operator(*_arguments(form, tensors))
-    elif not torch.compiler.is_compiling() and has_derivative_transform():
+    elif is_transformed:
         out, statistics = _Transformable.apply(Settings(form), *tensors)
     else:
         out, statistics = apply(_Attention, form, return_lse, *separate(tensors))
-    return narrowed(out, call.q.dtype), statistics.sum(-2) if return_lse else None
+    return narrowed(out, call.q.dtype), statistics[..., :LSE_PARTS, :].sum(-2) if return_lse else None
 
 
 class _Attention(torch.autograd.Function):
@@ -68,7 +72,7 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         dout, dlse = push_forward(functools.partial(_pieces, ctx.form, 2), ctx.saved_tensors[2:], tangents)
-        return dout, torch.stack((dlse, torch.zeros_like(dlse)), -2)
+        return dout, F.pad(dlse.unsqueeze(-2), (0, 0, 0, ctx.saved_tensors[1].shape[-2] - 1))
 
 
 def _gradients(

@@ -12,6 +12,7 @@ from pullback.runtime.sizes import ceil_div
 
 # Kernels count positions in 32 bits, and a tile may reach past the end.
 MAX_LENGTH = 2**30
+LSE_PARTS = 2
 
 
 class Call(NamedTuple):
@@ -50,6 +51,7 @@ class Call(NamedTuple):
     selection: Tensor | None = None  # each block of queries' key blocks; see block_layout/selection.py
     block_size: int = 0  # the selection's
     by_token: bool = False  # whether it has a list for each query
+    has_backward: bool = False  # whether one may follow
 
     @property
     def is_varlen(self) -> bool:
@@ -68,6 +70,11 @@ class Call(NamedTuple):
     @property
     def has_window(self) -> bool:
         return self.left is not None or self.right is not None
+
+    @property
+    def keeps_residual(self) -> bool:
+        """See common/residual.py."""
+        return self.has_backward and self.q.dtype in (torch.float16, torch.bfloat16)
 
     @property
     def key_blocks(self) -> int:
@@ -127,9 +134,9 @@ def _differs(value: Any, default: Any) -> bool:
 
 
 class Outputs(NamedTuple):
-    """`statistics` is `[..., H, 2, Lq]`: the LSE in two parts, each row's max and log(sum(exp(score - max))).
+    """`statistics` is `[..., H, n, Lq]`: each row's max, log(sum(exp(score - max))), and any words of the residual.
 
-    They stay apart because a max of -1e9 would swallow the logarithm.
+    The LSE's two parts stay apart because a max of -1e9 would swallow the logarithm.
     A sink counts as a score. A row with neither key nor sink holds a finite number and -inf.
     """
 
@@ -153,11 +160,15 @@ class Gradients(NamedTuple):
     table: Tensor | None
 
 
+def residual_words(columns: int) -> int:
+    return (columns + 31) // 32 * 4
+
+
 def empty_outputs(call: Call) -> Outputs:
-    q = call.q
+    q, numbers = call.q, LSE_PARTS + (residual_words(call.v.shape[-1]) if call.keeps_residual else 0)
     # Interleaved, so that fewer strides depend on the length, whose alignment Triton compiles for.
     order = (*range(q.ndim - 2), q.ndim - 1, q.ndim - 2)
-    statistics = empty(q, (*q.shape[:-2], 2, q.shape[-2]), call.accumulator_dtype, order)
+    statistics = empty(q, (*q.shape[:-2], numbers, q.shape[-2]), call.accumulator_dtype, order)
     return Outputs(_empty_rows_like(q, call.v.shape[-1]), statistics)
 
 

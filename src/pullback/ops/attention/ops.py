@@ -25,7 +25,8 @@ _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? query_bounds, "
     "Tensor? key_bounds, Tensor? layout, Tensor[] biases, Tensor[] key_masks, Tensor[] bits, Tensor[] cells, "
     "SymInt[] packed_shape, bool top_left, SymInt? left, SymInt? right, float scale, float? softcap, float p, "
-    "bool deterministic, Tensor? table=None, Tensor? selection=None, int block_size=0, bool by_token=False"
+    "bool deterministic, Tensor? table=None, Tensor? selection=None, int block_size=0, bool by_token=False, "
+    "bool has_backward=False"
 )
 _LAYOUT = Call._fields.index("layout")
 _SAVED = "Tensor out, Tensor statistics, Tensor dout, Tensor? dlse, bool[] wanted"
@@ -52,7 +53,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     outputs = empty_outputs(call)
     if call.is_varlen:  # some tokens may belong to no sequence
         outputs.out.zero_()
-        outputs.statistics[..., 0, :] = 0
+        outputs.statistics.zero_()
         outputs.statistics[..., 1, :] = -math.inf
     run_pass("forward", call, outputs)
     return outputs

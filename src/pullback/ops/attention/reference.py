@@ -17,7 +17,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pullback.ops.attention.bitmask import HIDES, KEEPS, MASK_BLOCK, unpack
-from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, matrix_shape, split_heads, varies
+from pullback.ops.attention.call import (
+    LSE_PARTS,
+    Call,
+    Cotangents,
+    Gradients,
+    Outputs,
+    matrix_shape,
+    split_heads,
+    varies,
+)
 from pullback.ops.attention.varlen import checked_spans
 from pullback.ops.block_layout.selection import as_blocks, check_lists
 from pullback.ops.block_layout.structure import Structure
@@ -28,7 +37,7 @@ from pullback.runtime.sizes import ceil_div
 SUPPORTED = {
     *("scale", "softcap", "slopes", "sinks", "biases", "table", "seed", "dropout", "deterministic"),
     *("key_masks", "mask_bits", "block_masks", "layout", "top_left", "left", "right"),
-    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape", "selection", "block_size", "by_token"),
+    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape", "selection", "block_size", "by_token", "has_backward"),
 }
 
 
@@ -118,7 +127,18 @@ def forward(call: Call, outputs: Outputs) -> None:
             for chunk in span.chunks():
                 out, row_max, total = _attend(span, chunk, k, v)
                 span.of_queries(outputs.out, chunk.rows).copy_(out)
-                span.of_queries(outputs.statistics.mT, chunk.rows).copy_(torch.cat((row_max, total.log()), -1))
+                residual = [_residual(out, call.q.dtype)] if call.keeps_residual else []
+                span.of_queries(outputs.statistics.mT, chunk.rows).copy_(
+                    torch.cat((row_max, total.log(), *residual), -1)
+                )
+
+
+def _residual(out: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a backward in kernels; see common/residual.py. The one here finds delta without the output."""
+    step = int(torch.finfo(dtype).eps * 2**20)
+    nibbles = (F.pad(out, (0, -out.shape[-1] % 32)).view(torch.int32).long() + step // 2) // step & 15
+    shifts = 4 * torch.arange(8, device=out.device).view(4, 1, 2)
+    return (nibbles.unflatten(-1, (-1, 4, 4, 2)) << shifts).sum((-3, -1)).flatten(-2).int().view(torch.float32)
 
 
 def _attend(span: Span, chunk: Chunk, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -168,7 +188,7 @@ def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gr
             for chunk in span.chunks():
                 rows, k, v = chunk.rows, all_k[..., chunk.keys, :], all_v[..., chunk.keys, :]
                 q, dout = (span.of_queries(x, rows).to(k.dtype) for x in (call.q, cotangents.out))
-                row_max, log_sum = span.of_queries(outputs.statistics.mT, rows).split(1, -1)
+                row_max, log_sum = span.of_queries(outputs.statistics.mT, rows)[..., :LSE_PARTS].split(1, -1)
                 empty = log_sum == -math.inf
                 capped = _capped(span, q, k)
                 slope = 1 if call.softcap is None else 1 - (capped / call.softcap).square_()

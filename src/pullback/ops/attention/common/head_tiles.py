@@ -87,7 +87,7 @@ def dot_transposed(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr, BY_KEY: tl
 @triton.jit
 def rowwise_dot(out: tl.tuple, dout: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
     """The diagonal of out @ dout.T. In float32 it is rounded just as v @ dout.T is, so that the two can cancel."""
-    if out[0].dtype == tl.float32:
+    if dout[0].dtype == tl.float32:
         rows = tl.arange(0, out[0].shape[0])
         return tl.sum(tl.where(rows[:, None] == rows[None, :], dot_transposed(out, dout, PRECISION, True), 0.0), 1)
     else:

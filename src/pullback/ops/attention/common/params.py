@@ -69,6 +69,7 @@ class Problem(NamedTuple):
     key_biases_everywhere: tl.constexpr  # or else they are read only on the edge; see block_info.py
     qk_size: tl.constexpr
     v_size: tl.constexpr
+    keeps_residual: tl.constexpr
     precision: tl.constexpr  # of float32 GEMMs: "ieee", "tf32" or "bf16x6"
 
     def for_packed_heads(self) -> "Problem":
@@ -204,6 +205,7 @@ class Setup(NamedTuple):
             key_biases_everywhere=tl.constexpr(bool(key_biases) and (self.is_long or self.traits.decoded_rows > 0)),
             qk_size=tl.constexpr(call.q.shape[-1]),
             v_size=tl.constexpr(call.v.shape[-1]),
+            keeps_residual=tl.constexpr(call.keeps_residual),
             precision=tl.constexpr("bf16x6" if self.bf16x6 else "tf32" if allows_tf32(call.q.dtype) else "ieee"),
         )
 

@@ -22,6 +22,7 @@ from pullback.ops.attention.common.dropout import drop
 from pullback.ops.attention.common.head_tiles import load_rows, rowwise_dot
 from pullback.ops.attention.common.mask import apply_mask
 from pullback.ops.attention.common.params import Dropout, Problem, Setup
+from pullback.ops.attention.common.residual import with_residual
 from pullback.ops.attention.common.score_mod import apply_score_mod
 from pullback.ops.attention.common.seqlen_info import SeqlenInfo
 from pullback.ops.block_layout.schedule_device import run_length
@@ -103,7 +104,10 @@ def compute_lse_delta(
     # An absent row's max is +inf, which makes all its weights 0.
     row_max = tl.load(row_pointers(saved.statistics, index, 0, queries), present, other=float("inf"))
     log_sum = tl.load(row_pointers(saved.statistics, index, 1, queries), present, other=0)
-    delta = rowwise_dot(load_rows(saved.out, index, query, present, problem.v_size), dout, problem.precision)
+    out = load_rows(saved.out, index, query, present, problem.v_size)
+    if problem.keeps_residual:
+        out = with_residual(out, saved.statistics, index, queries, present, problem.v_size)
+    delta = rowwise_dot(out, dout, problem.precision)
     if saved.dlse is not None:
         delta -= tl.load(row_pointers(saved.dlse, index, 0, queries), present, other=0)
     empty = log_sum == NEG_INF

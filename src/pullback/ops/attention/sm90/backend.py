@@ -9,7 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs, is_pair_term, varies
+from pullback.ops.attention.call import (
+    LSE_PARTS,
+    Call,
+    Cotangents,
+    Gradients,
+    Outputs,
+    is_pair_term,
+    residual_words,
+    varies,
+)
 from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
 from pullback.ops.attention.common.params import Setup, long_length, set_up
 from pullback.ops.attention.common.softmax import Saved
@@ -30,7 +39,10 @@ from pullback.ops.attention.sm90.heuristics import (
 from pullback.runtime.device import current_gpu
 
 # The fields of a `Call` that this kernel honours.
-SUPPORTED = {"scale", "biases", "key_masks", "top_left", "left", "right", "seed", "dropout", "deterministic"}
+SUPPORTED = {
+    *("scale", "biases", "key_masks", "top_left", "left", "right"),
+    *("seed", "dropout", "deterministic", "has_backward"),
+}
 LEAST_GAIN = 1.1
 
 _KERNELS: dict[str, tuple[Kernel, ...]] = {"forward": ("fwd",), "backward": ("bwd_dq", "bwd_dkdv")}
@@ -140,7 +152,8 @@ def _unsupported_shape(setup: Setup) -> str | None:
     if (matrices := math.prod(sizes[axis] for axis in three_axes(sizes) if axis is not None)) != math.prod(sizes):
         return "TMA takes at most three batch and head axes"
     sums = [4 * bias.numel() for bias in call.biases if is_pair_term(bias) and setup.axes.shared]
-    if max([matrices * (max(call.shape[-2:]) + 128) * 3, *sums]) >= 2**31:
+    numbers = LSE_PARTS + residual_words(call.v.shape[-1])
+    if max([matrices * (max(call.shape[-2:]) + 128) * numbers, *sums]) >= 2**31:
         return "its offsets into the LSE and the bias's gradient have 32 bits"
     return None
 

@@ -11,10 +11,12 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from pullback.device_lib.exponentials import LOWEST, NEG_INF
 from pullback.ops.attention.common.dropout import dropout_gain
+from pullback.ops.attention.common.residual import LSE_PARTS, packed_residual
 from pullback.ops.attention.common.softmax import dscores_of, online_softmax, weights_of
 from pullback.ops.attention.sm90.dropout import drop, dropout_rngs
 from pullback.ops.attention.sm90.mask import mask_keys, mask_window, zero_hidden_keys
 from pullback.ops.attention.sm90.mma import (
+    along_rows,
     as_operand,
     by_row,
     corner_of,
@@ -22,7 +24,6 @@ from pullback.ops.attention.sm90.mma import (
     matrix_in,
     row_layout,
     row_sums,
-    scale_sums,
     start_wgmma,
     stationary_tiles,
     term_in,
@@ -46,17 +47,21 @@ from pullback.ops.attention.sm90.score_mod import load_bias, score_mod_by_key, s
 
 @gluon.jit
 def _vector(
-    smem: SharedStorage,
-    params: ConsumerParams,
-    work: WorkTile,
-    MATRIX: gl.constexpr,
-    STEP: gl.constexpr,
-    SPACING: gl.constexpr,
+    smem: SharedStorage, params: ConsumerParams, work: WorkTile, MATRIX: gl.constexpr, STEP: gl.constexpr
 ) -> gl.tuple:
     """Pointers to the first number of each stationary row, and which of those rows exist."""
     rows = work.row + gl.arange(0, ROWS, row_layout(STEP))
-    offsets = queued(smem.queue, work.queue_slot, VECTORS) + MATRIX * params.vector_steps[0] + rows * SPACING
+    offsets = queued(smem.queue, work.queue_slot, VECTORS) + MATRIX * params.vector_steps[0] + rows * params.spacing
     return params.vectors + offsets, (rows < params.length) & (queued(smem.queue, work.queue_slot, MATRICES) > MATRIX)
+
+
+@gluon.jit
+def _store_residual(
+    pointers: gl.tensor, present: gl.tensor, out: gl.tensor, DTYPE: gl.constexpr, SPACING: gl.constexpr
+) -> None:
+    words = packed_residual(out, gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout)), DTYPE)
+    places = gl.arange(0, words.shape[1], gl.SliceLayout(0, words.type.layout))[None, :] + LSE_PARTS
+    gl.store(along_rows(pointers, words) + places, words, along_rows(present, words) & (places < SPACING))
 
 
 @gluon.jit
@@ -88,7 +93,7 @@ def fwd(
                 scores = mask_window(mask_keys(scores, smem, (work, slot, at, edge), m), params, work.row, at)
                 new_max, weights, rescale = online_softmax(scores, row_max)
                 row_sum, v = (
-                    scale_sums(row_sum, rescale) + thread_sums(weights),
+                    row_sum * along_rows(rescale, row_sum) + thread_sums(weights),
                     matrix_in(smem.streamed_tiles[1], slot, m),
                 )
                 dropped = drop(weights, params, rngs, (work.row, at), m, False)
@@ -106,10 +111,12 @@ def fwd(
         outs = ()
         for m in gl.static_range(len(qs)):
             row_sum = row_sums(states[m][1], STEP)
-            pointers, present = _vector(smem, params, work, m, STEP, 2)
+            pointers, present = _vector(smem, params, work, m, STEP)
             gl.store(pointers, states[m][0], present)
             gl.store(pointers + 1, gl.log(row_sum), present)
             outs += (states[m][2] * by_row(dropout_gain(params.dropout) / gl.where(row_sum == 0, 1.0, row_sum), SIZE),)
+            if params.spacing > LSE_PARTS:
+                _store_residual(pointers, present, outs[m], targets[0].dtype, params.spacing)
         epilogue(smem, targets, work, (outs,), CONSUMER, CONFIG)
         number += 1
         queue_slot = take_work(number, CONSUMER)
@@ -141,7 +148,7 @@ def bwd_dq(
         qs, douts = stationary_tiles(smem, work, 0, CONSUMER, CONFIG), stationary_tiles(smem, work, 1, CONSUMER, CONFIG)
         terms = ()
         for m in gl.static_range(len(qs)):
-            pointers, present = _vector(smem, params, work, m, STEP, 1)
+            pointers, present = _vector(smem, params, work, m, STEP)
             row_max = gl.load(pointers, present, other=-NEG_INF)[:, None]
             log2_sum = gl.load(pointers + params.vector_steps[1], present, other=0)[:, None]
             terms += ((row_max, log2_sum, gl.load(pointers + 2 * params.vector_steps[1], present, other=0)[:, None]),)
@@ -203,7 +210,7 @@ def bwd_dkdv(
         sums = [(zeros(SIZE), zeros(SIZE)) for _ in ks]
         key_terms = ()
         for m in gl.static_range(len(ks) * (params.vectors is not None)):
-            pointers, present = _vector(smem, params, work, m, STEP, 1)
+            pointers, present = _vector(smem, params, work, m, STEP)
             key_terms += (gl.load(pointers, present, other=NEG_INF),)
         for head in range(params.heads):
             key_sums, rngs = [thread_sums(zeros(STEP)) for _ in ks], dropout_rngs(smem, params, work, head, CONFIG)

@@ -21,7 +21,7 @@ from pullback.ops.attention.sm90.params import ConsumerParams, SchedulerParams
 from pullback.ops.attention.sm90.preprocess import Keys, preprocess_keys, preprocess_rows
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import Descriptor, launch
-from pullback.runtime.plan import opaque
+from pullback.runtime.plan import fixed, opaque
 from pullback.runtime.sizes import ceil_div, round_up
 from pullback.runtime.symbols import calculated
 
@@ -165,6 +165,7 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         dropout=setup.dropout,
         rngs=() if call.seed is None else _chosen(axes.counting(), setup, BROADCAST),
         has_key_bias=gl.constexpr(len(call.biases) > (operands.bias is not None)),
+        spacing=gl.constexpr(1 if vectors is None else fixed(vectors.stride(-1))),
     )
     return scheduler, params
 

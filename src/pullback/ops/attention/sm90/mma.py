@@ -135,5 +135,6 @@ def row_sums(sums: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def scale_sums(sums: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    return sums * gl.convert_layout(factor, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+def along_rows(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """For a tile whose rows lie with the threads that have them in an accumulator."""
+    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]

@@ -27,6 +27,7 @@ class ConsumerParams(NamedTuple):
     dropout: Dropout | None
     rngs: Strides  # these number the matrices, along a work tile's index
     has_key_bias: gl.constexpr
+    spacing: gl.constexpr  # from one row's numbers to the next one's
 
 
 class SchedulerParams(NamedTuple):

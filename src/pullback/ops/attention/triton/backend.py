@@ -24,7 +24,7 @@ from pullback.runtime.plan import opaque
 SUPPORTED = {
     *("scale", "softcap", "slopes", "sinks", "biases", "table", "seed", "dropout", "deterministic"),
     *("key_masks", "mask_bits", "block_masks", "layout", "top_left", "left", "right"),
-    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape", "selection", "block_size", "by_token"),
+    *("cu_seqlens_q", "cu_seqlens_k", "varlen_shape", "selection", "block_size", "by_token", "has_backward"),
 }
 
 

@@ -16,6 +16,7 @@ import triton.language as tl
 from pullback.device_lib.exponentials import LOWEST
 from pullback.device_lib.matrices import Matrices, row_pointers, store_tile
 from pullback.ops.attention.common.params import Problem, Setup
+from pullback.ops.attention.common.residual import store_residual
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.triton.heuristics import Config
 from pullback.ops.block_layout import selection_schedule as selected
@@ -175,6 +176,8 @@ def pullback_attn_fwd_combine_parts(
         store_tile(out, indices[0], combine.position, 0, (seqlen.queries, problem.v_size), values)
         tl.store(row_pointers(statistics, indices[0], 0, queries), row_max, queries < seqlen.queries)
         tl.store(row_pointers(statistics, indices[0], 1, queries), tl.log(total), queries < seqlen.queries)
+        if problem.keeps_residual:
+            store_residual(out, statistics, indices[0], queries, queries < seqlen.queries, (values,), problem.v_size)
 
 
 def empty_parts(work: Work, setup: Setup, *shapes: tuple[int, int]) -> tuple[Matrices, ...]:

@@ -40,6 +40,7 @@ from pullback.ops.attention.common.head_tiles import (
 from pullback.ops.attention.common.mask import apply_mask
 from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.relative_bias import stage_table
+from pullback.ops.attention.common.residual import store_residual
 from pullback.ops.attention.common.score_mod import apply_score_mod, load_for_head, load_staged
 from pullback.ops.attention.common.seqlen_info import load_seqlens
 from pullback.ops.attention.common.softmax import online_softmax
@@ -82,7 +83,10 @@ def _store(
     row_max, row_sum, values = state
     queries = rows_from(query, present.shape[0])
     factor = dropout_gain(problem.dropout) / tl.where(row_sum == 0, 1.0, row_sum)
-    store_rows(out, index, query, present, scale_rows(values, factor[:, None]), problem.v_size)
+    values = scale_rows(values, factor[:, None])
+    store_rows(out, index, query, present, values, problem.v_size)
+    if problem.keeps_residual:
+        store_residual(out, statistics, index, queries, present, values, problem.v_size)
     tl.store(row_pointers(statistics, index, 0, queries), row_max, present)
     tl.store(row_pointers(statistics, index, 1, queries), tl.log(row_sum), present)
 

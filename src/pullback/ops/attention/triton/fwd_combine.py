@@ -13,8 +13,9 @@ import triton.language as tl
 
 from pullback.device_lib.exponentials import LOWEST, NEG_INF
 from pullback.device_lib.matrices import Matrices, row_pointers, start_of_row, unravel
-from pullback.ops.attention.call import Outputs
+from pullback.ops.attention.call import LSE_PARTS, Outputs
 from pullback.ops.attention.common.params import Setup
+from pullback.ops.attention.common.residual import store_residual
 from pullback.ops.attention.triton.heuristics import MOST_SPLITS, WIDE
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import next_power_of_two
@@ -33,6 +34,7 @@ def pullback_attn_fwd_combine(
     splits: tl.tensor,
     V_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    KEEPS_RESIDUAL: tl.constexpr,
 ) -> None:
     digits, matrix = unravel(tl.program_id(0), (queries,))
     index, query = unravel(matrix, sizes)[0], digits[0]
@@ -49,10 +51,15 @@ def pullback_attn_fwd_combine(
     tl.store(row_pointers(out, index, query, columns), combined, columns < V_SIZE)
     tl.store(row_pointers(statistics, index, 0, query), row_max)
     tl.store(row_pointers(statistics, index, 1, query), tl.log(row_sum))
+    if KEEPS_RESIDUAL:
+        row = query + tl.arange(0, 1)
+        store_residual(out, statistics, index, row, row < queries, (combined[None, :],), V_SIZE)
 
 
 def empty_partials(outputs: Outputs, splits: int, setup: Setup) -> Outputs:
-    partials = Outputs(*(setup.buffer((splits, *x.shape), torch.float32) for x in outputs))
+    *batch, queries, _ = outputs.out.shape
+    shapes = outputs.out.shape, (*batch, LSE_PARTS, queries)
+    partials = Outputs(*(setup.buffer((splits, *shape), torch.float32) for shape in shapes))
     if setup.call.is_varlen:  # some tokens may belong to no sequence
         partials.statistics.fill_(-math.inf)
     return partials
@@ -62,5 +69,6 @@ def combine(partials: Outputs, outputs: Outputs, setup: Setup) -> None:
     axes, (queries, v_size) = setup.axes, outputs.out.shape[-2:]
     operands = (*map(axes.stacked, partials), *map(axes.matrices, outputs))
     sizes = axes.sizes_of(operands[-1])
-    arguments = (*operands, sizes, queries, partials.out.shape[0], v_size, next_power_of_two(v_size))
+    widths = v_size, max(next_power_of_two(v_size), 8)
+    arguments = (*operands, sizes, queries, partials.out.shape[0], *widths, setup.call.keeps_residual)
     launch(pullback_attn_fwd_combine, math.prod(sizes) * queries, *arguments, num_warps=4 if v_size <= WIDE else 8)
