@@ -15,7 +15,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-import torch
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonJITFunction
@@ -70,15 +69,17 @@ class Shared:
 
 class Descriptor:
     def __init__(self, given):
-        self.whole = torch.as_strided(given.base.detach(), given.shape, given.strides).numpy()
-        self.dtype, self.layout, shape = TYPES[self.whole.dtype.name], given.layout, list(given.block_shape)
-        self.block_type = SimpleNamespace(shape=shape, nbytes=int(np.prod(shape)) * self.whole.itemsize)
+        self.base, self.shape, self.strides = given.base.detach(), given.shape, given.strides
+        self.dtype, self.layout, shape = TYPES[self.base.numpy().dtype.name], given.layout, list(given.block_shape)
+        self.block_type = SimpleNamespace(shape=shape, nbytes=int(np.prod(shape)) * self.base.itemsize)
 
     def parts(self, corner, box):
         """What lies inside the tensor: there, and in the box."""
         assert box.shape == self.block_type.shape and min(plain(corner)) >= 0
-        inside = self.whole[tuple(slice(at, at + size) for at, size in zip(plain(corner), box.shape, strict=True))]
-        return inside, box.array[tuple(map(slice, inside.shape))]
+        sizes = np.clip(np.subtract(self.shape, plain(corner)), 0, box.shape).tolist()
+        offset = sum(at * step for at, step in zip(plain(corner), self.strides, strict=True)) % 2**64
+        inside = self.base.as_strided(sizes, self.strides, self.base.storage_offset() + offset).numpy()
+        return inside, box.array[tuple(map(slice, sizes))]
 
 
 class WarpGroups:

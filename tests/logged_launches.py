@@ -93,7 +93,7 @@ def compare(family, seeds, count, lengths, backend="cuda", bounds_on_gpu=False, 
     """Returns how many calls launched, how many plans they recorded, and the kernels' names."""
     _set_up(backend)
     launched, recorded, names = 0, 0, set()
-    is_on_host = mock.patch("pullback.ops.attention.triton.backend.is_on_host", lambda bounds: not bounds_on_gpu)
+    is_on_host = mock.patch("pullback.ops.attention.common.late_checks.is_on_host", lambda _: not bounds_on_gpu)
     with cpu_tensors_on_the_gpu(), is_on_host, mock.patch.object(plan, "_record", wraps=plan._record) as record:
         for seed in seeds:
             for facts in call_sequences.sequence(family, seed, count, lengths, **narrowed):

@@ -171,7 +171,7 @@ def test_an_index_out_of_range(device, lists, counts):
 
 @pytest.mark.real_plans
 def test_on_a_gpu_a_bad_index_gives_nan_and_then_an_error(kernel_device, monkeypatch):
-    monkeypatch.setattr("pullback.ops.attention.triton.backend.is_on_host", lambda lists: False)
+    monkeypatch.setattr("pullback.ops.attention.common.late_checks.is_on_host", lambda lists: False)
     qkv, indices = (
         make_qkv(kernel_device, (1, 2), 32, 64),
         torch.zeros(2, 2, 2, dtype=torch.int32, device=kernel_device),

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from oracle import check_varlen
+from tiers import sweep
 
 import pullback
 from pullback.ops.attention import varlen
@@ -48,6 +49,34 @@ def test_bias_may_hold_garbage_past_a_sequence(device):
     check_varlen(*packed_qkv(device, 49, 49), [40, 9], [40, 9], bounds_device="cpu", bias=bias)
 
 
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(16, {"causal": True}), *sweep([64, {}], [128, {"causal": "top-left"}], [104, {"window": (70, 9)}])],
+    ids=str,
+)
+def test_on_sm90(kernel_device, on_sm90, size, options):
+    queries, keys = stretched(kernel_device, [135, 0, 7, 64], [70, 9, 0, 200])
+    qkv = packed_qkv(kernel_device, sum(queries) + 3, sum(keys) + 2, heads=4, kv_heads=2, size=size)
+    results = check_varlen(*qkv, queries, keys, with_lse=True, **options)
+    assert not any(results[name][:, -2:].any() for name in ("out", "dq", "dk", "dv"))
+    assert on_sm90[-3:] == ["fwd", "bwd_dq", "bwd_dkdv"]
+
+
+@pytest.mark.parametrize("backend", ["triton", "sm90"])
+def test_nan_stays_within_its_sequence(kernel_device, request, backend):
+    if backend == "sm90":
+        request.getfixturevalue("on_sm90")
+    bounds, results = torch.tensor([0, 21, 30, 50], device=kernel_device), []
+    *qkv, dout = (torch.randn(50, 1, 16, device=kernel_device).half() for _ in range(4))
+    for filling in (0, math.nan):
+        for own in (*qkv, dout):
+            own[21:30] = filling
+        leaves = [own.clone().requires_grad_() for own in qkv]
+        out = pullback.attention_varlen(*leaves, bounds, bounds, 21, 21)
+        results.append([torch.cat((own[:21], own[30:])) for own in (out, *torch.autograd.grad(out, leaves, dout))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_decoding(device):
     (keys,) = stretched(device, [140, 3])
     qkv, sinks = packed_qkv(device, 5, sum(keys)), torch.randn(2, device=device)
@@ -67,10 +96,10 @@ def test_nothing_to_attend(device, queries, keys):
 @pytest.fixture
 def unread_device(kernel_device, monkeypatch):
     """A device whose bounds the host does not read."""
-    from pullback.ops.attention.triton import backend
+    from pullback.ops.attention.common import late_checks
 
     if kernel_device.type == "cpu":
-        for module in (backend, varlen):
+        for module in (late_checks, varlen):
             monkeypatch.setattr(module, "is_on_host", lambda bounds: False)
     return kernel_device
 
@@ -149,10 +178,13 @@ def test_host_bounds_may_be_overwritten_after_the_call(device, compiled, fresh_c
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("backend", ["triton", "sm90"])
 @pytest.mark.parametrize("bounds", [[-9, 5, 2**40], [0, 30, 4], [2**31, -(2**31), 20], [0, 0, 30]], ids=str)
-def test_malformed_bounds_stay_within_the_tensors(kernel_device, unread_device, monkeypatch, bounds):
+def test_malformed_bounds_stay_within_the_tensors(kernel_device, unread_device, monkeypatch, request, bounds, backend):
+    if backend == "sm90":
+        request.getfixturevalue("on_sm90")
     # Its NaN would hide one from the fence.
-    monkeypatch.setattr("pullback.ops.attention.triton.late_checks.check_cu_seqlens", lambda *_: None)
+    monkeypatch.setattr("pullback.ops.attention.common.late_checks.check_cu_seqlens", lambda *_: None)
     fenced = torch.full((3, 230, 1, 16), math.nan, device=kernel_device, dtype=torch.float16)
     leaves = [x[100:130].normal_().detach().requires_grad_() for x in fenced]
     bounds = torch.tensor(bounds, device=kernel_device)

@@ -34,6 +34,14 @@ class Inputs(NamedTuple):
     mask_as_bias: Tensor | None = None  # what contenders get in place of `mask`
     dropout: float = 0.0
     is_relative: bool = False  # `bias` is a table
+    cu_seqlens: Tensor | None = None  # of the one sample's causal documents, which ours gets in place of `mask`
+    longest: int = 0
+
+    @property
+    def packed(self) -> tuple[Any, ...]:
+        """The arguments of `attention_varlen`."""
+        qkv = (own.squeeze(0).transpose(0, 1) for own in self[:3])  # type: ignore[union-attr]
+        return *qkv, self.cu_seqlens, self.cu_seqlens, self.longest, self.longest
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -84,6 +92,7 @@ class Attention:
     dropout: float = 0.0
     top_keys: int | None = None  # a mask keeps those with the largest bias
     documents: Sequence[Sequence[int]] = ()  # where each sample is cut; a [B, 1, L, L] mask makes the parts causal
+    packed: bool = False  # ours gets those of the one sample as cu_seqlens
     causal: bool = False
     window: int | None = None  # the keys that a causal query keeps, its own included
     decodes: bool = False  # one query and no backward; the bias is [B, H, 1, L]
@@ -125,6 +134,10 @@ class Attention:
         )
         for leaf in x.leaves:
             leaf.requires_grad_()
+        if self.packed:
+            bounds = [0, *self.documents[0], length]
+            longest = max(end - start for start, end in itertools.pairwise(bounds))
+            x = x._replace(cu_seqlens=torch.tensor(bounds, dtype=torch.int32, device=device), longest=longest)
         return x._replace(is_relative=self.bias == "relative")
 
     def prepare(self, device: torch.device) -> Case:
@@ -132,7 +145,7 @@ class Attention:
         expected = _expected(x)
         prepared = pullback.prepare_mask(x.mask) if self.documents and x.mask is not None else x.mask
         contenders = [_contender(OURS, _ours(x, prepared), x, expected, is_peer=False)]
-        if self.documents:
+        if self.documents and not self.packed:
             contenders.append(_contender(f"{OURS}, bool mask", _ours(x, x.mask), x, expected, is_peer=False))
         if self.top_keys is not None:
             whole = x._replace(mask=None)
@@ -210,6 +223,8 @@ def _expected(x: Inputs) -> list[Tensor]:
 
 
 def _ours(x: Inputs, mask: Masks) -> Callable[[float], Tensor]:
+    if x.cu_seqlens is not None:
+        return lambda dropout: pullback.attention_varlen(*x.packed, causal=True, dropout=dropout).transpose(0, 1)[None]
     bias, mask = x.terms(mask)
     return lambda dropout: pullback.attention(
         x.q, x.k, x.v, bias=bias, mask=mask, causal=x.causal, window=x.sides, layout=x.layout, dropout=dropout

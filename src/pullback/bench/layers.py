@@ -91,5 +91,5 @@ def _installed_peers() -> Iterator[tuple[str, Function]]:
             functools.partial(importlib.import_module("causal_conv1d").causal_conv1d_fn, activation="silu"),
         )
     with contextlib.suppress(ImportError):
-        flas = importlib.import_module("fla.modules.convolution").causal_conv1d
+        flas = importlib.import_module("fla.modules.causal_conv1d").causal_conv1d
         yield "fla-core", lambda x, weight, bias: flas(x.mT, weight, bias, activation="silu")[0].mT

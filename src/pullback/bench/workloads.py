@@ -42,6 +42,7 @@ KAGGLE_ROWS = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683
 KAGGLE_ROWS += [10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
 DCN = Embedding("dlrm-dcn", DCN_ROWS, [128] * 26, DCN_BAGS, 8192, 1.05, recorded=(0.194, 0.956))
 DOCUMENT_CUTS = [(700, 1900, 2300, 4500, 5100, 7000), (1500, 1800, 3900, 4200, 6100, 7700)]
+PACKED_CUTS = (*DOCUMENT_CUTS[0], *(8192 + cut for cut in (0, *DOCUMENT_CUTS[1])))
 
 SPARSE = [
     Sparse(f"{pattern}-{operation}", operation, pattern, (4, heads, 4096, 64))
@@ -147,6 +148,7 @@ ATTENTION = _by_name(
     Attention("swin", (8192, 3, 49, 32), bias="shared"),
     Attention("key-bias", (2, 16, 8192, 128), kv_heads=4, bias="key", causal=True),
     Attention("documents", (2, 16, 8192, 128), documents=DOCUMENT_CUTS),
+    Attention("packed", (1, 16, 16384, 128), transposed=True, documents=[PACKED_CUTS], packed=True),
     Attention("causal", (4, 16, 4096, 128), causal=True),
     Attention("top-keys", (1, 16, 16384, 128), kv_heads=4, bias="key", top_keys=2048),
     Attention("window", (1, 16, 16384, 128), causal=True, window=1024),

@@ -13,7 +13,7 @@ from pullback.bench.attention import Attention
 from pullback.bench.tune.trial import Trial
 from pullback.bench.workloads import FULL
 from pullback.ops.attention.call import Call, Cotangents, Outputs, empty_gradients, empty_outputs
-from pullback.ops.attention.checks import Options, with_options
+from pullback.ops.attention.checks import Options, checked_varlen, with_options
 from pullback.ops.attention.common.batch_axes import axes_of
 from pullback.ops.attention.common.head_tiles import tile_widths
 from pullback.ops.attention.common.params import Traits, traits_of
@@ -74,9 +74,11 @@ def _load(shape: str, device: str) -> tuple[Call, Outputs, Cotangents]:
     x = SHAPES[shape].inputs(torch.device(device))
     x = x._replace(bias=None if x.bias is None else x.bias.detach())
     options = Options(*x.terms(x.mask), x.causal, x.sides, layout=x.layout, dropout=x.dropout)
-    call = with_options(Call(x.q.detach(), x.k.detach(), x.v.detach()), options)._replace(
-        has_backward=x.dout is not None
-    )
+    x = x._replace(q=x.q.detach(), k=x.k.detach(), v=x.v.detach())
+    call = Call(x.q, x.k, x.v)
+    if x.cu_seqlens is not None and x.dout is not None:
+        call, options, x = checked_varlen(*x.packed), Options(causal=True), x._replace(dout=x.dout[0])
+    call = with_options(call, options)._replace(has_backward=x.dout is not None)
     outputs = empty_outputs(call)
     run_pass("forward", call, outputs)
     return call, outputs, Cotangents(outputs.out if x.dout is None else x.dout, None)

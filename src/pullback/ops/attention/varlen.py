@@ -10,7 +10,7 @@ from pullback.runtime.uploads import is_capturing
 
 
 def is_on_host(bounds: Tensor) -> bool:
-    """Then they are checked before the launch. `triton/late_checks.py` checks the others."""
+    """Then they are checked before the launch. `common/late_checks.py` checks the others."""
     return bounds.is_cpu
 
 

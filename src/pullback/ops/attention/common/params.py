@@ -121,9 +121,9 @@ class Setup(NamedTuple):
 
     @property
     def window(self) -> tuple[int | None, int | None]:
-        """The least and the most of key - query that are kept."""
+        """The least and the most of key - query that are kept. Packed sequences each add their own diagonal."""
         call = self.call
-        diagonal = 0 if call.top_left else call.shape[-1] - call.shape[-2]
+        diagonal = 0 if call.top_left or call.is_varlen else call.shape[-1] - call.shape[-2]
         return (
             None if call.left is None else diagonal - call.left,
             None if call.right is None else diagonal + call.right,

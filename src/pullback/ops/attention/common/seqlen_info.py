@@ -22,7 +22,7 @@ class SeqlenInfo(NamedTuple):
 
 
 @triton.jit
-def _sequence(bounds: tl.tensor, number: tl.tensor, total: tl.tensor, longest: tl.tensor) -> tl.tuple:
+def sequence_of(bounds: tl.tensor, number: tl.tensor, total: tl.tensor, longest: tl.tensor) -> tl.tuple:
     """Its start and length, clamped so that no `cu_seqlens` lead outside the tensors."""
     start = tl.minimum(tl.maximum(tl.load(bounds + number), 0), total)
     end = tl.minimum(tl.maximum(tl.load(bounds + number + 1), start), total)
@@ -36,8 +36,8 @@ def load_seqlens(problem: Problem, indices: tl.tuple) -> tl.tuple:
     if problem.varlen is not None:
         varlen = problem.varlen
         number = offset_of(indices[0], varlen.numbering)
-        query_start, queries = _sequence(varlen.cu_seqlens_q, number, varlen.total_q, problem.queries)
-        key_start, keys = _sequence(varlen.cu_seqlens_k, number, varlen.total_k, problem.keys)
+        query_start, queries = sequence_of(varlen.cu_seqlens_q, number, varlen.total_q, problem.queries)
+        key_start, keys = sequence_of(varlen.cu_seqlens_k, number, varlen.total_k, problem.keys)
         indices = (indices[0] + (query_start, key_start, query_start // varlen.lse_padding + number),)
     diagonal = 0 if problem.top_left else keys - queries
     if problem.kept_keys is not None:

@@ -19,6 +19,7 @@ from pullback.ops.attention.call import (
     residual_words,
     varies,
 )
+from pullback.ops.attention.common import late_checks
 from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
 from pullback.ops.attention.common.params import Setup, long_length, set_up
 from pullback.ops.attention.common.softmax import Saved
@@ -32,6 +33,7 @@ from pullback.ops.attention.sm90.heuristics import (
     gains_for,
     kernel_name,
     kind_of,
+    mean_lengths,
     three_axes,
     tuned_for,
     width_of,
@@ -40,10 +42,11 @@ from pullback.runtime.device import current_gpu
 
 # The fields of a `Call` that this kernel honours.
 SUPPORTED = {
-    *("scale", "biases", "key_masks", "top_left", "left", "right"),
+    *("scale", "biases", "key_masks", "top_left", "left", "right", "cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
     *("seed", "dropout", "deterministic", "has_backward"),
 }
 LEAST_GAIN = 1.1
+MOST_UNEVEN = 4
 
 _KERNELS: dict[str, tuple[Kernel, ...]] = {"forward": ("fwd",), "backward": ("bwd_dq", "bwd_dkdv")}
 
@@ -53,6 +56,8 @@ def unsupported(operation: str, call: Call, outputs: Outputs, *rest: Any) -> str
         return "it needs a Hopper GPU"
     if reason := call.refusal(SUPPORTED) or _unsupported_heads(call):
         return reason
+    if call.is_varlen and (call.biases or call.key_masks or call.seed is not None):
+        return "it takes varlen batches only with no bias, mask or dropout"
     setup = _set_up(call)
     if reason := _unsupported_biases(setup) or _unsupported_shape(setup):
         return reason
@@ -69,8 +74,12 @@ def unprofitable(operation: str, call: Call, *tensors: Any) -> str | None:
     size = call.q.shape[-1]
     if not tuned_for(call):
         return f"it has not been timed for heads of {size} with {kind_of(call)}"
-    if min(call.shape[-2:]) <= (shortest := 256 if size <= 32 else 192):
+    if min(mean_lengths(call)) <= (shortest := 256 if size <= 32 else 192):
         return f"it wins only with more than {shortest} queries and keys"
+    if call.is_varlen and any(
+        MOST_UNEVEN * mean < most for mean, most in zip(mean_lengths(call), call.shape[-2:], strict=True)
+    ):
+        return f"max_seqlen is over {MOST_UNEVEN} times the mean length, so most of its tiles would be empty"
     if size <= width_of(size) * 5 // 8:
         return f"it would pad heads of {size} to {width_of(size)}"
     setup = _set_up(call)
@@ -101,7 +110,8 @@ def kernels(operation: str, *arguments: Any) -> list[str]:
 def forward(call: Call, outputs: Outputs, configs: dict[Kernel, Config]) -> None:
     from pullback.ops.attention.sm90 import launch
 
-    launch.forward(_set_up(call), outputs, configs["fwd"])
+    launch.forward(setup := _set_up(late_checks.before_pass(call)), outputs, configs["fwd"])
+    late_checks.after_forward(call, setup.call, outputs)
 
 
 def backward(
@@ -109,7 +119,7 @@ def backward(
 ) -> None:
     from pullback.ops.attention.sm90 import launch
 
-    setup = _set_up(call)
+    setup = _set_up(late_checks.before_pass(call))
     launch.backward(setup, Saved.of(outputs, cotangents, setup.axes), gradients, configs["bwd_dq"], configs["bwd_dkdv"])
 
 
@@ -153,7 +163,8 @@ def _unsupported_shape(setup: Setup) -> str | None:
         return "TMA takes at most three batch and head axes"
     sums = [4 * bias.numel() for bias in call.biases if is_pair_term(bias) and setup.axes.shared]
     numbers = LSE_PARTS + residual_words(call.v.shape[-1])
-    if max([matrices * (max(call.shape[-2:]) + 128) * numbers, *sums]) >= 2**31:
+    rows = math.prod(call.q.shape[:-2]) * max(call.q.shape[-2], call.k.shape[-2]) + 128 * matrices
+    if max([rows * numbers, *sums]) >= 2**31:
         return "its offsets into the LSE and the bias's gradient have 32 bits"
     return None
 

@@ -38,6 +38,7 @@ from pullback.ops.attention.sm90.scheduler import (
     SUMS,
     VECTORS,
     WorkTile,
+    length_of,
     open_work_tile,
     queued,
     take_work,
@@ -52,7 +53,8 @@ def _vector(
     """Pointers to the first number of each stationary row, and which of those rows exist."""
     rows = work.row + gl.arange(0, ROWS, row_layout(STEP))
     offsets = queued(smem.queue, work.queue_slot, VECTORS) + MATRIX * params.vector_steps[0] + rows * params.spacing
-    return params.vectors + offsets, (rows < params.length) & (queued(smem.queue, work.queue_slot, MATRICES) > MATRIX)
+    present = rows < length_of(smem, params, work.queue_slot)
+    return params.vectors + offsets, present & (queued(smem.queue, work.queue_slot, MATRICES) > MATRIX)
 
 
 @gluon.jit
@@ -90,7 +92,8 @@ def fwd(
                 row_max, row_sum, values = states[m]
                 qk = warpgroup_mma_wait(1 * (m > 0), (started,))
                 scores = score_mod_by_query(qk, smem, params, bias, slot, m)
-                scores = mask_window(mask_keys(scores, smem, (work, slot, at, edge), m), params, work.row, at)
+                scores = mask_keys(scores, smem, params, (work, slot, at, edge), m)
+                scores = mask_window(scores, params, work.aligned, at)
                 new_max, weights, rescale = online_softmax(scores, row_max)
                 row_sum, v = (
                     row_sum * along_rows(rescale, row_sum) + thread_sums(weights),
@@ -117,7 +120,7 @@ def fwd(
             outs += (states[m][2] * by_row(dropout_gain(params.dropout) / gl.where(row_sum == 0, 1.0, row_sum), SIZE),)
             if params.spacing > LSE_PARTS:
                 _store_residual(pointers, present, outs[m], targets[0].dtype, params.spacing)
-        epilogue(smem, targets, work, (outs,), CONSUMER, CONFIG)
+        epilogue(smem, params, targets, work, (outs,), CONSUMER, CONFIG)
         number += 1
         queue_slot = take_work(number, CONSUMER)
 
@@ -164,7 +167,8 @@ def bwd_dq(
                 k = matrix_in(smem.streamed_tiles[0], slot, m)
                 qk = warpgroup_mma_wait(1 + (m > 0), (started,))
                 scores = score_mod_by_query(qk, smem, params, bias, slot, m)
-                scores = mask_window(mask_keys(scores, smem, (work, slot, at, edge), m), params, work.row, at)
+                scores = mask_keys(scores, smem, params, (work, slot, at, edge), m)
+                scores = mask_window(scores, params, work.aligned, at)
                 weights = weights_of(scores, terms[m][0], terms[m][1])
                 dropped = drop(weights, params, rngs, (work.row, at), m, False)
                 if m > 0:
@@ -183,14 +187,14 @@ def bwd_dq(
                 _add_fragments(params.sums + (strip + at * ROWS), dbias)
             if len(targets) > 1:
                 place = slot * CONFIG.consumers + CONSUMER
-                start_storing_dbias(dbias, targets[1], corner_of(smem, work, at), smem, place)
+                start_storing_dbias(dbias, targets[1], corner_of(smem, params, work, at), smem, place)
             dqs = advanced + (warpgroup_mma_wait(0, pending)[0],)
             if len(targets) > 1:
                 tma.store_wait(0)
             consumer_release(smem.streamed, slot)
             turn += 1
         turn = pass_over(smem.streamed, turn, work.after)
-        epilogue(smem, targets[:1], work, ([dq * params.scale for dq in dqs],), CONSUMER, CONFIG)
+        epilogue(smem, params, targets[:1], work, ([dq * params.scale for dq in dqs],), CONSUMER, CONFIG)
         number += 1
         queue_slot = take_work(number, CONSUMER)
 
@@ -226,7 +230,7 @@ def bwd_dkdv(
                     else:
                         qk, dk, dv = warpgroup_mma_wait(1, (started,) + pending)[:3]
                         advanced += ((dk, dv),)
-                    scores = mask_window(score_mod_by_key(qk, params, bias, key_terms, m), params, work.row, at)
+                    scores = mask_window(score_mod_by_key(qk, params, bias, key_terms, m), params, work.aligned, at)
                     weights = weights_of(scores, term_in(smem, 3 * slot, m, STEP), term_in(smem, 3 * slot + 1, m, STEP))
                     dropped = drop(weights, params, rngs, (work.row, at), m, True)
                     for_v = as_operand(dropped, dout)
@@ -250,8 +254,7 @@ def bwd_dkdv(
                 gl.store(pointers, row_sums(key_sums[m], STEP), key_terms[m] != NEG_INF)
 
         dks, dvs = [own[0] * params.scale for own in sums], [own[1] * dropout_gain(params.dropout) for own in sums]
-        epilogue(
-            smem, targets, work, (zero_hidden_keys(dks, key_terms), zero_hidden_keys(dvs, key_terms)), CONSUMER, CONFIG
-        )
+        results = zero_hidden_keys(dks, key_terms), zero_hidden_keys(dvs, key_terms)
+        epilogue(smem, params, targets, work, results, CONSUMER, CONFIG)
         number += 1
         queue_slot = take_work(number, CONSUMER)

@@ -81,6 +81,8 @@ def _pair_bytes(call: Call) -> int:
 def kind_of(call: Call) -> str:
     """In users' words."""
     bias = "a key-only bias" if call.biases else "no bias"
+    if call.is_varlen:
+        return "packed sequences"
     if nbytes := _pair_bytes(call):
         bias = f"a {'shared' if axes_of(call).shared else 'full'} {8 * nbytes}-bit bias"
     return bias + ", and dropout" * (call.seed is not None)
@@ -141,11 +143,17 @@ def three_axes(sizes: tuple[int, ...]) -> list[int | None]:
     return [first, 1, last]
 
 
+def mean_lengths(call: Call) -> tuple[int, int]:
+    """Of the queries and the keys."""
+    sequences = math.prod(call.shape[:-3]) if call.is_varlen else 1
+    return ceil_div(call.q.shape[-2], sequences), ceil_div(call.k.shape[-2], sequences)
+
+
 def fill(setup: Setup, kernel: Kernel, config: Config) -> float:
     """The share of all SMs' rows that exist. An idle consumer leaves its turns to the others."""
     (group, inner, *rest), sms = setup.axes.sizes, current_gpu().sms
     length, others = (
-        setup.call.shape[-1 if kernel == "bwd_dkdv" else -2],
+        mean_lengths(setup.call)[kernel == "bwd_dkdv"],
         math.prod(rest) * (1 if kernel == "bwd_dkdv" else group),
     )
     each = ceil_div(length, ROWS * config.consumers)

@@ -26,6 +26,7 @@ from pullback.ops.attention.sm90.scheduler import (
     wait_until_free,
     work_tile_of,
 )
+from pullback.ops.attention.sm90.varlen import Side, sides_of
 from pullback.runtime._triton_compat import first_of
 
 async_load = first_of(tma, "async_load", "async_copy_global_to_shared")
@@ -34,19 +35,24 @@ async_load = first_of(tma, "async_load", "async_copy_global_to_shared")
 @gluon.jit
 def _tma_load(
     source: tma.tensor_descriptor,
-    index: gl.tuple,
+    origin: gl.tuple,
     row: gl.tensor,
     column: gl.tensor,
     barrier: gl.shared_memory_descriptor,
     target: gl.shared_memory_descriptor,
 ) -> None:
     """Whatever lies outside the tensor arrives as zeros."""
-    async_load(source, [index[0], index[1], index[2], row, column], barrier, target)
+    async_load(source, [origin[0], origin[1], origin[2], origin[3] + row, column], barrier, target)
 
 
 @gluon.jit
 def _load_stationary(
-    smem: SharedStorage, stationary: gl.tuple, work: gl.tensor, index: gl.tuple, row: gl.tensor, CONSUMERS: gl.constexpr
+    smem: SharedStorage,
+    stationary: gl.tuple,
+    work: gl.tensor,
+    origin: gl.tuple,
+    row: gl.tensor,
+    CONSUMERS: gl.constexpr,
 ) -> None:
     slot = producer_acquire(smem.stationary, work)
     barrier = smem.stationary.full.index(slot)
@@ -54,7 +60,7 @@ def _load_stationary(
     for n in gl.static_range(len(stationary)):
         for consumer in gl.static_range(CONSUMERS):
             target = smem.stationary_tiles[n].index(slot * CONSUMERS + consumer)
-            _tma_load(stationary[n], index, row + consumer * ROWS, 0, barrier, target)
+            _tma_load(stationary[n], origin, row + consumer * ROWS, 0, barrier, target)
 
 
 @gluon.jit
@@ -67,22 +73,52 @@ def _load_step(
     CONSUMERS: gl.constexpr,
 ) -> None:
     _, streamed, cleaned, terms, bias = sources
-    index, row, at, edge = coord
+    of_rows, of_terms, first_term, row, at, edge = coord
     TERMS: gl.constexpr = len(terms) * (3 if BY_KEY else 1)
     slot = producer_acquire(smem.streamed, turn)
     barrier = smem.streamed.full.index(slot)
     mbarrier.expect(barrier, _bytes_of(streamed, 1) + _bytes_of(terms, TERMS) + _bytes_of(bias, CONSUMERS))
     if len(cleaned) > 0 and at + streamed[0].block_type.shape[3] > edge:
         for n in gl.static_range(2):
-            _tma_load(cleaned[n], index, at, 0, barrier, smem.streamed_tiles[n].index(slot))
+            _tma_load(cleaned[n], of_rows, at, 0, barrier, smem.streamed_tiles[n].index(slot))
     else:
         for n in gl.static_range(2):
-            _tma_load(streamed[n], index, at, 0, barrier, smem.streamed_tiles[n].index(slot))
+            _tma_load(streamed[n], of_rows, at, 0, barrier, smem.streamed_tiles[n].index(slot))
     for n in gl.static_range(TERMS):
-        _tma_load(terms[0], index, n, at, barrier, smem.terms[0].index(slot * TERMS + n))
+        _tma_load(terms[0], of_terms, n, first_term + at, barrier, smem.terms[0].index(slot * TERMS + n))
     for consumer in gl.static_range(len(bias) * CONSUMERS):
         first, target = row + consumer * ROWS, smem.bias[0].index(slot * CONSUMERS + consumer)
-        _tma_load(bias[0], index, at if BY_KEY else first, first if BY_KEY else at, barrier, target)
+        _tma_load(bias[0], of_terms, at if BY_KEY else first, first if BY_KEY else at, barrier, target)
+
+
+@gluon.jit
+def _post(
+    smem: SharedStorage,
+    scheduler: SchedulerParams,
+    params: ConsumerParams,
+    coord: gl.tuple,
+    stationary: Side,
+    streamed: Side,
+    CONFIG: gl.constexpr,
+) -> gl.tuple:
+    """Returns the work tile's first step, its end, and the edge."""
+    STEP: gl.constexpr = CONFIG.step
+    work, index, row, diagonal = coord
+    edge, end = streamed.length, streamed.length
+    if scheduler.edges is not None:
+        edge = gl.load(row_pointers(scheduler.edges, index, 0, 0))
+        past_kept = gl.load(row_pointers(scheduler.edges, index, 0, 1))
+        end = gl.where(row < past_kept, end, 0) if scheduler.by_key else past_kept
+    first = row + diagonal
+    start, end = steps_in_window(params, first, first + ROWS * CONFIG.consumers - 1, 0, gl.cdiv(end, STEP), STEP)
+    copy = index[1] // CONFIG.matrices % scheduler.copies
+    vectors = offset_of(index, scheduler.vector_strides) + stationary.first_vector
+    sums = offset_of(index + (copy,), scheduler.sum_strides)
+    fields = stationary.origin[:3] + (scheduler.sizes[1] - index[1], row, start, end, edge, vectors, sums)
+    if params.is_varlen:
+        fields += (stationary.length, diagonal)
+    post_work(smem.queue, work, INDEX, fields, CONFIG.consumers)
+    return start, end, edge
 
 
 @gluon.jit
@@ -94,29 +130,23 @@ def _produce(
     section: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    CONSUMERS: gl.constexpr = CONFIG.consumers
-    STEP: gl.constexpr = CONFIG.step
     work, turn = gl.cast(0, gl.int32), gl.cast(0, gl.int32)
     index, tile, is_past = work_tile_of(gl.program_id(0), scheduler, params, section, CONFIG)
     while not is_past:
-        row, edge, end = tile * ROWS * CONSUMERS, gl.cast(2**30, gl.int32), gl.cast(scheduler.length, gl.int32)
-        if scheduler.edges is not None:
-            edge = gl.load(row_pointers(scheduler.edges, index, 0, 0))
-            past_kept = gl.load(row_pointers(scheduler.edges, index, 0, 1))
-            end = gl.where(row < past_kept, end, 0) if scheduler.by_key else past_kept
-        start, end = steps_in_window(params, row, row + ROWS * CONSUMERS - 1, 0, gl.cdiv(end, STEP), STEP)
-        copy = index[1] // CONFIG.matrices % scheduler.copies
-        offsets = offset_of(index, scheduler.vector_strides), offset_of(index + (copy,), scheduler.sum_strides)
-        fields = index + (scheduler.sizes[1] - index[1], row, start, end, edge) + offsets
-        post_work(smem.queue, work, INDEX, fields, CONFIG.consumers)
-
-        _load_stationary(smem, sources[0], work, index, row, CONFIG.consumers)
-        for head in range(params.heads):
-            for at in range(start * STEP, end * STEP, STEP):
-                coord = (index[0] + head, index[1], index[2]), row, at, edge
-                _load_step(smem, sources, turn, coord, scheduler.by_key, CONFIG.consumers)
-                turn += 1
-        work += 1
+        stationary, streamed, diagonal = sides_of(index, scheduler, params)
+        row = tile * ROWS * CONFIG.consumers
+        if not params.is_varlen or row < stationary.length:
+            steps = _post(smem, scheduler, params, (work, index, row, diagonal), stationary, streamed, CONFIG)
+            _load_stationary(smem, sources[0], work, stationary.origin, row, CONFIG.consumers)
+            for head in range(params.heads):
+                of_terms = (index[0] + head, index[1], index[2], gl.cast(0, gl.int32))
+                origin = streamed.origin
+                of_rows = (origin[0], origin[1] + head, origin[2], origin[3]) if params.is_varlen else of_terms
+                for at in range(steps[0] * CONFIG.step, steps[1] * CONFIG.step, CONFIG.step):
+                    coord = of_rows, of_terms, streamed.first_vector, row, at, steps[2]
+                    _load_step(smem, sources, turn, coord, scheduler.by_key, CONFIG.consumers)
+                    turn += 1
+            work += 1
         number = gl.num_programs(0) + gl.atomic_add(scheduler.counters + 1 * scheduler.by_key, 1, sem="relaxed")
         index, tile, is_past = work_tile_of(number, scheduler, params, section, CONFIG)
     post_work(smem.queue, work, MATRICES, (0,), CONFIG.consumers)

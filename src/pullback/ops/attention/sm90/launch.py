@@ -19,6 +19,7 @@ from pullback.ops.attention.sm90.heuristics import ROWS, SECTION_BYTES, Config, 
 from pullback.ops.attention.sm90.kernel import pullback_attn_sm90
 from pullback.ops.attention.sm90.params import ConsumerParams, SchedulerParams
 from pullback.ops.attention.sm90.preprocess import Keys, preprocess_keys, preprocess_rows
+from pullback.ops.attention.sm90.varlen import ragged_axes
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import Descriptor, launch
 from pullback.runtime.plan import fixed, opaque
@@ -81,7 +82,7 @@ def launch_pass(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, co
 
     def pair(tensors: Sequence[Tensor], rows: int) -> list[Any]:
         box = config.matrices, rows, width_of(call.q.shape[-1])
-        return [_descriptor(own, box, setup) for own in (*tensors, None, None)[:2]]
+        return [_descriptor(own, box, setup, call.is_varlen) for own in (*tensors, None, None)[:2]]
 
     of_bias, results = (1, step, ROWS) if by_key else (1, ROWS, step), pair(operands.results, ROWS)
     descriptors = (
@@ -117,12 +118,16 @@ def _strides(matrices: Matrices | None, setup: Setup) -> tuple[int, ...]:
     return tuple(0 if step is BROADCAST else step // matrices.itemsize.value for step in batch)
 
 
-def _descriptor(tensor: Tensor | None, box: tuple[int, int, int], setup: Setup) -> Descriptor | None:
+def _descriptor(
+    tensor: Tensor | None, box: tuple[int, int, int], setup: Setup, is_ragged: bool = False
+) -> Descriptor | None:
     """`box` is the matrices, rows and columns of one copy. A stride of 0 broadcasts here too."""
     if tensor is None:
         return None
     shape = [*_chosen(setup.axes.sizes, setup, 1), *tensor.shape[-2:]]
     strides = [*_strides(setup.axes.matrices(tensor), setup), tensor.stride(-2) * (tensor.shape[-2] > 1), 1]
+    if is_ragged:
+        shape, strides = ragged_axes(tensor)
     swizzle = min(box[2] * tensor.itemsize, 128) if box[1] > 1 else 0
     layout, block = gl.NVMMASharedLayout(swizzle, 8 * tensor.itemsize, rank=5), [1, box[0], 1, *box[1:]]
     return Descriptor(tensor, shape, strides, block, layout)
@@ -131,8 +136,9 @@ def _descriptor(tensor: Tensor | None, box: tuple[int, int, int], setup: Setup) 
 def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tuple[SchedulerParams, ConsumerParams]:
     call, axes, vectors, sums = setup.call, setup.axes, operands.vectors, operands.sums
     (stationary, streamed), (low, high), heads = call.shape[-2:], setup.window, 1
+    bounds = (call.cu_seqlens_q, call.q.shape[-2], call.cu_seqlens_k, call.k.shape[-2]) if call.is_varlen else ()
     if by_key:
-        stationary, streamed, heads = streamed, stationary, axes.sizes[0]
+        stationary, streamed, heads, bounds = streamed, stationary, axes.sizes[0], bounds[2:] + bounds[:2]
         low, high = (None if side is None else -side for side in (high, low))
     vector_strides = _strides(None if vectors is None else axes.matrices(vectors), setup)
     sum_strides, copies, between_copies, within = _strides(sums, setup), 1, 0, 0
@@ -149,6 +155,8 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         edges=edges and edges._replace(batch=_chosen(edges.batch, setup, BROADCAST)),
         vector_strides=vector_strides,
         sum_strides=(*sum_strides, between_copies),
+        bounds=bounds,
+        top_left=gl.constexpr(call.top_left),
         copies=gl.constexpr(copies),
         by_key=gl.constexpr(by_key),
     )
@@ -165,6 +173,7 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         dropout=setup.dropout,
         rngs=() if call.seed is None else _chosen(axes.counting(), setup, BROADCAST),
         has_key_bias=gl.constexpr(len(call.biases) > (operands.bias is not None)),
+        is_varlen=gl.constexpr(call.is_varlen),
         spacing=gl.constexpr(1 if vectors is None else fixed(vectors.stride(-1))),
     )
     return scheduler, params

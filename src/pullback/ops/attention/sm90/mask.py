@@ -1,4 +1,4 @@
-"""The masks that the sm90 kernel has: key-only masks and the local window."""
+"""The masks that the sm90 kernel has: key-only masks, the ends of packed sequences, and the local window."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,7 +12,19 @@ from pullback.ops.attention.sm90.scheduler import MATRICES, queued
 
 
 @gluon.jit
-def mask_keys(scores: gl.tensor, smem: SharedStorage, coord: gl.tuple, MATRIX: gl.constexpr) -> gl.tensor:
+def _columns_of(scores: gl.tensor) -> gl.tuple:
+    """In two terms, of which only the second depends on the thread.
+
+    Moved across a comparison, it leaves a constant; or else ptxas 13 keeps every column in a register, and spills.
+    """
+    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    return columns & ~6, columns & 6
+
+
+@gluon.jit
+def mask_keys(
+    scores: gl.tensor, smem: SharedStorage, params: ConsumerParams, coord: gl.tuple, MATRIX: gl.constexpr
+) -> gl.tensor:
     """Where keys are streamed."""
     work, slot, at, edge = coord
     if len(smem.terms) > 0 and at + scores.shape[1] > edge:
@@ -20,6 +32,9 @@ def mask_keys(scores: gl.tensor, smem: SharedStorage, coord: gl.tuple, MATRIX: g
         kept = term_in(smem, slot, MATRIX, scores.shape[1]) != NEG_INF
         kept &= queued(smem.queue, work.queue_slot, MATRICES) > MATRIX
         scores = gl.where(kept, scores, NEG_INF)
+    if params.is_varlen and at + scores.shape[1] > edge:
+        columns, own = _columns_of(scores)
+        scores = mask_after(scores, columns, edge - 1 - at - own)
     return scores
 
 
@@ -42,12 +57,8 @@ def _crosses_window(params: ConsumerParams, row: gl.tensor, at: gl.tensor, STEP:
 
 @gluon.jit
 def _within_window(scores: gl.tensor, params: ConsumerParams, row: gl.tensor, at: gl.tensor) -> gl.tensor:
-    layout: gl.constexpr = scores.type.layout
-    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, layout))[None, :]
-    # Only these two bits of a column depend on the thread. Moved across the comparison, they leave it a constant;
-    # or else ptxas 13 keeps every column in a register of its own, and spills.
-    rows = (row - at + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None] - (columns & 6)
-    columns &= ~6
+    columns, own = _columns_of(scores)
+    rows = (row - at + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout)))[:, None] - own
     if params.low is not None:
         scores = mask_before(scores, columns, rows + params.low)
     if params.high is not None:

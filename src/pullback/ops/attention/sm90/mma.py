@@ -9,9 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
-from pullback.ops.attention.sm90.params import ROWS
+from pullback.ops.attention.sm90.params import ROWS, ConsumerParams
 from pullback.ops.attention.sm90.pipeline import SharedStorage, consumer_release
-from pullback.ops.attention.sm90.scheduler import INDEX, WorkTile, free_work, queued
+from pullback.ops.attention.sm90.scheduler import INDEX, WorkTile, free_work, length_of, queued
+from pullback.ops.attention.sm90.varlen import BOUND
 from pullback.runtime._triton_compat import first_of
 
 async_store = first_of(tma, "async_store", "async_copy_shared_to_global")
@@ -67,13 +68,13 @@ def stationary_tiles(
 
 
 @gluon.jit
-def corner_of(smem: SharedStorage, work: WorkTile, column: gl.tensor) -> gl.tuple:
+def corner_of(smem: SharedStorage, params: ConsumerParams, work: WorkTile, column: gl.tensor) -> gl.tuple:
     """For TMA: where the consumer's rows lie in a result."""
     return (
         queued(smem.queue, work.queue_slot, INDEX),
         queued(smem.queue, work.queue_slot, INDEX + 1),
         queued(smem.queue, work.queue_slot, INDEX + 2),
-        work.row,
+        work.row + BOUND - length_of(smem, params, work.queue_slot) if params.is_varlen else work.row,
         gl.cast(column, gl.int32),
     )
 
@@ -81,6 +82,7 @@ def corner_of(smem: SharedStorage, work: WorkTile, column: gl.tensor) -> gl.tupl
 @gluon.jit
 def epilogue(
     smem: SharedStorage,
+    params: ConsumerParams,
     targets: gl.tuple,
     work: WorkTile,
     results: gl.tuple,
@@ -92,7 +94,7 @@ def epilogue(
         for m in gl.static_range(len(results[n])):
             stationary_tiles(smem, work, n, CONSUMER, CONFIG)[m].store(results[n][m].to(targets[n].dtype))
     fence_async_shared()
-    corner = corner_of(smem, work, 0)
+    corner = corner_of(smem, params, work, 0)
     for n in gl.static_range(len(targets)):
         async_store(targets[n], corner, smem.stationary_tiles[n].index(work.stationary * CONFIG.consumers + CONSUMER))
     tma.store_wait(0)

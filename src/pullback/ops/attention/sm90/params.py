@@ -27,6 +27,7 @@ class ConsumerParams(NamedTuple):
     dropout: Dropout | None
     rngs: Strides  # these number the matrices, along a work tile's index
     has_key_bias: gl.constexpr
+    is_varlen: gl.constexpr  # then lengths are the longest, and the window lies around each sequence's diagonal
     spacing: gl.constexpr  # from one row's numbers to the next one's
 
 
@@ -37,5 +38,7 @@ class SchedulerParams(NamedTuple):
     edges: Matrices | None  # see preprocess.py
     vector_strides: tuple[int, ...]
     sum_strides: tuple[int, ...]  # the last is from copy to copy
+    bounds: tuple[Any, ...]  # () or, for the stationary side and then the streamed one, cu_seqlens and the total
+    top_left: gl.constexpr
     copies: gl.constexpr
     by_key: gl.constexpr

@@ -18,8 +18,8 @@ from pullback.device_lib.matrices import Matrices, row_pointers, unravel
 from pullback.ops.attention.common.block_info import kept_keys
 from pullback.ops.attention.common.head_tiles import load_rows, store_rows
 from pullback.ops.attention.common.params import Problem, Setup
-from pullback.ops.attention.common.seqlen_info import SeqlenInfo
-from pullback.ops.attention.common.softmax import Saved, compute_lse_delta, store_lse_delta
+from pullback.ops.attention.common.seqlen_info import SeqlenInfo, load_seqlens
+from pullback.ops.attention.common.softmax import Saved, compute_lse_delta, empty_lse_delta, store_lse_delta
 from pullback.ops.attention.sm90.heuristics import ROWS
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div, round_up
@@ -85,7 +85,7 @@ def pullback_attn_preprocess_keys(
 
 def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int, skips_padding: bool = True) -> Keys:
     axes, k = setup.axes, setup.call.k
-    if not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS)):
+    if setup.call.is_varlen or not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS)):
         return Keys(setup.buffer((2,), torch.int32, zeroed=True))
     terms = setup.buffer((*k.shape[:-2], 1, round_up(problem.keys, 128)), torch.float32)
     edges, sizes = setup.buffer((*k.shape[:-2], 1, 4), torch.int32), (1, *axes.sizes[1:])
@@ -100,19 +100,23 @@ def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int, sk
 @triton.jit
 def pullback_attn_bwd_preprocess(problem: Problem, saved: Saved, lse_delta: Matrices, QUERIES: tl.constexpr) -> None:
     tile, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.queries, QUERIES),))
-    index, query = unravel(matrix, problem.sizes)[0], tile[0] * QUERIES
+    indices, seqlen = load_seqlens(problem, (unravel(matrix, problem.sizes)[0],))
+    index, query = indices[0], tile[0] * QUERIES
+    if problem.varlen is not None and query >= seqlen.queries:
+        return
     queries = query + tl.arange(0, QUERIES)
-    present = queries < problem.queries
+    present = queries < seqlen.queries
     terms = compute_lse_delta(
         problem, saved, index, query, present, load_rows(saved.dout, index, query, present, problem.v_size)
     )
-    store_lse_delta(lse_delta, problem, index, SeqlenInfo(problem.queries, problem.keys, 0), queries, terms)
+    store_lse_delta(lse_delta, problem, index, seqlen, queries, terms)
 
 
 def preprocess_rows(problem: Problem, saved: Saved, setup: Setup) -> Tensor:
     """The LSE and delta, which the `triton` backend's bwd_dq finds on its way."""
-    queries = 2 * ROWS if setup.call.q.shape[-1] <= 32 else ROWS
-    shape = (*setup.call.q.shape[:-2], 3, round_up(problem.queries, queries))
-    lse_delta, programs = setup.buffer(shape, torch.float32), math.prod(problem.sizes) * shape[-1] // queries
-    launch(pullback_attn_bwd_preprocess, programs, problem, saved, setup.axes.matrices(lse_delta), queries)
-    return lse_delta
+    queries = 2 * ROWS if setup.call.q.shape[-1] <= 32 and not setup.call.is_varlen else ROWS
+    lse_delta = empty_lse_delta(setup._replace(dq_rows=queries))
+    programs = math.prod(problem.sizes) * ceil_div(problem.queries, queries)
+    launch(pullback_attn_bwd_preprocess, programs, problem, saved, lse_delta, queries)
+    buffer: Tensor = lse_delta.pointer
+    return buffer

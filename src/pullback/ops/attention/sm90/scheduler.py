@@ -18,8 +18,8 @@ from pullback.ops.attention.sm90.params import ROWS, ConsumerParams, SchedulerPa
 from pullback.ops.attention.sm90.pipeline import SharedStorage, consumer_wait
 
 # The index has three fields. MATRICES counts those from it on, and is 0 after the last work tile. VECTORS and SUMS
-# are offsets into those of `ConsumerParams`.
-INDEX, MATRICES, ROW, START, END, EDGE, VECTORS, SUMS, FIELDS = map(gl.constexpr, (0, *range(3, 11)))
+# are offsets into those of `ConsumerParams`. Only a varlen call has the last two, and its index is that of varlen.py.
+INDEX, MATRICES, ROW, START, END, EDGE, VECTORS, SUMS, LENGTH, DIAGONAL, FIELDS = map(gl.constexpr, (0, *range(3, 13)))
 SLOTS = gl.constexpr(2)
 # Each slot has a barrier that frees it, and one for each consumer that says it is posted.
 FREED, POSTED = gl.constexpr(FIRST_OWN_BARRIER), gl.constexpr(FIRST_OWN_BARRIER + SLOTS.value)
@@ -32,6 +32,7 @@ class WorkTile(NamedTuple):
     queue_slot: gl.tensor  # the slots
     stationary: gl.tensor
     row: gl.tensor
+    aligned: gl.tensor  # the streamed position from which that row's window counts
     start: gl.tensor
     end: gl.tensor
     before: gl.tensor  # the work tile's steps that it does not need
@@ -62,7 +63,7 @@ def work_tile_of(
 def steps_in_window(
     params: ConsumerParams, first: gl.tensor, last: gl.tensor, start: gl.tensor, end: gl.tensor, STEP: gl.constexpr
 ) -> gl.tuple:
-    """Those from `start` to `end` that the stationary rows from `first` to `last` need."""
+    """Those from `start` to `end` that the stationary rows need, which are aligned with `first` to `last`."""
     if params.low is not None:
         start = gl.minimum(gl.maximum(start, gl.maximum(first + params.low, 0) // STEP), end)
     if params.high is not None:
@@ -114,6 +115,12 @@ def queued(queue: gl.shared_memory_descriptor, slot: gl.tensor, FIELD: gl.conste
 
 
 @gluon.jit
+def length_of(smem: SharedStorage, params: ConsumerParams, queue_slot: gl.tensor) -> gl.tensor:
+    """Of the stationary axis."""
+    return queued(smem.queue, queue_slot, LENGTH) if params.is_varlen else params.length
+
+
+@gluon.jit
 def free_work(slot: gl.tensor, CONSUMERS: gl.constexpr) -> None:
     _meet(FREED + slot, 1 + CONSUMERS, False)
 
@@ -129,5 +136,8 @@ def open_work_tile(
 ) -> WorkTile:
     row = queued(smem.queue, queue_slot, ROW) + CONSUMER * ROWS
     first, last = queued(smem.queue, queue_slot, START), queued(smem.queue, queue_slot, END)
-    start, end = steps_in_window(params, row, row + ROWS - 1, first, gl.where(row < params.length, last, first), STEP)
-    return WorkTile(queue_slot, consumer_wait(smem.stationary, turn), row, start, end, start - first, last - end)
+    aligned = row + queued(smem.queue, queue_slot, DIAGONAL) if params.is_varlen else row
+    needed = gl.where(row < length_of(smem, params, queue_slot), last, first)
+    start, end = steps_in_window(params, aligned, aligned + ROWS - 1, first, needed, STEP)
+    slot = consumer_wait(smem.stationary, turn)
+    return WorkTile(queue_slot, slot, row, aligned, start, end, start - first, last - end)

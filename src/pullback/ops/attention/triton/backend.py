@@ -3,11 +3,12 @@
 from typing import Any
 
 from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs
+from pullback.ops.attention.common import late_checks
 from pullback.ops.attention.common.batch_axes import axes_of
 from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
 from pullback.ops.attention.common.params import Setup, set_up, traits_of
 from pullback.ops.attention.common.softmax import Saved
-from pullback.ops.attention.triton import bwd, fwd, late_checks
+from pullback.ops.attention.triton import bwd, fwd
 from pullback.ops.attention.triton.bwd_dbias import pullback_attn_bwd_dbias, pullback_attn_bwd_dtable
 from pullback.ops.attention.triton.bwd_dkdv import pullback_attn_bwd_dkdv
 from pullback.ops.attention.triton.bwd_dq import pullback_attn_bwd_dq
@@ -15,10 +16,7 @@ from pullback.ops.attention.triton.fwd import pullback_attn_fwd
 from pullback.ops.attention.triton.fwd_combine import pullback_attn_fwd_combine
 from pullback.ops.attention.triton.heuristics import KERNELS, Configs, can_fit, configs_for
 from pullback.ops.attention.triton.key_compaction import pullback_attn_compact_keys
-from pullback.ops.attention.varlen import is_on_host, with_cu_seqlens_on_device
-from pullback.ops.block_layout.selection import check_lists
 from pullback.runtime.device import current_gpu
-from pullback.runtime.plan import opaque
 
 # The fields of a `Call` that these kernels honour.
 SUPPORTED = {
@@ -54,26 +52,15 @@ def kernels(operation: str, call: Call, *tensors: Any) -> list[str]:
 
 
 def forward(call: Call, outputs: Outputs, configs: Configs) -> None:
-    if call.selection is not None and is_on_host(call.selection):
-        opaque(check_lists, call.selection, call.key_blocks)
-    fwd.forward(setup := _set_up(_on_device(call), configs), outputs, configs.fwd)
-    if call.cu_seqlens_q is not None and not is_on_host(call.cu_seqlens_q):
-        late_checks.check_cu_seqlens(setup.call, outputs)
-    if call.selection is not None and not is_on_host(call.selection):
-        late_checks.check_selection(call.selection, call.key_blocks, outputs)
+    fwd.forward(setup := _set_up(late_checks.before_pass(call), configs), outputs, configs.fwd)
+    late_checks.after_forward(call, setup.call, outputs)
 
 
 def backward(call: Call, outputs: Outputs, cotangents: Cotangents, gradients: Gradients, configs: Configs) -> None:
-    setup = _set_up(_on_device(call), configs)
+    setup = _set_up(late_checks.before_pass(call), configs)
     bwd.backward(setup, Saved.of(outputs, cotangents, setup.axes), gradients, configs)
 
 
 def _set_up(call: Call, configs: Configs) -> Setup:
     tiles = configs.padding, configs.bwd_dq.block_m, configs.scores_per_thread(current_gpu())
     return set_up(call, *tiles, configs.bf16x6)
-
-
-def _on_device(call: Call) -> Call:
-    if call.is_varlen or call.selection is not None:
-        opaque(late_checks.raise_reported, call.q.device)
-    return with_cu_seqlens_on_device(call)

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pullback.ops.attention.call import Call, Outputs
-from pullback.ops.attention.varlen import error_of
+from pullback.ops.attention.varlen import error_of, is_on_host, with_cu_seqlens_on_device
 from pullback.ops.block_layout import selection
 from pullback.runtime.launch import launch
 from pullback.runtime.plan import opaque
@@ -26,6 +26,22 @@ STEP = tl.constexpr(1024)
 WORDS = tl.constexpr(5)
 
 _reports: dict[torch.device, tuple[Tensor, np.ndarray[Any, Any]]] = {}
+
+
+def before_pass(call: Call) -> Call:
+    """Raises for an earlier call, or for what the host can read of this one. Returns it with all on the device."""
+    if call.is_varlen or call.selection is not None:
+        opaque(raise_reported, call.q.device)
+    if call.selection is not None and is_on_host(call.selection):
+        opaque(selection.check_lists, call.selection, call.key_blocks)
+    return with_cu_seqlens_on_device(call)
+
+
+def after_forward(call: Call, on_device: Call, outputs: Outputs) -> None:
+    if call.cu_seqlens_q is not None and not is_on_host(call.cu_seqlens_q):
+        check_cu_seqlens(on_device, outputs)
+    if call.selection is not None and not is_on_host(call.selection):
+        check_selection(call.selection, call.key_blocks, outputs)
 
 
 @triton.jit
