@@ -57,7 +57,7 @@ def test_channels_last_a_few_samples_at_a_time(kernel_device, sizes, kernel_size
     padding = [size // 2 for size in kernel_size]
 
     def config(operation, call):
-        return banded_config(call, PASSES.index(operation), current_gpu(), transposes=True)
+        return banded_config(call, PASSES.index(operation), current_gpu())
 
     with DISPATCHER.override("triton", config):
         check_convolution(kernel_device, shape, shape[1], kernel_size, 1, padding, 1, shape[1], last, torch.float16)
@@ -92,7 +92,8 @@ def test_an_infinity_stays_in_its_sample_and_channel_and_does_not_vanish(kernel_
         ((2, 128, 56, 56), 31, {}, 1),  # the bands would outweigh the input
         ((128, 96, 56, 56), 7, {}, 0),
         ((64, 128, 56, 56), 31, {"dtype": torch.float32}, 0),
-        ((64, 128, 56, 56), 31, {"memory_format": torch.channels_last}, 0),
+        ((64, 128, 56, 56), 31, {"memory_format": torch.channels_last}, 3),
+        ((64, 384, 14, 14), 13, {"memory_format": torch.channels_last}, 0),  # its transposes would cost more
     ],
     ids=str,
 )

@@ -103,7 +103,7 @@ def test_a_deterministic_scatter_add_is_torchs(kernel_device, deterministic):
 def test_the_report_for_a_gpu_that_is_not_here(pretend_gpu):
     pretend_gpu("sm_90")
     x, w = (leaf("meta", *shape, dtype=torch.bfloat16) for shape in ((128, 256, 14, 14), (256, 256, 3, 3)))
-    routes = pullback.explain(functional.conv2d, laid_out(x, True), w, padding=1)
+    routes = pullback.explain(functional.conv2d, x, w, padding=1)
     assert repr(routes[1].config) == "GemmConfig(block_m=128, block_n=128, block_k=64, warps=8, stages=3)"
     assert repr(routes).splitlines() == [
         "conv fprop (forward): pytorch",
@@ -112,6 +112,27 @@ def test_the_report_for_a_gpu_that_is_not_here(pretend_gpu):
         "conv wgrad (weight gradient): pytorch",
         "  not triton: its wgrad is for depthwise layers only",
     ]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a build of torch with cuDNN")
+@pytest.mark.parametrize(
+    ("weight", "last", "options", "backend"),
+    [
+        ((64, 64, 3, 3), True, {"stride": 2}, "pytorch"),
+        ((128, 64, 1, 1), False, {}, "pytorch"),
+        ((64, 64, 3, 3), False, {}, "triton"),
+        ((64, 64, 3, 3), True, {"dilation": 2}, "triton"),
+        ((64, 64, 3, 3), True, {"padding": ((0, 2), 1)}, "triton"),
+        ((64, 32, 3, 3), True, {}, "triton"),
+        ((128, 64, 3, 3), True, {"groups": 2}, "triton"),
+    ],
+    ids=str,
+)
+def test_ordinary_dense_layers_go_to_cudnn(pretend_gpu, weight, last, options, backend):
+    pretend_gpu("sm_90")
+    shape = 32, weight[1] * options.get("groups", 1), 28, 28
+    x, w = (leaf("meta", *own, dtype=torch.bfloat16) for own in (shape, weight))
+    assert pullback.explain(functional.conv2d, laid_out(x, last), w, **options)[1].backend == backend
 
 
 def test_float64_and_cpus_are_torchs():

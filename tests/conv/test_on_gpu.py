@@ -7,6 +7,7 @@ from conv_oracle import check_convolution, check_dgrad, laid_out
 import pullback
 from pullback import functional
 from pullback.bench import timing
+from pullback.ops.conv.dispatch import DISPATCHER
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
@@ -19,7 +20,14 @@ GPU = torch.device("cuda")
     [((3, 200, 15, 13), 136, (3, 3), 1, 1), ((3, 72, 30, 32), 64, (4, 4), 2, 1), ((5, 3, 67, 64), 64, (7, 7), 2, 3)],
 )
 def test_real_tiles(layer, last, dtype):
-    check_dgrad(GPU, *layer, last=last, dtype=dtype)
+    with DISPATCHER.override("triton"):
+        check_dgrad(GPU, *layer, last=last, dtype=dtype)
+
+
+@pytest.mark.parametrize("layer", [((3, 200, 15, 13), 136, (3, 3), 1, 1), ((3, 72, 30, 31), 64, (3, 3), 2, 1)])
+def test_layers_that_go_to_cudnn(layer):
+    check_dgrad(GPU, *layer, last=True, dtype=torch.bfloat16)
+    check_convolution(GPU, *layer, 1, 1, [True] * 3, torch.bfloat16)
 
 
 @pytest.mark.parametrize("last", [False, True])

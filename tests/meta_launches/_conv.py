@@ -23,7 +23,8 @@ def convolution(
     tensors = [empty_in_format(like, own, channels_last) for own in shapes]
     call = Convolution(*tensors, like.new_empty(shape[1]) if bias else None, axes, groups)
     for operation in ("dgrad", "fprop", "wgrad") if call.is_depthwise else ("dgrad",):
-        choice = DISPATCHER.choose(operation, like, call)
+        with DISPATCHER.override("triton"):
+            choice = DISPATCHER.choose(operation, like, call)
         choice.run(call, choice.config)
 
 

@@ -83,7 +83,7 @@ class Layer:
                 return torchs(x.float().contiguous(), w.float().contiguous(), dy.float().contiguous())()
 
         contenders = [
-            _contender(OURS, ours, expected),
+            _contender(OURS, ours, expected, settings=CUDNN_SEARCHES),
             _contender("PyTorch", torchs(x, w, dy), expected, settings=CUDNN_SEARCHES),
         ]
         return Case(contenders, flops=2 * dy.numel() * w[0].numel(), traffic=x.nbytes + w.nbytes + dy.nbytes)

@@ -80,7 +80,7 @@ def _depthwise_options(call: Convolution, kind: int, searches: bool) -> Iterator
     for choose in (
         lambda own: backend.config(PASSES[own], call),
         lambda own: depthwise_config(call, own, gpu),
-        lambda own: banded_config(call, own, gpu, transposes=True) or depthwise_config(call, own, gpu),
+        lambda own: banded_config(call, own, gpu) or depthwise_config(call, own, gpu),
     ):
         yield choose(kind), choose(DGRAD) if kind == WGRAD else None
     yield from ((own, None) for own in sliding_configs(call, kind)[: None if searches else 2])

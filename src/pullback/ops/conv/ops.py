@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pullback.coords._dispatch import explain_copies
 from pullback.ops.conv import dispatch, im2col, vmap
-from pullback.ops.conv.call import FPROP, WGRAD, Convolution
+from pullback.ops.conv.call import DGRAD, FPROP, WGRAD, Convolution
 from pullback.ops.conv.checks import check_sizes
 from pullback.ops.conv.geometry import as_axes
 from pullback.ops.conv.memory_format import empty_in_format, is_channels_last
@@ -67,8 +67,13 @@ def _explain_pass(kind: int, *arguments: Any) -> Iterator[Route]:
     if not (call := _call_of(kind, *arguments)).is_empty:
         gradients = [other for other in range(3) if other != kind and needs_gradient(call.result(other))]
         yield dispatch.explain(kind, call)._replace(role="forward")
-        for own in gradients:  # a transposed layer's input gradient is an fprop
-            yield dispatch.explain(own, call)._replace(role="weight gradient" if own == WGRAD else "input gradient")
+        routes = {  # a transposed layer's input gradient is an fprop
+            own: dispatch.explain(own, call)._replace(role="weight gradient" if own == WGRAD else "input gradient")
+            for own in gradients
+        }
+        if routes.keys() == {DGRAD, WGRAD} and getattr(fused := routes[WGRAD].config, "fuses_dgrad", False):
+            routes[DGRAD] = routes[DGRAD]._replace(role="input gradient, in wgrad's launch", kernels=(), config=fused)
+        yield from routes.values()
 
 
 def _remember_pass(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The three passes in torch's own convolutions: for CPUs and float64, and for fprop and wgrad unless depthwise."""
+"""The three passes in torch's own convolutions: for CPUs and float64, and for dense layers where cuDNN is faster."""
 
 from typing import Any
 
@@ -57,8 +57,30 @@ def wgrad(call: Convolution) -> Tensor:
     return dweight
 
 
+def fits_cudnn(call: Convolution) -> bool:
+    """Whether its dgrad is one call of cuDNN's, on tensor cores."""
+    return call.input.itemsize == 2 and call.bias is None and _extra_padding(call) is None and _has_cudnn()
+
+
+def _has_cudnn() -> bool:
+    return torch.version.cuda is not None and bool(torch.backends.cudnn.is_available())  # type: ignore[no-untyped-call]
+
+
+def _cudnn_dgrad(call: Convolution) -> Tensor:
+    """Bitwise repeatable, as our kernels are, whatever torch's setting is."""
+    strides, padding, dilations, *_ = _settings(call, is_padded=False)
+    uncovered = [axis.left - axis.right for axis in call.axes]
+    geometry = padding, uncovered, strides, dilations, call.groups
+    with torch.autocast(call.output.device.type, enabled=False):
+        return torch.cudnn_convolution_transpose(
+            call.output, call.weight, *geometry, torch.backends.cudnn.benchmark, deterministic=True, allow_tf32=False
+        )
+
+
 def dgrad(call: Convolution) -> Tensor:
     """A transposed convolution over the padded input, which is then cropped."""
+    if call.output.is_cuda and len(call.axes) > 1 and torch.backends.cudnn.enabled and fits_cudnn(call):
+        return _cudnn_dgrad(call)
     strides, padding, dilations, _, output_padding, groups = _settings(call, is_padded=True)
     output, weight = _upcast(call.output), _upcast(call.weight)
     covered = _convolve(output, weight, None, strides, padding, dilations, True, output_padding, groups)

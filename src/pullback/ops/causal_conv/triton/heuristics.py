@@ -18,6 +18,7 @@ class Config(NamedTuple):
     tokens: int  # in a run
     channels_last: bool
     programs: int  # about
+    vector: int = 2  # of channels last, for each thread
 
 
 def threads_of(gpu: Gpu) -> int:

@@ -74,7 +74,7 @@ def traits_of(call: CausalConvolution, config: Config, *others: Tensor) -> Trait
     """`others` are the sequences beside x."""
     sequences = call.x, *others
     vectors = (
-        (1, widest_vector(1, 2, *sequences))
+        (1, widest_vector(1, config.vector, *sequences))
         if config.channels_last
         else (widest_vector(2, 16 // call.x.itemsize, *sequences), 1)
     )

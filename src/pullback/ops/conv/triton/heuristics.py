@@ -18,7 +18,7 @@ STRIDED_STORE_COST = 256  # an uncoalesced store of an element takes as long as 
 
 MOST_UNROLLED_TAPS, LARGEST_UNROLLED_STRIDE = 32, 8
 LEAST_BANDED_TAPS, WIDEST_WINDOW, MOST_BANDED_ROWS = 11, 128, 2**30
-MOST_CHUNKS = 16
+LEAST_TRANSPOSED_TAPS, MOST_CHUNKS = 400, 16  # with fewer taps in all, the transposes cost more than they save
 MOST_SLIDING_TAPS, MOST_SLIDING_SPAN, MOST_PATCHES = 49, 32, 2**30
 
 
@@ -131,7 +131,7 @@ class SlidingConfig(NamedTuple):
 
 
 def sliding_configs(call: Convolution, kind: int) -> list[SlidingConfig]:
-    """Those that registers can hold, by their instructions for each result. wgrad's have room for dgrad too."""
+    """Those that registers can hold, by their cost for each result. wgrad's have room for dgrad too."""
     channels_last, taps = depthwise_axes(call, kind)[0], math.prod(axis.kernel_size for axis in call.axes)
     if len(call.axes) == 1 and not channels_last:  # neighbouring threads would have no neighbouring addresses
         return []
@@ -151,10 +151,11 @@ def sliding_configs(call: Convolution, kind: int) -> list[SlidingConfig]:
         registers = vector * (passes * (taps + ring) + sources) + loads * ceil_div(vector * call.input.itemsize, 4) + 32
         if registers <= 255 and call.groups % vector == 0:
             moves = (passes - 1) * (ring - targets)
-            instructions = passes * len(window.of_targets.left) + moves + (loads + targets) * (1 + 3 / vector)
+            # In FMAs, as fitted on an H200. Few warps are there to hide an access.
+            step = passes * len(window.of_targets.left) + moves + (loads + targets) * (12 + 16 / vector)
             lanes, occupancy = min(channels, 32 * vector), min(512 // round_up(registers, 8), 8)
             config = SlidingConfig(128 * vector // lanes, lanes, vector, width, occupancy)
-            costs[config] = ceil_div(columns, width) * instructions * (1 + 0.5 / occupancy)
+            costs[config] = ceil_div(columns, width) * step * (1 + 0.25 / occupancy)
     return sorted(costs, key=costs.__getitem__)
 
 
@@ -187,10 +188,10 @@ def transposed_samples(call: Convolution, bands: int | None) -> int:
     return 0
 
 
-def banded_config(call: Convolution, kind: int, gpu: Gpu, transposes: bool = False) -> BandedConfig | None:
-    """None for a call that the FMA kernels should take. Channels last needs `transposes`, which has not been timed."""
+def banded_config(call: Convolution, kind: int, gpu: Gpu) -> BandedConfig | None:
+    """None for a call that only the FMA kernels can take well."""
     is_transposed = is_channels_last(call.output if kind == FPROP else call.input)
-    if call.input.itemsize != 2 or gpu.is_before_ampere or (is_transposed and not transposes):
+    if call.input.itemsize != 2 or gpu.is_before_ampere:
         return None
     if call.axes[-1].kernel_size < LEAST_BANDED_TAPS or any(axis.stride * axis.dilation > 1 for axis in call.axes):
         return None
@@ -216,3 +217,13 @@ def banded_config(call: Convolution, kind: int, gpu: Gpu, transposes: bool = Fal
     config = BandedConfig(64 if kind == WGRAD or window > 64 or rows <= 64 else 128, columns, window, margin, 3)
     tile_bytes = 2 * (config.rows * window + (config.rows if kind == WGRAD else window) * columns)
     return config._replace(stages=min(3, gpu.shared_memory // tile_bytes))
+
+
+def best_depthwise_config(call: Convolution, kind: int, gpu: Gpu) -> BandedConfig | SlidingConfig | DepthwiseConfig:
+    channels_last, taps = depthwise_axes(call, kind)[0], math.prod(axis.kernel_size for axis in call.axes)
+    if (taps >= LEAST_TRANSPOSED_TAPS or not channels_last) and (banded := banded_config(call, kind, gpu)):
+        return banded
+    # Along one axis a patch is one column. With channels first it is narrow, and gains only by joining two passes.
+    if len(call.axes) > 1 and (channels_last or kind == WGRAD) and (sliding := sliding_configs(call, kind)):
+        return sliding[0]
+    return depthwise_config(call, kind, gpu)

@@ -5,9 +5,8 @@ Each row of a host table has a word on the GPU: its slot, or a negative number. 
     1. probe    stamp the slots of the batch's rows, and list each missing row once
     2. sort     the missing rows, for sorted addresses cross PCIe 2 to 3 times as fast as random ones
     3. rank     a window of the slots by age, and sort it. The window goes round all slots, as in CLOCK.
-    4. swap     the n-th missing row for the n-th oldest slot's, which is written back if dirty
-
-Rows that came together get neighbouring slots, so they leave nearly sorted too.
+    4. choose   as many of the oldest slots as rows are missing, and sort them by their rows' addresses too
+    5. swap     the n-th missing row for the n-th chosen slot's, which is written back if dirty
 """
 
 import functools
@@ -43,6 +42,7 @@ IDS, HITS, FETCHED, WRITTEN_BACK, FILLED, WINDOW_START = map(tl.constexpr, range
 TICKS = tl.constexpr(2**30)  # the clock counts fetches, and wraps
 # A slot's rank is a byte, so that one pass of a radix sort orders them.
 EMPTY, IN_USE = tl.constexpr(0), tl.constexpr(255)
+NOT_CHOSEN = tl.constexpr(2**15 - 1)  # the others get their rows' rough places, which two passes order
 UNIT = torch.int16  # rows are copied as such, whatever their dtypes
 
 _buffers_of = operator.attrgetter("buffers")
@@ -128,6 +128,31 @@ def pullback_emb_cache_rank(
     tl.store(ranks + places, tl.where(tl.load(buffers.keys + slots, present) < 0, EMPTY, rank), present)
 
 
+@triton.jit(do_not_specialize=["count", "most"])
+def pullback_emb_cache_choose(
+    buffers: Buffers,
+    count: tl.tensor,
+    most: tl.tensor,
+    missing: tl.tensor,
+    ranks: tl.tensor,
+    places: tl.tensor,
+    homes: tl.tensor,
+    BLOCK: tl.constexpr,
+    TRAITS: tl.constexpr,
+) -> None:
+    numbers = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    present, no_row = numbers < most, of_cached(buffers.map, END_KEY, TRAITS.table_slots - 1, TRAITS)
+    chosen = (tl.load(missing + numbers, present) < no_row) & (tl.load(ranks + numbers, present, IN_USE) != IN_USE)
+    keys = tl.load(buffers.keys + _slots_at(buffers, count, places, numbers, chosen), chosen, 0)
+    tl.store(homes + numbers, tl.where(chosen, keys // (no_row // NOT_CHOSEN + 1), NOT_CHOSEN), present)
+
+
+@triton.jit
+def _slots_at(buffers: Buffers, count: tl.tensor, places: tl.tensor, numbers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Those of the window that are so many from its oldest."""
+    return ((tl.load(buffers.counters + WINDOW_START) + tl.load(places + numbers, mask, 0)) % count).to(tl.int32)
+
+
 @triton.jit
 def _copy_rows(
     buffers: Buffers, keys: tl.tensor, slots: tl.tensor, wanted: tl.tensor, TO_HOST: tl.constexpr, TRAITS: tl.constexpr
@@ -189,17 +214,18 @@ def pullback_emb_cache_swap(
     most: tl.tensor,
     now: tl.tensor,
     missing: tl.tensor,
-    ranks: tl.tensor,
     places: tl.tensor,
+    homes: tl.tensor,
+    order: tl.tensor,
     TRAITS: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = TRAITS.rows
-    first, no_row = tl.program_id(0) * ROWS, of_cached(buffers.map, END_KEY, TRAITS.table_slots - 1, TRAITS)
-    if tl.load(missing + first) < no_row:
+    first = tl.program_id(0) * ROWS
+    if tl.load(homes + first) != NOT_CHOSEN:
         numbers = first + tl.arange(0, ROWS)
-        keys = tl.load(missing + numbers, numbers < most, 0)
-        wanted = (keys < no_row) & (tl.load(ranks + numbers, numbers < most, IN_USE) != IN_USE)
-        slots = ((tl.load(buffers.counters + WINDOW_START) + tl.load(places + numbers, wanted, 0)) % count).to(tl.int32)
+        wanted = tl.load(homes + numbers, numbers < most, NOT_CHOSEN) != NOT_CHOSEN
+        keys = tl.load(missing + numbers, wanted, 0)
+        slots = _slots_at(buffers, count, places, tl.load(order + numbers, wanted, 0), wanted)
         _evict(buffers, slots, wanted, TRAITS)
         _copy_rows(buffers, keys, slots, wanted, False, TRAITS)
         tl.store(buffers.map.slots + keys, slots, wanted)
@@ -288,7 +314,10 @@ def _fetch(slots: Slots, batch: PlannedBatch, window: int, most: int, hand: int,
     launch(
         pullback_emb_cache_rank, ceil_div(window, block), buffers, slots.count, window, hand, now, kept, ranks, block
     )
-    arguments = sorted_with_order(missing)[0], *sorted_with_order(ranks)
+    missing, (ranks, places) = sorted_with_order(missing)[0], sorted_with_order(ranks)
+    given = buffers, slots.count, most, missing, ranks, places, (homes := empty(missing, (most,), torch.int16))
+    launch(pullback_emb_cache_choose, ceil_div(most, block), *given, block, traits)
+    arguments = missing, places, *sorted_with_order(homes)
     launch(pullback_emb_cache_swap, ceil_div(most, traits.rows), buffers, slots.count, most, now, *arguments, traits)
 
 
