@@ -127,13 +127,16 @@ def test_sm90_kernel_fits_and_keeps_its_pace(size, biases, choice):
         assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
 
 
-UNTIMED = {
+HEAVY = {
     "deepseek": {"size": 192, "v_size": 128, "causal": True},
     "gemma": {"size": 256, "causal": True, "kv_heads": 2, "kernels": 4},  # dk and dv are apart
     "float32 triangle": {"size": 32, "dtype": torch.float32, **USUAL["shared"]},
     "float32 diffusion": {"size": 48, "dtype": torch.float32, **USUAL["shared"]},
 }
-UNTIMED_ON_SM90 = {
+ON_SM90 = {
+    "full bias": {"size": 64, "biases": ["own"]},
+    "packed": {"size": 128, "packed": True, "causal": True},
+    "gemma on sm90": {"size": 256, "causal": True, "kv_heads": 2, "kernels": 4},
     "t5": {"size": 64, "bias_dtype": torch.float32, "dropout": 0.1, **USUAL["shared"]},
     "triangle": {"size": 32, "bias_dtype": torch.float32, **USUAL["shared"]},
     "gpt-2": {"size": 64, "causal": True},
@@ -145,11 +148,11 @@ UNTIMED_ON_SM90 = {
 @pytest.mark.parametrize(
     "options",
     [
-        *(pytest.param(own | {"config": meta_launches.untimed}, id=name) for name, own in UNTIMED.items()),
-        *(pytest.param(own | {"sm90": 0}, id=name) for name, own in UNTIMED_ON_SM90.items()),
+        *(pytest.param(own, id=name) for name, own in HEAVY.items()),
+        *(pytest.param(own | {"sm90": 0}, id=name) for name, own in ON_SM90.items()),
     ],
 )
-def test_untimed_configs_fit_and_barely_spill(options):
+def test_real_calls_fit_and_barely_spill(options):
     for kernel in compile_for("sm_90", roundings.attention, **options):
         assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
 

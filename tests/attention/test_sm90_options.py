@@ -43,6 +43,22 @@ def test_a_full_bias(kernel_device, randn, on_sm90, dtype, options):
     assert on_sm90[-3:] == ALL
 
 
+@pytest.mark.parametrize("size", [200, *sweep(256)])
+def test_the_widest_heads_take_dv_and_dk_apart(kernel_device, randn, on_sm90, size):
+    qkv, mask = make_qkv(kernel_device, (2, 2), 70, 75, size, kv_heads=1), padding_mask(kernel_device, [75, 9], 75)
+    check_attention(*qkv, bias=randn(2, 1, 1, 75), mask=mask, causal=True)
+    assert on_sm90[-4:] == [*ALL, "bwd_dkdv"]
+
+
+@pytest.mark.parametrize("offset", [255, *sweep(-257), -1e9])
+def test_rows_with_a_small_and_a_large_max(kernel_device, randn, on_sm90, offset):
+    bias = randn(70, 75, dtype=torch.float32) * (offset > -1e9)
+    bias[3::7] += offset
+    q, k, v = make_qkv(kernel_device, (2, 1), 70, 75)
+    q[..., 3::7, :] *= offset > -1e9  # float32 would round those scores away
+    check_attention(q, k, v, bias=bias)
+
+
 @pytest.mark.slow
 def test_grouped_heads_with_dropout(kernel_device, randn, on_sm90):
     qkv = make_qkv(kernel_device, (2, 4), 70, 130, size=64, kv_heads=2)

@@ -23,7 +23,7 @@ BANDED = ["pullback_conv_banded", "pullback_conv_banded", "pullback_conv_banded_
 def kernels_of(x, weight, **settings):
     convolve = getattr(functional, f"conv{x.ndim - 2}d")
     routes = pullback.explain(convolve, x.requires_grad_(), weight.requires_grad_(), groups=x.shape[1], **settings)
-    return [route.kernels[-1] for route in routes]
+    return [name for route in routes for name in route.kernels]
 
 
 # On a GPU the first two sizes grow, for small calls stay with the FMA kernels there.

@@ -1,6 +1,6 @@
 """Launches on meta tensors, for `compile_only.compile_for`."""
 
-from meta_launches._attention import attention, attention_call, untimed
+from meta_launches._attention import attention, attention_call, hoppers
 from meta_launches._causal_conv import causal_convolution
 from meta_launches._conv import columns, convolution, sliding, sliding_layer
 from meta_launches._embedding import embedding
@@ -13,8 +13,8 @@ __all__ = [
     "columns",
     "convolution",
     "embedding",
+    "hoppers",
     "sliding",
     "sliding_layer",
     "sparse",
-    "untimed",
 ]

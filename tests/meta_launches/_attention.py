@@ -55,13 +55,13 @@ def attention_call(
     return with_options(call, Options(**options, layout=layout))
 
 
-def untimed(operation, call, *_):
-    """For an override of `triton`: Hopper's, whatever the GPU."""
+def hoppers(operation, call, *_):
+    """For an override of `triton`: Hopper's configs, whatever the GPU."""
     from pullback.ops.attention.common.batch_axes import axes_of
     from pullback.ops.attention.common.params import traits_of
-    from pullback.ops.attention.triton.heuristics import untimed_configs
+    from pullback.ops.attention.triton.heuristics import configs_for
 
-    return untimed_configs(traits_of(call, axes_of(call)), Gpu("cuda", 90, 232448, 132))
+    return configs_for(traits_of(call, axes_of(call)), Gpu("cuda", 90, 232448, 132))
 
 
 def attention(sm90=None, config=None, **arguments):

@@ -6,7 +6,8 @@ import inspect
 import re
 import tempfile
 import zlib
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from pullback.runtime import fences
 
@@ -42,20 +43,36 @@ def has_launch_hooks(knobs: Any) -> bool:
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
-def launcher_of(compiled: Any) -> tuple[Any, tuple[Any, ...], bool]:
-    """What launches with no hook: a function, its arguments after the kernel's handle, and if the rest are one tuple.
+class Launcher(NamedTuple):
+    """What launches with no hook."""
 
-    `compiled.run` spends a third of a launch on finding that the kernel needs no scratch memory. Under a known release
-    this is the function that it then calls.
+    launch: Any
+    settings: tuple[Any, ...]  # its arguments after the kernel's handle
+    takes_tuple: bool = False  # of the rest
+    encoders: Sequence[Callable[[Any], Any]] = ()  # if it takes each TMA descriptor as the arguments that these give
+
+
+def launcher_of(compiled: Any) -> Launcher:
+    """`compiled.run` spends a third of a launch on finding that the kernel needs no scratch memory, and encodes each
+    descriptor anew. Under a known release this is the function that it then calls.
     """
     run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
     is_known = type(run).__name__ == "CudaLauncher" and re.fullmatch(r"3\.[689]\.\d+", triton_release())
     if not is_known or run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
-        return run, metadata, False
-    flags, scratch = (run.launch_cooperative_grid, run.launch_pdl), (None, None)
-    if triton_release().startswith("3.6."):
-        return run.launch, (*flags, *scratch, *metadata), False
-    return run.launch, (*flags, *metadata, *scratch, run.arg_annotations, run.kernel_signature), True
+        return Launcher(run, metadata)
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    flags, scratch, is_3_6 = (
+        (run.launch_cooperative_grid, run.launch_pdl),
+        (None, None),
+        triton_release().startswith("3.6."),
+    )
+    layouts, unused = getattr(compiled.metadata, "tensordesc_meta", None) or (), () if is_3_6 else (None,)
+    launch = inspect.getclosurevars(run.launch).nonlocals["launcher"] if layouts else run.launch
+    encoders = [lambda descriptor, layout=own: make_tensordesc_arg(descriptor, layout, *unused) for own in layouts]
+    if is_3_6:
+        return Launcher(launch, (*flags, *scratch, *metadata), False, encoders)
+    return Launcher(launch, (*flags, *metadata, *scratch, run.arg_annotations, run.kernel_signature), True, encoders)
 
 
 def first_of(owner: object, *names: str) -> Any:

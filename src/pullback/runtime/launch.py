@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import triton
@@ -17,6 +18,7 @@ from pullback.runtime.symbols import Symbol, pinned, value_of
 from pullback.runtime.trees import leaves, mapped
 
 MAX_PROGRAMS = 2**31 - 1
+DESCRIPTORS_KEPT = 8192
 
 _checked: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -89,13 +91,21 @@ def class_of(number: Any) -> tuple[bool, ...]:
 
 
 def _write_launch(recorder: Recorder, kernel: Any, compiled: Any, programs: int, arguments: Sequence[Any]) -> None:
+    is_hooked = has_launch_hooks(knobs := triton.knobs.runtime)
+    launcher = None if is_hooked else launcher_of(compiled)
+    encoders = iter(launcher.encoders if launcher else ())
+
     def source(value: Any, is_specialised: bool = True) -> str:
         if type(value) is Descriptor:
             recorder.shape_of(value.base)
             built = mapped(value_of, value._replace(block=mapped(pinned, value.block))).built()
             fields = {name: own for name, own in vars(built).items() if name not in Descriptor._fields[:3]}
-            make = recorder.listing.constant(functools.partial(_descriptor, type(built), fields), "descriptor")
-            return f"{make}({', '.join(map(recorder.source, (value.base, tuple(value.shape), tuple(value.strides))))})"
+            make = functools.partial(_descriptor, type(built), fields)
+            base, shape, strides = map(recorder.source, (value.base, tuple(value.shape), tuple(value.strides)))
+            if (encode := next(encoders, None)) is None:
+                return f"{recorder.listing.constant(make, 'descriptor')}({base}, {shape}, {strides})"
+            encoded = recorder.listing.constant(functools.partial(_encoded, encode, make), "descriptor")
+            return f"*{encoded}({base}.data_ptr(), {shape}, {strides})"
         if isinstance(value, Tensor):
             shape = recorder.shape_of(value)
             if shape is not None and current_gpu().backend == "hip":  # small tensors get 32-bit offsets there
@@ -114,21 +124,25 @@ def _write_launch(recorder: Recorder, kernel: Any, compiled: Any, programs: int,
         for own, value in zip(kernel.params, arguments, strict=True)
     ]
     listing, driver, grid = recorder.listing, triton.runtime.driver.active, f"{recorder.source(programs)}, 1, 1"
-    is_hooked = has_launch_hooks(knobs := triton.knobs.runtime)
     hooks = f"{recorder.source(has_launch_hooks)}({recorder.source(knobs)}) is {is_hooked}"
     if hooks not in listing.guards:
         listing.guards.append(hooks)
         stream = listing.constant(driver.get_current_stream, "current_stream")
         listing.body.append(Statement(f"stream = {stream}({driver.get_current_device()})"))
     owner = listing.constant(compiled, compiled.name)  # it unloads its code when it goes
-    if is_hooked:
+    if launcher is None:
         text = f"{owner}[{grid}]({', '.join(words)})"
     else:
-        launcher, settings, takes_tuple = launcher_of(compiled)
-        handles = ", ".join([str(compiled.function), *map(listing.constant, settings)])
-        given = f"({', '.join(words)}, )" if takes_tuple else ", ".join(words)
-        text = f"{listing.constant(launcher, compiled.name)}({grid}, stream, {handles}, {given})"
+        handles = ", ".join([str(compiled.function), *map(listing.constant, launcher.settings)])
+        given = f"({', '.join(words)}, )" if launcher.takes_tuple else ", ".join(words)
+        text = f"{listing.constant(launcher.launch, compiled.name)}({grid}, stream, {handles}, {given})"
     listing.body.append(Statement(text))
+
+
+@functools.lru_cache(maxsize=DESCRIPTORS_KEPT)
+def _encoded(encode: Callable[[Any], Any], make: Callable[..., Any], address: int, shape: Any, strides: Any) -> Any:
+    """torch's allocator gives each step of a loop much the same addresses."""
+    return encode(make(SimpleNamespace(data_ptr=lambda: address), shape, strides))
 
 
 def _descriptor(kind: type, fields: dict[str, Any], base: Tensor, shape: Any, strides: Any) -> Any:

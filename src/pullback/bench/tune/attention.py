@@ -27,7 +27,6 @@ from pullback.ops.attention.triton.heuristics import (
     Kernel,
     configs_for,
     shared_memory,
-    untimed_configs,
 )
 from pullback.runtime.device import Gpu, current_gpu
 
@@ -109,10 +108,9 @@ def trials_of(shape: str, searches: bool, device: str) -> Iterator[Trial]:
     call = _load(shape, device)[0].with_structure()
     traits, gpu = traits_of(call, axes_of(call)), current_gpu()
     shipped = configs_for(traits, gpu)
-    start = untimed_configs(traits, gpu) or shipped
     for kernel in KERNELS:
-        others = neighbours(kernel, start, traits, gpu) if searches else ()
-        for configs in dict.fromkeys([shipped, start, *others]):
+        others = neighbours(kernel, shipped, traits, gpu) if searches else ()
+        for configs in dict.fromkeys([shipped, *others]):
             yield Trial(shape, kernel, "triton", getattr(configs, kernel), configs)
         operation, _, *tensors = _pass_of(shape, kernel, device)
         if sm90.unsupported(operation, call, *tensors) is None:

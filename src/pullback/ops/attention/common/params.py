@@ -92,6 +92,7 @@ class Traits(NamedTuple):
     relative: bool = False  # whether it has a table
     selects: bool = False  # whether it has a selection
     token_heads: int = 0  # of a group, if that is for each token
+    tf32: bool = False
 
 
 class Setup(NamedTuple):
@@ -227,7 +228,17 @@ def traits_of(call: Call, axes: Axes) -> Traits:
     sizes = call.q.shape[-1], call.v.shape[-1], call.q.element_size()
     shared = axes.shared and not block
     features = call.table is not None, call.selection is not None, axes.sizes[0] if call.by_token else 0
-    return Traits(*sizes, pair_bytes, shared, shared and not differ, short, decoded_rows, block, *features)
+    return Traits(
+        *sizes,
+        pair_bytes,
+        shared,
+        shared and not differ,
+        short,
+        decoded_rows,
+        block,
+        *features,
+        allows_tf32(call.q.dtype),
+    )
 
 
 def long_length(gpu: Gpu) -> int:

@@ -27,6 +27,7 @@ from pullback.ops.attention.sm90.heuristics import (
     ROWS,
     Config,
     Kernel,
+    are_apart,
     best_config,
     can_copy,
     fill,
@@ -56,6 +57,8 @@ def unsupported(operation: str, call: Call, outputs: Outputs, *rest: Any) -> str
         return "it needs a Hopper GPU"
     if reason := call.refusal(SUPPORTED) or _unsupported_heads(call):
         return reason
+    if call.q.shape[-1] > 128 and (call.seed is not None or any(map(is_pair_term, call.biases))):
+        return "heads above 128 leave it no room for dropout, or for a bias over queries and keys"
     if call.is_varlen and (call.biases or call.key_masks or call.seed is not None):
         return "it takes varlen batches only with no bias, mask or dropout"
     setup = _set_up(call)
@@ -103,8 +106,9 @@ def fill_of(call: Call, kernel: Kernel, config: Config) -> float:
     return fill(_set_up(call), kernel, config)
 
 
-def kernels(operation: str, *arguments: Any) -> list[str]:
-    return [kernel_name(kernel) for kernel in _KERNELS[operation]]
+def kernels(operation: str, call: Call, *tensors: Any) -> list[str]:
+    names = [kernel_name(kernel) for kernel in _KERNELS[operation]]
+    return names + names[1:] * are_apart(call)
 
 
 def forward(call: Call, outputs: Outputs, configs: dict[Kernel, Config]) -> None:
@@ -131,8 +135,8 @@ def _unsupported_heads(call: Call) -> str | None:
     size = call.q.shape[-1]
     if call.q.itemsize != 2:
         return "it needs float16 or bfloat16"
-    if size % 8 or not size == call.v.shape[-1] <= 128:
-        return "it needs one head size for q and v, a multiple of 8 up to 128"
+    if size % 8 or not size == call.v.shape[-1] <= 256:
+        return "it needs one head size for q and v, a multiple of 8 up to 256"
     return None
 
 

@@ -9,10 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from pullback.device_lib.exponentials import LOWEST, NEG_INF
+from pullback.device_lib.exponentials import LOG2_E, LOWEST, NEG_INF
 from pullback.ops.attention.common.dropout import dropout_gain
 from pullback.ops.attention.common.residual import LSE_PARTS, packed_residual
-from pullback.ops.attention.common.softmax import dscores_of, online_softmax, weights_of
+from pullback.ops.attention.common.softmax import dscores_of, online_softmax
 from pullback.ops.attention.sm90.dropout import drop, dropout_rngs
 from pullback.ops.attention.sm90.mask import mask_keys, mask_window, zero_hidden_keys
 from pullback.ops.attention.sm90.mma import (
@@ -35,6 +35,7 @@ from pullback.ops.attention.sm90.pipeline import SharedStorage, consumer_release
 from pullback.ops.attention.sm90.scheduler import (
     EDGE,
     MATRICES,
+    SUBTRACTS,
     SUMS,
     VECTORS,
     WorkTile,
@@ -152,10 +153,11 @@ def bwd_dq(
         terms = ()
         for m in gl.static_range(len(qs)):
             pointers, present = _vector(smem, params, work, m, STEP)
-            row_max = gl.load(pointers, present, other=-NEG_INF)[:, None]
-            log2_sum = gl.load(pointers + params.vector_steps[1], present, other=0)[:, None]
+            row_max = gl.load(pointers, present, other=0)[:, None]
+            log2_sum = gl.load(pointers + params.vector_steps[1], present, other=-NEG_INF)[:, None]
             terms += ((row_max, log2_sum, gl.load(pointers + 2 * params.vector_steps[1], present, other=0)[:, None]),)
         strip = (queued(smem.queue, queue_slot, SUMS) + work.row // ROWS * params.sum_steps[1]) // 16 * 16
+        subtracts = queued(smem.queue, queue_slot, SUBTRACTS) != 0
         dqs, rngs = [zeros(SIZE) for _ in qs], dropout_rngs(smem, params, work, 0, CONFIG)
         turn = pass_over(smem.streamed, turn, work.before)
         for at in range(work.start * STEP, work.end * STEP, STEP):
@@ -169,7 +171,9 @@ def bwd_dq(
                 scores = score_mod_by_query(qk, smem, params, bias, slot, m)
                 scores = mask_keys(scores, smem, params, (work, slot, at, edge), m)
                 scores = mask_window(scores, params, work.aligned, at)
-                weights = weights_of(scores, terms[m][0], terms[m][1])
+                if subtracts:
+                    scores -= terms[m][0]
+                weights = gl.exp2(scores * LOG2_E - terms[m][1])
                 dropped = drop(weights, params, rngs, (work.row, at), m, False)
                 if m > 0:
                     dweights, dq = warpgroup_mma_wait(0, (dstarted,) + pending)[:2]
@@ -203,15 +207,22 @@ def bwd_dq(
 def bwd_dkdv(
     smem: SharedStorage, targets: gl.tuple, params: ConsumerParams, CONSUMER: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
+    """With one target, it gives dk if v is stationary too, and else dv."""
     STEP: gl.constexpr = CONFIG.step
     SIZE: gl.constexpr = targets[0].block_type.shape[4]
-    IS_WIDE: gl.constexpr = SIZE > 64  # then WGMMAs bind, and each starts as soon as it can
+    GIVES_DK: gl.constexpr = len(smem.stationary_tiles) > 1
+    GIVES_DV: gl.constexpr = len(targets) > 1 or not GIVES_DK
+    DV_FIRST: gl.constexpr = GIVES_DV and SIZE > 64  # then WGMMAs bind, and each starts as soon as it can
     number, turn = gl.cast(0, gl.int32), gl.cast(0, gl.int32)
     queue_slot = take_work(number, CONSUMER)
     while queued(smem.queue, queue_slot, MATRICES) > 0:
         work = open_work_tile(smem, params, queue_slot, number, CONSUMER, STEP)
-        ks, vs = stationary_tiles(smem, work, 0, CONSUMER, CONFIG), stationary_tiles(smem, work, 1, CONSUMER, CONFIG)
-        sums = [(zeros(SIZE), zeros(SIZE)) for _ in ks]
+        ks = stationary_tiles(smem, work, 0, CONSUMER, CONFIG)
+        vs = stationary_tiles(smem, work, 1, CONSUMER, CONFIG) if GIVES_DK else ()
+        sums, subtracts = (
+            [[zeros(SIZE) for target in targets] for _ in ks],
+            queued(smem.queue, queue_slot, SUBTRACTS) != 0,
+        )
         key_terms = ()
         for m in gl.static_range(len(ks) * (params.vectors is not None)):
             pointers, present = _vector(smem, params, work, m, STEP)
@@ -223,28 +234,36 @@ def bwd_dkdv(
                 slot, advanced, advanced_key_sums, pending = consumer_wait(smem.streamed, turn), (), (), ()
                 for m in gl.static_range(len(ks)):
                     q, dout = matrix_in(smem.streamed_tiles[0], slot, m), matrix_in(smem.streamed_tiles[1], slot, m)
-                    started, dstarted = start_wgmma(ks[m], q), start_wgmma(vs[m], dout)
+                    started = start_wgmma(ks[m], q)
+                    if GIVES_DK:
+                        dstarted = start_wgmma(vs[m], dout)
                     if m == 0:
                         bias = load_bias(smem, slot, CONSUMER, CONFIG, True)
-                        qk = warpgroup_mma_wait(1, (started,))
+                        qk = warpgroup_mma_wait(1 * GIVES_DK, (started,))
                     else:
                         qk, dk, dv = warpgroup_mma_wait(1, (started,) + pending)[:3]
                         advanced += ((dk, dv),)
                     scores = mask_window(score_mod_by_key(qk, params, bias, key_terms, m), params, work.aligned, at)
-                    weights = weights_of(scores, term_in(smem, 3 * slot, m, STEP), term_in(smem, 3 * slot + 1, m, STEP))
-                    dropped = drop(weights, params, rngs, (work.row, at), m, True)
-                    for_v = as_operand(dropped, dout)
-                    if IS_WIDE:
-                        dv_started = warpgroup_mma(for_v, dout, sums[m][1], is_async=True)
-                    dweights = warpgroup_mma_wait(1 * IS_WIDE, (dstarted,))
-                    delta = term_in(smem, 3 * slot + 2, m, STEP)
-                    dscores = dscores_of(weights, dropped, dweights, delta, params.dropout)
-                    for_k = as_operand(dscores, q)
-                    if not IS_WIDE:
-                        dv_started = warpgroup_mma(for_v, dout, sums[m][1], is_async=True)
-                    pending = warpgroup_mma(for_k, q, sums[m][0], is_async=True), dv_started, for_k, for_v
+                    if subtracts:
+                        scores -= term_in(smem, 3 * slot, m, STEP)
+                    weights = gl.exp2(scores * LOG2_E - term_in(smem, 3 * slot + 1, m, STEP))
+                    dropped, products, operands = drop(weights, params, rngs, (work.row, at), m, True), (), ()
+                    if GIVES_DV:
+                        operands = (as_operand(dropped, dout),)
+                    if DV_FIRST:
+                        products = (warpgroup_mma(operands[0], dout, sums[m][len(targets) - 1], is_async=True),)
+                    if GIVES_DK:
+                        dweights = warpgroup_mma_wait(1 * DV_FIRST, (dstarted,))
+                        delta = term_in(smem, 3 * slot + 2, m, STEP)
+                        dscores = dscores_of(weights, dropped, dweights, delta, params.dropout)
+                        for_k = as_operand(dscores, q)
+                        if GIVES_DV and not DV_FIRST:
+                            products = (warpgroup_mma(operands[0], dout, sums[m][1], is_async=True),)
+                        products = (warpgroup_mma(for_k, q, sums[m][0], is_async=True),) + products
+                        operands += (for_k,)
+                    pending = products + operands
                     advanced_key_sums += (key_sums[m] if params.sums is None else key_sums[m] + thread_sums(dscores),)
-                sums, key_sums = advanced + (warpgroup_mma_wait(0, pending)[:2],), advanced_key_sums
+                sums, key_sums = advanced + (warpgroup_mma_wait(0, pending)[: len(targets)],), advanced_key_sums
                 consumer_release(smem.streamed, slot)
                 turn += 1
             turn = pass_over(smem.streamed, turn, work.after)
@@ -253,8 +272,10 @@ def bwd_dkdv(
                 pointers = params.sums + (at_head + work.row + gl.arange(0, ROWS, row_layout(STEP)))
                 gl.store(pointers, row_sums(key_sums[m], STEP), key_terms[m] != NEG_INF)
 
-        dks, dvs = [own[0] * params.scale for own in sums], [own[1] * dropout_gain(params.dropout) for own in sums]
-        results = zero_hidden_keys(dks, key_terms), zero_hidden_keys(dvs, key_terms)
+        results = ()
+        for n in gl.static_range(len(targets)):
+            factor = params.scale if GIVES_DK and n == 0 else dropout_gain(params.dropout)
+            results += (zero_hidden_keys([own[n] * factor for own in sums], key_terms),)
         epilogue(smem, params, targets, work, results, CONSUMER, CONFIG)
         number += 1
         queue_slot = take_work(number, CONSUMER)

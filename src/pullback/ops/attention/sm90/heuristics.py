@@ -47,6 +47,7 @@ _TILES: dict[int, dict[Kernel, list[tuple[int, int, int]]]] = {
         "bwd_dq": [(64, 1, 2), (32, 1, 2)],
         "bwd_dkdv": [(64, 1, 2), (32, 1, 2)],
     },
+    256: {"fwd": [(64, 1, 2), (32, 1, 2)], "bwd_dq": [(32, 1, 2)], "bwd_dkdv": [(32, 1, 2)]},
 }
 # By that width and the kind of call: configs, with their measured gain when they fill the GPU.
 _BACKWARD_128: dict[Kernel, dict[Config, float]] = {
@@ -71,7 +72,12 @@ _TUNED: dict[tuple[int, str], dict[Kernel, dict[Config, float]]] = {
 
 def width_of(size: int) -> int:
     """TMA pads a head with zeros."""
-    return 32 if size <= 32 else 64 if size <= 64 else 128
+    return 32 if size <= 32 else 64 if size <= 64 else 128 if size <= 128 else 256
+
+
+def are_apart(call: Call) -> bool:
+    """Whether dv and dk take a launch each, because a consumer's registers cannot hold both."""
+    return call.q.shape[-1] > 128
 
 
 def _pair_bytes(call: Call) -> int:
@@ -101,12 +107,13 @@ def candidates(call: Call, kernel: Kernel) -> list[Config]:
         if (step > ROWS and _pair_bytes(call)) or (matrices > 1 and not axes_of(call).shared):
             continue
         # Nor do dropout's words, where a third consumer or the widest sums have taken their share.
-        is_tight = consumers == 3 or (kernel == "bwd_dkdv" and width == 128)
+        is_tight = consumers == 3 or (kernel == "bwd_dkdv" and width >= 128)
         if call.seed is not None and is_tight and step * matrices > (32 if kernel == "bwd_dkdv" else 64):
             continue
         tile = functools.partial(Config, step, matrices, consumers)
-        deep = [own for own in (tile(4), tile(3)) if shared_memory(own, kernel, call) <= SHARED_MEMORY]
-        found += deep[:1] or [own for own in (tile(2), tile(3, 1)) if shared_memory(own, kernel, call) <= SHARED_MEMORY]
+        choices = [tile(4)], [tile(3)], [tile(2), tile(3, 1)], [tile(2, 1)]
+        fitting = ([own for own in choice if shared_memory(own, kernel, call) <= SHARED_MEMORY] for choice in choices)
+        found += next(filter(None, fitting), [])
     return found
 
 

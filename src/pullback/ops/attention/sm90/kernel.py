@@ -17,6 +17,7 @@ from pullback.device_lib.matrices import offset_of, row_pointers
 from pullback.ops.attention.sm90.heuristics import kernel_name
 from pullback.ops.attention.sm90.params import ROWS, ConsumerParams, SchedulerParams
 from pullback.ops.attention.sm90.pipeline import SharedStorage, allocate_pipeline, producer_acquire
+from pullback.ops.attention.sm90.preprocess import UNFOLDED
 from pullback.ops.attention.sm90.scheduler import (
     INDEX,
     MATRICES,
@@ -115,6 +116,7 @@ def _post(
     vectors = offset_of(index, scheduler.vector_strides) + stationary.first_vector
     sums = offset_of(index + (copy,), scheduler.sum_strides)
     fields = stationary.origin[:3] + (scheduler.sizes[1] - index[1], row, start, end, edge, vectors, sums)
+    fields += (gl.load(scheduler.counters + UNFOLDED),)
     if params.is_varlen:
         fields += (stationary.length, diagonal)
     post_work(smem.queue, work, INDEX, fields, CONFIG.consumers)
@@ -147,7 +149,7 @@ def _produce(
                     _load_step(smem, sources, turn, coord, scheduler.by_key, CONFIG.consumers)
                     turn += 1
             work += 1
-        number = gl.num_programs(0) + gl.atomic_add(scheduler.counters + 1 * scheduler.by_key, 1, sem="relaxed")
+        number = gl.num_programs(0) + gl.atomic_add(scheduler.counters + scheduler.counter, 1, sem="relaxed")
         index, tile, is_past = work_tile_of(number, scheduler, params, section, CONFIG)
     post_work(smem.queue, work, MATRICES, (0,), CONFIG.consumers)
     wait_until_free(work + 1, CONFIG.consumers)  # or the last work tile's barrier would be left half met

@@ -15,7 +15,16 @@ from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.sm90 import consumers
 from pullback.ops.attention.sm90.hazards import refuse_hazards
-from pullback.ops.attention.sm90.heuristics import ROWS, SECTION_BYTES, Config, Kernel, can_copy, three_axes, width_of
+from pullback.ops.attention.sm90.heuristics import (
+    ROWS,
+    SECTION_BYTES,
+    Config,
+    Kernel,
+    are_apart,
+    can_copy,
+    three_axes,
+    width_of,
+)
 from pullback.ops.attention.sm90.kernel import pullback_attn_sm90
 from pullback.ops.attention.sm90.params import ConsumerParams, SchedulerParams
 from pullback.ops.attention.sm90.preprocess import Keys, preprocess_keys, preprocess_rows
@@ -55,7 +64,7 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, dq_config: Config
     matrices = max(dq_config.matrices, dkdv_config.matrices)
     # To skip the padding, a stored gradient would have to be zeroed first, which costs more.
     keys = preprocess_keys(problem, setup, matrices, dq_config.step, skips_padding=not dbiases.stored)
-    lse_delta = preprocess_rows(problem, saved, setup)
+    lse_delta = preprocess_rows(problem, saved, keys, setup)
 
     sums = new_sums(dbiases.atomic[0], setup, zeroed=True) if dbiases.atomic else None
     stored = next(iter(dbiases.stored), None)
@@ -71,6 +80,15 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, dq_config: Config
     operands = Operands(
         [call.k, call.v], [call.q, dout], [gradients.k, gradients.v], lse_delta, keys.terms, bias, by_key
     )
+    if are_apart(call):
+        launch_pass(
+            "bwd_dkdv",
+            operands._replace(stationary=[call.k], results=[gradients.v], sums=None),
+            keys,
+            setup,
+            dkdv_config,
+        )
+        operands = operands._replace(results=[gradients.k])
     launch_pass("bwd_dkdv", operands, keys, setup, dkdv_config)
     for dbias in dbiases.by_key:
         opaque(reduce_into, dbias, key_sums, call)
@@ -156,6 +174,7 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         vector_strides=vector_strides,
         sum_strides=(*sum_strides, between_copies),
         bounds=bounds,
+        counter=gl.constexpr(len(operands.stationary) if by_key else 0),
         top_left=gl.constexpr(call.top_left),
         copies=gl.constexpr(copies),
         by_key=gl.constexpr(by_key),

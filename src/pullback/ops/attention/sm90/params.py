@@ -39,6 +39,7 @@ class SchedulerParams(NamedTuple):
     vector_strides: tuple[int, ...]
     sum_strides: tuple[int, ...]  # the last is from copy to copy
     bounds: tuple[Any, ...]  # () or, for the stationary side and then the streamed one, cu_seqlens and the total
+    counter: gl.constexpr  # this launch's
     top_left: gl.constexpr
     copies: gl.constexpr
     by_key: gl.constexpr

@@ -3,6 +3,9 @@
 *Key terms* are each key's bias, or -inf if it is hidden or past the end. For each batch group, the *edges* are
 its first such key, and the one after its last kept key. TMA has no mask, so from the first edge on the kernel
 reads *cleaned* copies of k and v, in which hidden keys are zeros: a weight of 0 would not silence a NaN.
+
+The backward's weights are `exp2((score - max) * log2(e) - log2_sum)`. Where it loses no accuracy, a row's max is
+*folded* into its `log2_sum`. If all are, the kernels skip that subtraction.
 """
 
 import math
@@ -13,22 +16,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pullback.device_lib.exponentials import NEG_INF
+from pullback.device_lib.exponentials import LOG2_E, NEG_INF
 from pullback.device_lib.matrices import Matrices, row_pointers, unravel
 from pullback.ops.attention.common.block_info import kept_keys
 from pullback.ops.attention.common.head_tiles import load_rows, store_rows
 from pullback.ops.attention.common.params import Problem, Setup
 from pullback.ops.attention.common.seqlen_info import SeqlenInfo, load_seqlens
-from pullback.ops.attention.common.softmax import Saved, compute_lse_delta, empty_lse_delta, store_lse_delta
+from pullback.ops.attention.common.softmax import LseDelta, Saved, compute_lse_delta, empty_lse_delta, store_lse_delta
 from pullback.ops.attention.sm90.heuristics import ROWS
 from pullback.runtime.launch import launch
 from pullback.runtime.sizes import ceil_div, round_up
 
 KEYS, SCAN = tl.constexpr(512), tl.constexpr(512)
+LARGEST_FOLDED = tl.constexpr(256.0)  # a weight then errs by at most 2**-15
+UNFOLDED = tl.constexpr(3)  # the last counter
 
 
 class Keys(NamedTuple):
-    counters: Tensor  # of work tiles, for up to two launches; this pass zeroes them in passing
+    counters: Tensor  # of work tiles, for up to three launches; and whether a max is unfolded. They start at 0
     terms: Tensor | None = None
     edges: Tensor | None = None
     cleaned: tuple[Tensor, ...] = ()
@@ -47,7 +52,7 @@ def pullback_attn_preprocess_keys(
     SKIP_PADDING: tl.constexpr,
 ) -> None:
     """A program takes some keys of one matrix, and scans its whole batch group's masks."""
-    tl.store(counters + tl.arange(0, 2), 0, tl.program_id(0) == 0)
+    tl.store(counters + tl.arange(0, 4), 0, tl.program_id(0) == 0)
     chunk, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.keys, KEYS),))
     index, first = unravel(matrix, sizes)[0], chunk[0] * KEYS
     seqlen = SeqlenInfo(problem.queries, problem.keys, 0)
@@ -86,19 +91,21 @@ def pullback_attn_preprocess_keys(
 def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int, skips_padding: bool = True) -> Keys:
     axes, k = setup.axes, setup.call.k
     if setup.call.is_varlen or not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS)):
-        return Keys(setup.buffer((2,), torch.int32, zeroed=True))
+        return Keys(setup.buffer((4,), torch.int32, zeroed=True))
     terms = setup.buffer((*k.shape[:-2], 1, round_up(problem.keys, 128)), torch.float32)
     edges, sizes = setup.buffer((*k.shape[:-2], 1, 4), torch.int32), (1, *axes.sizes[1:])
     cleaned = tuple(setup.buffer(own.shape, own.dtype) for own in (k, setup.call.v) if problem.key_masks)
     results = axes.matrices(terms), axes.matrices(edges), tuple(map(axes.rows, cleaned))
     programs = math.prod(sizes) * ceil_div(problem.keys, KEYS.value)
-    counters = setup.buffer((2,), torch.int32)
+    counters = setup.buffer((4,), torch.int32)
     launch(pullback_attn_preprocess_keys, programs, problem, sizes, *results, counters, matrices, step, skips_padding)
     return Keys(counters, terms, edges, cleaned)
 
 
 @triton.jit
-def pullback_attn_bwd_preprocess(problem: Problem, saved: Saved, lse_delta: Matrices, QUERIES: tl.constexpr) -> None:
+def pullback_attn_bwd_preprocess(
+    problem: Problem, saved: Saved, lse_delta: Matrices, counters: tl.tensor, QUERIES: tl.constexpr
+) -> None:
     tile, matrix = unravel(tl.program_id(0), (tl.cdiv(problem.queries, QUERIES),))
     indices, seqlen = load_seqlens(problem, (unravel(matrix, problem.sizes)[0],))
     index, query = indices[0], tile[0] * QUERIES
@@ -109,14 +116,18 @@ def pullback_attn_bwd_preprocess(problem: Problem, saved: Saved, lse_delta: Matr
     terms = compute_lse_delta(
         problem, saved, index, query, present, load_rows(saved.dout, index, query, present, problem.v_size)
     )
-    store_lse_delta(lse_delta, problem, index, seqlen, queries, terms)
+    stays = present & ~(tl.abs(terms.row_max) <= LARGEST_FOLDED)
+    folded = tl.where(present, tl.fma(terms.row_max, LOG2_E, terms.log2_sum), -NEG_INF)
+    row_max, log2_sum = tl.where(stays, terms.row_max, 0.0), tl.where(stays, terms.log2_sum, folded)
+    store_lse_delta(lse_delta, problem, index, seqlen, queries, LseDelta(row_max, log2_sum, terms.delta))
+    tl.store(counters + UNFOLDED + tl.zeros_like(queries), 1, stays)
 
 
-def preprocess_rows(problem: Problem, saved: Saved, setup: Setup) -> Tensor:
+def preprocess_rows(problem: Problem, saved: Saved, keys: Keys, setup: Setup) -> Tensor:
     """The LSE and delta, which the `triton` backend's bwd_dq finds on its way."""
     queries = 2 * ROWS if setup.call.q.shape[-1] <= 32 and not setup.call.is_varlen else ROWS
     lse_delta = empty_lse_delta(setup._replace(dq_rows=queries))
     programs = math.prod(problem.sizes) * ceil_div(problem.queries, queries)
-    launch(pullback_attn_bwd_preprocess, programs, problem, saved, lse_delta, queries)
+    launch(pullback_attn_bwd_preprocess, programs, problem, saved, lse_delta, keys.counters, queries)
     buffer: Tensor = lse_delta.pointer
     return buffer

@@ -18,8 +18,10 @@ from pullback.ops.attention.sm90.params import ROWS, ConsumerParams, SchedulerPa
 from pullback.ops.attention.sm90.pipeline import SharedStorage, consumer_wait
 
 # The index has three fields. MATRICES counts those from it on, and is 0 after the last work tile. VECTORS and SUMS
-# are offsets into those of `ConsumerParams`. Only a varlen call has the last two, and its index is that of varlen.py.
-INDEX, MATRICES, ROW, START, END, EDGE, VECTORS, SUMS, LENGTH, DIAGONAL, FIELDS = map(gl.constexpr, (0, *range(3, 13)))
+# are offsets into those of `ConsumerParams`. SUBTRACTS says that some row's max is unfolded; see preprocess.py.
+INDEX, MATRICES, ROW, START, END, EDGE, VECTORS, SUMS, SUBTRACTS = map(gl.constexpr, (0, *range(3, 11)))
+# Only a varlen call has the first two, and its index is that of varlen.py.
+LENGTH, DIAGONAL, FIELDS = map(gl.constexpr, range(11, 14))
 SLOTS = gl.constexpr(2)
 # Each slot has a barrier that frees it, and one for each consumer that says it is posted.
 FREED, POSTED = gl.constexpr(FIRST_OWN_BARRIER), gl.constexpr(FIRST_OWN_BARRIER + SLOTS.value)

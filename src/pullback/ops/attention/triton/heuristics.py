@@ -90,17 +90,13 @@ _TUNED = {
     (128, "shared"): Configs(Config(128, 32, 1, 8), Config(128, 64, 1, 8), Config(32, 64)),
     (128, "own"): Configs(Config(128, 32, 1, 8), Config(128, 64, 1, 8), Config(32, 64)),
 }
-_WIDEST = Configs(Config(128, 32, 1, 8), Config(64, 32), Config(32, 32, 1, 8))
-
-# Hopper configs that only the tuner and tests get, until they have been timed.
-# They are by the bytes of an element, and the most that the two head sizes add up to.
+# For Hopper's other calls, by the bytes of an element and the most that the two head sizes add up to.
 _split = functools.partial(Config, stages=2, bf16x6=True)
-_UNTIMED = {
-    (2, 256): None,
-    (2, 320): Configs(Config(128, 64, 1, 8), Config(128, 64, 1, 8, 2), Config(32, 128, 1, 8)),
+_HEAVY = {
+    (2, 320): Configs(Config(128, 64, 1, 8), Config(128, 64, 1, 8, 2), Config(32, 64, 1, 4, 2)),
     (2, 512): Configs(Config(128, 64, 1, 8, 2), Config(128, 32, 1, 8), Config(32, 128, 1, 8, apart=True)),
-    (4, 64): Configs(_split(64, 64), _split(64, 32, stages=3), _split(32, 64, stages=3)),
-    (4, 128): Configs(_split(64, 32), _split(64, 32), _split(32, 64)),
+    (4, 64): Configs(_split(64, 64), _split(64, 32, stages=3), _split(32, 64)),
+    (4, 128): Configs(_split(64, 32, stages=3), _split(64, 32, stages=3), _split(32, 64, stages=3)),
     (4, 256): Configs(_split(64, 32), _split(64, 32), _split(32, 64, apart=True)),
 }
 
@@ -113,11 +109,8 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
         return _for_selection(small, traits) if traits.selects else small
     traits = traits._replace(itemsize=gpu.operand_size(traits.itemsize))
     size = max(traits.qk_size, traits.v_size)
-    if gpu.is_hopper and traits.itemsize == 2 and size <= WIDE:
-        kinds = ["shared" if traits.shared else "own" if traits.pair_bytes else "nothing"] + ["short"] * traits.short
-        configs = next((own for (widest, kind), own in _TUNED.items() if size <= widest and kind in kinds), _WIDEST)
-    else:
-        configs = _safe_configs(next_power_of_two(size) * traits.itemsize, traits.itemsize)
+    tuned = _tuned_configs(traits) if gpu.is_hopper and size <= WIDE else None
+    configs = tuned or _safe_configs(next_power_of_two(size) * traits.itemsize, traits.itemsize)
     if traits.decoded_rows:
         # The mainloop is bound by memory, and wants the most bytes in flight.
         rows = 16 if traits.decoded_rows <= 16 else min(configs.fwd.block_m, 64)
@@ -126,17 +119,24 @@ def configs_for(traits: Traits, gpu: Gpu) -> Configs:
     return _adapted(configs, traits, gpu)
 
 
-def untimed_configs(traits: Traits, gpu: Gpu) -> Configs | None:
+def _tuned_configs(traits: Traits) -> Configs | None:
     sizes = traits.qk_size, traits.v_size
-    found = (own for (itemsize, most), own in _UNTIMED.items() if itemsize == traits.itemsize and sum(sizes) <= most)
-    if (configs := next(found, None)) is None or max(sizes) > WIDE or traits.decoded_rows or not gpu.is_hopper:
+    if traits.itemsize == 2 and max(sizes) <= 128:
+        kinds = ["shared" if traits.shared else "own" if traits.pair_bytes else "nothing"] + ["short"] * traits.short
+        return next(own for (widest, kind), own in _TUNED.items() if max(sizes) <= widest and kind in kinds)
+    if traits.itemsize == 4 and (traits.decoded_rows or traits.token_heads):  # too few rows for a WGMMA
         return None
-    return _adapted(configs, traits, gpu)
+    found = (own for (itemsize, most), own in _HEAVY.items() if itemsize == traits.itemsize and sum(sizes) <= most)
+    if (configs := next(found, None)) is not None and traits.tf32:
+        return Configs._make(own._replace(bf16x6=False) for own in configs)
+    return configs
 
 
 def _adapted(configs: Configs, traits: Traits, gpu: Gpu) -> Configs:
     if traits.selects:
         configs = _for_selection(configs, traits)
+        if gpu.is_hopper and traits.itemsize == 2 and 64 < traits.qk_size == traits.v_size <= 128:
+            configs = _for_gathering(configs, traits)
     elif traits.block:
         configs = _for_layout(configs, traits.block)
     if traits.relative:
@@ -163,6 +163,15 @@ def _for_selection(configs: Configs, traits: Traits) -> Configs:
     return Configs(fwd, dq, configs.bwd_dkdv._replace(block_n=min(configs.bwd_dkdv.block_n, traits.block)))
 
 
+def _for_gathering(configs: Configs, traits: Traits) -> Configs:
+    """No two programs share their streamed tiles, so L2 binds, and more programs on an SM keep it busier."""
+    if traits.token_heads and configs.fwd.block_m == 16:
+        return Configs(Config(16, 64, 1, 2, 2), Config(16, 32, 1, 1), configs.bwd_dkdv._replace(stages=5))
+    if not traits.token_heads and traits.block == 64 and not traits.pair_bytes:
+        return Configs(configs.fwd, Config(64, 64, stages=2), Config(64, 64, stages=2))
+    return configs
+
+
 def _for_table(dq: Config) -> Config:
     """A row of 32 dscores is rotated by one shuffle, with no barrier. The shuffles' lanes take 16 more registers."""
     return dq._replace(block_n=min(dq.block_n, 32), registers=dq.registers and max(dq.registers, 168))
@@ -179,7 +188,7 @@ def splits_for(programs: int, queries: int, keys: int, config: Config, gpu: Gpu)
 
 
 def _safe_configs(row_bytes: int, itemsize: int) -> Configs:
-    """Modest tiles for what has not been tuned: other GPUs, and fp32, whose exact GEMMs use no tensor core."""
+    """Modest tiles for what has not been tuned: other GPUs, and the widest heads."""
     stationary = 64 if itemsize == 2 and row_bytes <= 256 else 32 if row_bytes <= 512 else 16
     streamed = 32 if row_bytes <= 128 else 16
     warps = 4 if row_bytes <= 256 else 8

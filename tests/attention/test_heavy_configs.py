@@ -1,4 +1,4 @@
-"""Configs of `triton` that no call gets yet: float32 on tensor cores, and dk and dv from a launch each."""
+"""Hopper's configs of `triton` for float32, on tensor cores; and for wide heads, whose dk and dv are apart."""
 
 import meta_launches
 import pytest
@@ -19,7 +19,7 @@ def device(kernel_device, request):
         pytest.skip("--sm90 would replace this override")
     if kernel_device.type == "cuda" and not current_gpu().is_hopper:
         pytest.skip("needs a Hopper GPU")
-    with DISPATCHER.override("triton", meta_launches.untimed):
+    with DISPATCHER.override("triton", meta_launches.hoppers):
         yield kernel_device
 
 
