@@ -26,7 +26,9 @@ def unrounded_scores(ptx):
 
     powers = [operands[0] for own in list(made.values()) for kind, operands in own if kind == "ex2"]
     differences = [operands[0] for power in powers for _, operands in sources(power) if LOG2_E in operands]
-    steps = [step for difference in differences for step in sources(difference)]
+    # sm90's backward branches round the subtraction where all maxes are small, and so passes the score itself.
+    ways = [[*sources(difference)] for difference in differences]
+    steps = [step for own in ways for step in [way for way in own if way[0] == "sub"] or own]
     # LLVM has fused it, or has left ptxas a plain product to fuse.
     fused = [kind == "fma" or any(own == "mul" for own, _ in sources(operands[0])) for kind, operands in steps]
     return sum(fused), len(fused)

@@ -10,6 +10,7 @@ from compile_only import compile_for
 from tiers import OTHER_GPUS, sweep
 
 from pullback.ops.attention.sm90.hazards import OWN_MARK, clashing_barriers, refuse_hazards, unguarded_handovers
+from pullback.ops.attention.sm90.tuned import TUNED
 
 pytest.importorskip("triton")
 
@@ -158,6 +159,19 @@ def test_real_calls_fit_and_barely_spill(options):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("choice", [0, -1])
+@pytest.mark.parametrize("kind", TUNED, ids=lambda own: f"{own.width}, {own}")
+def test_every_tuned_sm90_config_fits_and_keeps_its_pace(kind, choice):
+    biases = {"none": [], "key-only": ["key"], "shared": ["shared"], "full": ["own"]}[kind.bias]
+    terms = {"biases": biases, "bias_dtype": torch.float32 if kind.bias_bytes == 4 else None}
+    options = (
+        {"packed": True, "causal": True} if kind.is_varlen else {"masks": ["key"], "dropout": 0.1 * kind.has_dropout}
+    )
+    for kernel in compile_for("sm_90", meta_launches.attention, size=kind.width, sm90=choice, **terms, **options):
+        assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [
@@ -180,6 +194,8 @@ def test_other_scores_are_rounded_alike(options):
         ("fma.rn.f32 %r1, %r7, %r8, 0f00000000;\nsub.f32 %r2, %r1, %r9;", 0),
         ("mul.f32 %r1, %r7, %r8;\nsub.f32 %r2, %r1, %r9;", 1),
         ("fma.rn.f32 %r2, %r7, %r8, %r9;", 1),
+        ("fma.rn.f32 %r2, %r7, %r8, 0f00000000;\n@%p1 sub.f32 %r2, %r2, %r9;", 0),
+        ("mul.f32 %r2, %r7, %r8;\n@%p1 sub.f32 %r2, %r2, %r9;", 1),
     ],
 )
 def test_an_unrounded_score_is_found(score, fused):

@@ -37,11 +37,14 @@ ON_SM90 = {
     "window and padding": {"window": (200, 0), "mask": PADDING, "scale": 0.3},
     "key bias": {"bias": meta(16, 8, 1, 1024, dtype=torch.float32), "causal": True},
     "t5": {"size": 64, "bias": SHARED, "mask": PADDING},
+    "t5 in training": {"size": 64, "bias": SHARED.float(), "mask": PADDING, "dropout": 0.1},
+    "full bias": {"size": 64, "bias": meta(16, 8, 1024, 1024)},
+    "dit": {"size": 72},
     "triangle": {"batch": (1, 384, 4), "length": 384, "size": 32, "bias": meta(1, 1, 4, 384, 384)},
 }
 REFUSED = {
     "support softcap": {"softcap": 30.0},
-    "not been timed for heads of 128 with no bias, and dropout": {"dropout": 0.1},
+    "no tuned config for heads of 128 with a key-only bias, and dropout": {"dropout": 0.1, "bias": meta(1024)},
     "support sinks": {"sinks": meta(8)},
     "support relative biases": {"bias": pullback.RelativeBias(meta(8, 2047))},
     "support ALiBi": {"bias": pullback.ALiBi(meta(8, grad=False))},
@@ -50,18 +53,19 @@ REFUSED = {
     "float16 or bfloat16": {"dtype": torch.float32},
     "a multiple of 8": {"size": 100},
     "one head size": {"v": meta(16, 8, 1024, 64)},
-    "not been timed for heads of 64 with no bias": {"size": 64},
+    "no tuned config for heads of 32 with no bias": {"size": 32},
     "at most one bias": {"size": 64, "bias": (SHARED, SHARED)},
-    "or else by no matrices": {"size": 64, "batch": (16, 4, 2), "bias": meta(16, 4, 2, 1024, 1024)},
+    "rows of a bias that is not shared contiguous": {"size": 64, "bias": meta(16, 8, 1024, 1024).mT},
     "must be 16- or 32-bit": {"size": 64, "bias": meta(8, 1024, 1024, dtype=torch.float64)},
-    "not been timed for heads of 64 with a shared 32-bit bias": {"size": 64, "bias": SHARED.float()},
+    "no tuned config for heads of 128 with a shared 32-bit bias": {"bias": SHARED.float()},
+    "no room for dropout": {"size": 256, "dropout": 0.1},
     r"must be [..., Hkv or 1, 1, Lk]": {"bias": meta(1024, 1)},
     "key compaction": {"length": 4096, "mask": meta(16, 1, 1, 4096, dtype=torch.bool)},
     "three batch and head axes": {"batch": (2, 4, 2, 8)},
     "rows of k contiguous": {"k": meta(1, 8, 1024, 128).expand(16, -1, -1, -1)},
     "rows of q contiguous": {"q": meta(16, 8, 1024, 136)[..., 1:129]},
-    "more than 192 queries": {"batch": (512, 8), "length": 192},
-    "pad heads of 72 to 128": {"size": 72},
+    "more than 128 queries": {"batch": (512, 8), "length": 128},
+    "pad heads of 192 to 256": {"size": 192},
     "GPU idle": {"batch": (1, 8), "causal": True},
 }
 
@@ -86,10 +90,20 @@ def test_other_gpus_get_triton(pretend_gpu, target):
     assert [(own.backend, own.refusals) for own in explain()] == [("triton", {"sm90": "it needs a Hopper GPU"})] * 2
 
 
-def test_varlen_gets_triton():
-    q, cu_seqlens = meta(8192, 8, 128), torch.tensor([0, 4096, 8192])
-    routes = pullback.explain(pullback.attention_varlen, q, q, q, cu_seqlens, cu_seqlens, 4096, 4096)
-    assert [own.refusals for own in routes] == [{"sm90": "it does not support varlen batches"}] * 2
+@pytest.mark.parametrize(
+    ("longest", "options", "reason"),
+    [(4096, {}, ""), (4096, {"dropout": 0.1}, "no bias, mask or dropout"), (16384, {}, "over 4 times the mean length")],
+)
+def test_packed_sequences(longest, options, reason):
+    q, cu_seqlens = meta(16384, 16, 128), torch.arange(0, 16385, 2048)
+    routes = pullback.explain(pullback.attention_varlen, q, q, q, cu_seqlens, cu_seqlens, longest, longest, **options)
+    assert [own.backend for own in routes] == ["triton" if reason else "sm90"] * 2
+    assert all(reason in own.refusals.get("sm90", "") for own in routes)
+
+
+def test_the_widest_heads_take_three_backward_kernels():
+    names = [name.removeprefix("pullback_attn_") for own in explain(size=256) for name in own.kernels]
+    assert names == ["fwd_sm90", "bwd_dq_sm90", "bwd_dkdv_sm90", "bwd_dkdv_sm90"]
 
 
 def test_each_pass_chooses_alone(deterministic):

@@ -16,6 +16,7 @@ from pullback.ops.attention.dispatch import DISPATCHER
 pytest.importorskip("triton")
 
 from pullback.ops.attention.sm90 import backend, heuristics
+from pullback.ops.attention.sm90.tuned import TUNED
 
 ALL = ["fwd", "bwd_dq", "bwd_dkdv"]
 
@@ -57,6 +58,17 @@ def test_rows_with_a_small_and_a_large_max(kernel_device, randn, on_sm90, offset
     q, k, v = make_qkv(kernel_device, (2, 1), 70, 75)
     q[..., 3::7, :] *= offset > -1e9  # float32 would round those scores away
     check_attention(q, k, v, bias=bias)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", [own for own in TUNED if not own.is_varlen], ids=lambda own: f"{own.width}, {own}")
+def test_every_tuned_config(kernel_device, randn, on_sm90, kind):
+    shape = {"key-only": (3, 1, 1, 136), "shared": (70, 136), "full": (3, 1, 70, 136)}.get(kind.bias)
+    bias = shape and randn(*shape, dtype=torch.float32 if kind.bias_bytes == 4 else torch.float16)
+    qkv, mask = make_qkv(kernel_device, (3, 1), 70, 136, kind.width), padding_mask(kernel_device, [136, 66, 9], 136)
+    for choice in {0, -any(len(own) > 1 for own in TUNED[kind].values())}:
+        with DISPATCHER.override("sm90", backend.nth_config(choice)):
+            check_attention(*qkv, bias=bias, mask=mask, dropout=0.1 * kind.has_dropout)
 
 
 @pytest.mark.slow

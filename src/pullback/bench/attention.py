@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
     @property
     def packed(self) -> tuple[Any, ...]:
         """The arguments of `attention_varlen`."""
-        qkv = (own.squeeze(0).transpose(0, 1) for own in self[:3])  # type: ignore[union-attr]
+        qkv = (own.squeeze(0).transpose(0, 1) for own in self[:3])
         return *qkv, self.cu_seqlens, self.cu_seqlens, self.longest, self.longest
 
     @property

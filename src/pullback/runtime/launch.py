@@ -101,11 +101,11 @@ def _write_launch(recorder: Recorder, kernel: Any, compiled: Any, programs: int,
             built = mapped(value_of, value._replace(block=mapped(pinned, value.block))).built()
             fields = {name: own for name, own in vars(built).items() if name not in Descriptor._fields[:3]}
             make = functools.partial(_descriptor, type(built), fields)
-            base, shape, strides = map(recorder.source, (value.base, tuple(value.shape), tuple(value.strides)))
+            base, sizes, strides = map(recorder.source, (value.base, tuple(value.shape), tuple(value.strides)))
             if (encode := next(encoders, None)) is None:
-                return f"{recorder.listing.constant(make, 'descriptor')}({base}, {shape}, {strides})"
+                return f"{recorder.listing.constant(make, 'descriptor')}({base}, {sizes}, {strides})"
             encoded = recorder.listing.constant(functools.partial(_encoded, encode, make), "descriptor")
-            return f"*{encoded}({base}.data_ptr(), {shape}, {strides})"
+            return f"*{encoded}({base}.data_ptr(), {sizes}, {strides})"
         if isinstance(value, Tensor):
             shape = recorder.shape_of(value)
             if shape is not None and current_gpu().backend == "hip":  # small tensors get 32-bit offsets there

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from pullback.runtime._torch_compat import autocast_dtype
-from pullback.runtime.device import has_triton, interpreting
+from pullback.runtime._torch_compat import autocast_dtype, constant_when_compiled
+from pullback.runtime.device import current_gpu, has_gpu, has_triton, interpreting
 
 # Under these sizes the GPU's saving is less than what catching a call costs the host.
 LEAST_SCORES = {"masked": 2**23, "written out": 2**24, "plain": 2**25}
@@ -53,7 +53,9 @@ def why_attention_loses(q: Tensor, scores: Sequence[int], kind: Kind, always: bo
         return None
     if reason := _why_no_gpu(q):
         return reason
-    if computed_dtype(q) not in (torch.float16, torch.bfloat16):
+    if (dtype := computed_dtype(q)) not in (torch.float16, torch.bfloat16) and not (
+        dtype == torch.float32 and _is_hopper()
+    ):
         return "torch is as fast unless attention is in 16 bits; try autocast"
     if q.shape[-1] > WIDEST_HEAD:
         return f"torch is faster for heads wider than {WIDEST_HEAD}"
@@ -87,6 +89,12 @@ def kind_of_convolution(
     if transposed and groups == 1 and channels[1] <= THIN_OUTPUT and min(stride) > 1:
         return THIN_TRANSPOSED
     return None
+
+
+@constant_when_compiled
+def _is_hopper() -> bool:
+    """Only there is float32 attention on tensor cores."""
+    return has_gpu() and current_gpu().is_hopper
 
 
 def _why_no_gpu(tensor: Tensor) -> str | None:

@@ -63,7 +63,7 @@ def fits_cudnn(call: Convolution) -> bool:
 
 
 def _has_cudnn() -> bool:
-    return torch.version.cuda is not None and bool(torch.backends.cudnn.is_available())  # type: ignore[no-untyped-call]
+    return torch.version.cuda is not None and bool(torch.backends.cudnn.is_available())
 
 
 def _cudnn_dgrad(call: Convolution) -> Tensor:

@@ -1,6 +1,6 @@
 """The `sm90` backend, as `dispatch.py` sees it. It imports Gluon only to launch.
 
-A call comes here if the kernel has its features, and is expected to beat the `triton` backend by a tenth.
+A call comes here if the kernel has its features, and is expected to beat the `triton` backend.
 """
 
 import math
@@ -25,8 +25,6 @@ from pullback.ops.attention.common.params import Setup, long_length, set_up
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.sm90.heuristics import (
     ROWS,
-    Config,
-    Kernel,
     are_apart,
     best_config,
     can_copy,
@@ -39,6 +37,7 @@ from pullback.ops.attention.sm90.heuristics import (
     tuned_for,
     width_of,
 )
+from pullback.ops.attention.sm90.tuned import Config, Kernel
 from pullback.runtime.device import current_gpu
 
 # The fields of a `Call` that this kernel honours.
@@ -46,7 +45,8 @@ SUPPORTED = {
     *("scale", "biases", "key_masks", "top_left", "left", "right", "cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
     *("seed", "dropout", "deterministic", "has_backward"),
 }
-LEAST_GAIN = 1.1
+LEAST_GAIN = 1.03
+SHORTEST, WIDEST_PADDED = 128, 192  # that it leaves to the other backend
 MOST_UNEVEN = 4
 
 _KERNELS: dict[str, tuple[Kernel, ...]] = {"forward": ("fwd",), "backward": ("bwd_dq", "bwd_dkdv")}
@@ -76,18 +76,18 @@ def unprofitable(operation: str, call: Call, *tensors: Any) -> str | None:
     """The measured gains hold unless mainloops are short, or the other backend would pad a head much less."""
     size = call.q.shape[-1]
     if not tuned_for(call):
-        return f"it has not been timed for heads of {size} with {kind_of(call)}"
-    if min(mean_lengths(call)) <= (shortest := 256 if size <= 32 else 192):
-        return f"it wins only with more than {shortest} queries and keys"
+        return f"it has no tuned config for heads of {size} with {kind_of(call)}"
+    if min(mean_lengths(call)) <= SHORTEST:
+        return f"it wins only with more than {SHORTEST} queries and keys"
     if call.is_varlen and any(
         MOST_UNEVEN * mean < most for mean, most in zip(mean_lengths(call), call.shape[-2:], strict=True)
     ):
         return f"max_seqlen is over {MOST_UNEVEN} times the mean length, so most of its tiles would be empty"
-    if size <= width_of(size) * 5 // 8:
+    if are_apart(call) and size <= WIDEST_PADDED:
         return f"it would pad heads of {size} to {width_of(size)}"
     setup = _set_up(call)
     if any(best_config(setup, kernel)[0] < LEAST_GAIN for kernel in _KERNELS[operation]):
-        return "the call's tiles would leave too much of the GPU idle"
+        return "the call's tiles would leave too much of the GPU idle for it to gain"
     return None
 
 

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from pullback.ops.attention.call import Call, is_pair_term
 from pullback.ops.attention.common.batch_axes import axes_of
 from pullback.ops.attention.common.params import Setup
+from pullback.ops.attention.sm90.tuned import TUNED, Config, Kernel, Kind
 from pullback.runtime.device import current_gpu
 from pullback.runtime.plan import is_aligned
 from pullback.runtime.sizes import ceil_div
@@ -17,17 +17,6 @@ ROWS = 64  # of a consumer
 START_UP = 0.15  # of a work tile's time
 SECTION_BYTES = 2**25  # of k and v, that L2 can hold
 SHARED_MEMORY = 232448 - 768  # the rest is for barriers, the queue and the consumers' arguments
-
-
-Kernel = Literal["fwd", "bwd_dq", "bwd_dkdv"]
-
-
-class Config(NamedTuple):
-    step: int  # streamed rows
-    matrices: int  # in a batch group
-    consumers: int
-    stages: int
-    stationary_stages: int = 2
 
 
 # By the width of a head: the (step, matrices, consumers) that a consumer's registers can hold, the likeliest first.
@@ -49,25 +38,6 @@ _TILES: dict[int, dict[Kernel, list[tuple[int, int, int]]]] = {
     },
     256: {"fwd": [(64, 1, 2), (32, 1, 2)], "bwd_dq": [(32, 1, 2)], "bwd_dkdv": [(32, 1, 2)]},
 }
-# By that width and the kind of call: configs, with their measured gain when they fill the GPU.
-_BACKWARD_128: dict[Kernel, dict[Config, float]] = {
-    "bwd_dq": {Config(64, 1, 2, 3): 1.17},
-    "bwd_dkdv": {Config(64, 1, 2, 3): 1.17},
-}
-_TUNED: dict[tuple[int, str], dict[Kernel, dict[Config, float]]] = {
-    (32, "a shared 16-bit bias"): {
-        "fwd": {Config(64, 2, 3, 4): 1.16},
-        "bwd_dq": {Config(32, 4, 2, 4): 1.16, Config(32, 2, 3, 4): 1.13},
-        "bwd_dkdv": {Config(64, 1, 3, 4): 1.16, Config(64, 2, 2, 4): 1.15},
-    },
-    (64, "a shared 16-bit bias"): {
-        "fwd": {Config(64, 1, 3, 4): 1.2, Config(64, 2, 2, 3): 1.19},
-        "bwd_dq": {Config(32, 2, 2, 4): 1.24},
-        "bwd_dkdv": {Config(64, 1, 3, 3): 1.24, Config(64, 1, 2, 4): 1.21},
-    },
-    (128, "no bias"): {"fwd": {Config(128, 1, 3, 2): 1.38, Config(128, 1, 2, 2): 1.25}, **_BACKWARD_128},
-    (128, "a key-only bias"): {"fwd": {Config(128, 1, 2, 2): 1.38}, **_BACKWARD_128},
-}
 
 
 def width_of(size: int) -> int:
@@ -84,19 +54,16 @@ def _pair_bytes(call: Call) -> int:
     return sum(bias.itemsize for bias in call.biases if is_pair_term(bias))
 
 
-def kind_of(call: Call) -> str:
-    """In users' words."""
-    bias = "a key-only bias" if call.biases else "no bias"
-    if call.is_varlen:
-        return "packed sequences"
-    if nbytes := _pair_bytes(call):
-        bias = f"a {'shared' if axes_of(call).shared else 'full'} {8 * nbytes}-bit bias"
-    return bias + ", and dropout" * (call.seed is not None)
+def kind_of(call: Call) -> Kind:
+    kind = Kind(width_of(call.q.shape[-1]), "none", _pair_bytes(call), call.seed is not None, call.is_varlen)
+    if kind.bias_bytes:
+        return kind._replace(bias="shared" if axes_of(call).shared else "full")
+    return kind._replace(bias="key-only") if call.biases else kind
 
 
 def tuned_for(call: Call) -> dict[Kernel, dict[Config, float]]:
-    """Empty if the kernel has not been timed on such a call."""
-    return _TUNED.get((width_of(call.q.shape[-1]), kind_of(call)), {})
+    """Empty if the kernel has not been timed on such a call, or gained nothing."""
+    return TUNED.get(kind_of(call), {})
 
 
 def candidates(call: Call, kernel: Kernel) -> list[Config]:
@@ -134,7 +101,10 @@ def gains_for(call: Call, kernel: Kernel) -> dict[Config, float]:
 def best_config(setup: Setup, kernel: Kernel) -> tuple[float, Config]:
     """With its expected gain."""
     gains = {config: gain * fill(setup, kernel, config) for config, gain in gains_for(setup.call, kernel).items()}
-    return max(gains.values()), max(gains, key=gains.__getitem__)
+    # The other backend's tiles have as many rows as a consumer's.
+    length = setup.call.shape[-1 if kernel == "bwd_dkdv" else -2]
+    others_fill = 1 if setup.call.is_varlen else length / (ceil_div(length, ROWS) * ROWS)
+    return max(gains.values()) / others_fill, max(gains, key=gains.__getitem__)
 
 
 def can_copy(tensor: Tensor) -> bool:

@@ -18,8 +18,6 @@ from pullback.ops.attention.sm90.hazards import refuse_hazards
 from pullback.ops.attention.sm90.heuristics import (
     ROWS,
     SECTION_BYTES,
-    Config,
-    Kernel,
     are_apart,
     can_copy,
     three_axes,
@@ -28,6 +26,7 @@ from pullback.ops.attention.sm90.heuristics import (
 from pullback.ops.attention.sm90.kernel import pullback_attn_sm90
 from pullback.ops.attention.sm90.params import ConsumerParams, SchedulerParams
 from pullback.ops.attention.sm90.preprocess import Keys, preprocess_keys, preprocess_rows
+from pullback.ops.attention.sm90.tuned import Config, Kernel
 from pullback.ops.attention.sm90.varlen import ragged_axes
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import Descriptor, launch
@@ -154,7 +153,9 @@ def _descriptor(
 def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tuple[SchedulerParams, ConsumerParams]:
     call, axes, vectors, sums = setup.call, setup.axes, operands.vectors, operands.sums
     (stationary, streamed), (low, high), heads = call.shape[-2:], setup.window, 1
-    bounds = (call.cu_seqlens_q, call.q.shape[-2], call.cu_seqlens_k, call.k.shape[-2]) if call.is_varlen else ()
+    bounds: tuple[Any, ...] = (
+        (call.cu_seqlens_q, call.q.shape[-2], call.cu_seqlens_k, call.k.shape[-2]) if call.is_varlen else ()
+    )
     if by_key:
         stationary, streamed, heads, bounds = streamed, stationary, axes.sizes[0], bounds[2:] + bounds[:2]
         low, high = (None if side is None else -side for side in (high, low))

@@ -98,7 +98,8 @@ def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int, sk
     results = axes.matrices(terms), axes.matrices(edges), tuple(map(axes.rows, cleaned))
     programs = math.prod(sizes) * ceil_div(problem.keys, KEYS.value)
     counters = setup.buffer((4,), torch.int32)
-    launch(pullback_attn_preprocess_keys, programs, problem, sizes, *results, counters, matrices, step, skips_padding)
+    arguments = problem, sizes, *results, counters, matrices, step, skips_padding
+    launch(pullback_attn_preprocess_keys, programs, *arguments, num_warps=4 if k.shape[-1] <= 128 else 8)
     return Keys(counters, terms, edges, cleaned)
 
 

@@ -93,11 +93,11 @@ _TUNED = {
 # For Hopper's other calls, by the bytes of an element and the most that the two head sizes add up to.
 _split = functools.partial(Config, stages=2, bf16x6=True)
 _HEAVY = {
-    (2, 320): Configs(Config(128, 64, 1, 8), Config(128, 64, 1, 8, 2), Config(32, 64, 1, 4, 2)),
+    (2, 320): Configs(Config(128, 64, 1, 8), Config(128, 64, 1, 8), Config(32, 64)),
     (2, 512): Configs(Config(128, 64, 1, 8, 2), Config(128, 32, 1, 8), Config(32, 128, 1, 8, apart=True)),
     (4, 64): Configs(_split(64, 64), _split(64, 32, stages=3), _split(32, 64)),
     (4, 128): Configs(_split(64, 32, stages=3), _split(64, 32, stages=3), _split(32, 64, stages=3)),
-    (4, 256): Configs(_split(64, 32), _split(64, 32), _split(32, 64, apart=True)),
+    (4, 256): Configs(_split(64, 32), _split(64, 32, stages=1), _split(32, 64, apart=True)),
 }
 
 
@@ -208,7 +208,8 @@ def shared_memory(config: Config, kernel: Kernel, traits: Traits) -> int:
     scores = config.block_m * config.block_n
     terms = max(config.stages - 1, 1) * scores * traits.pair_bytes
     rows = (max(planes, 2) * stationary + (2 * config.stages + planes) * streamed) // 2
-    return config.matrices * (rows + terms) + 4 * scores
+    converted = scores if traits.pair_bytes else min(scores, 64 * 64)  # from one layout to another
+    return config.matrices * (rows + terms) + 4 * converted
 
 
 def can_fit(kernel: Kernel, traits: Traits, gpu: Gpu) -> bool:

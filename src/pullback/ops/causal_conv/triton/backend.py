@@ -31,4 +31,5 @@ def kernels(operation: str, call: CausalConvolution | Decoding) -> list[str]:
 
 
 def config(operation: str, call: CausalConvolution | Decoding) -> Config | int:
-    return threads_of(current_gpu()) if isinstance(call, Decoding) else sequence_config(call, current_gpu())
+    gpu = current_gpu()
+    return threads_of(gpu) if isinstance(call, Decoding) else sequence_config(call, gpu, operation == "forward")
