@@ -61,6 +61,22 @@ def test_under_torch_func(device):
     )
 
 
+def test_a_program_that_was_exported_for_inference(device):
+    class Attend(torch.nn.Module):
+        def forward(self, q, k, v):
+            return pullback.attention(q, k, v)
+
+    qkv = sharp_inputs(device, torch.float16, (1, 2), 40)
+    check_halved(qkv, torch.export.export(Attend(), tuple(qkv)).module())
+
+
+def test_all_that_is_saved_is_finite(device):
+    saved, leaves = [], [own.requires_grad_() for own in make_qkv(device, (1, 4), 64, size=64)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own), lambda _: None):
+        pullback.attention(*leaves)
+    assert len(saved) > 3 and all(own.isfinite().all() for own in saved)
+
+
 def test_every_backend_saves_the_same_residual(kernel_device):
     """The mean of four values is exact in float32, and often a tie in float16."""
     q, k, v = make_qkv(kernel_device, (1, 2), 20, 4, v_size=40)
@@ -85,5 +101,5 @@ def test_bfloat16_errs_half_as_much_as_sdpa(shape):
     qkv = sharp_inputs("cuda", torch.bfloat16, shape[:2], shape[2], size=shape[3])
     dout, sdpa = torch.randn_like(qkv[0]), torch.nn.functional.scaled_dot_product_attention
     ours, theirs = (errors_of(own, qkv, dout)[0] for own in (pullback.attention, sdpa))
-    print(ours / theirs)
+    print("of SDPA's errors:", ours / theirs)
     assert (ours <= theirs / 2).all()

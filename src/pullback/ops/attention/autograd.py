@@ -126,8 +126,10 @@ def _arguments(form: Any, tensors: Sequence[Any]) -> list[Any]:
 
 
 def _tracked(*arguments: Any) -> Any:
-    form, tensors = _in_a_row(Call(*arguments))
-    return _Attention.apply(form, True, *tensors)
+    """A program may be trained though it was exported with no gradient in view."""
+    form, tensors = _in_a_row((call := Call(*arguments))._replace(has_backward=True))
+    out, statistics = _Attention.apply(form, True, *tensors)
+    return out, statistics if call.has_backward else statistics[..., :LSE_PARTS, :].mT.contiguous().mT
 
 
 track_through(forward_operator, _tracked)

@@ -13,6 +13,7 @@ from pullback.runtime.sizes import ceil_div
 # Kernels count positions in 32 bits, and a tile may reach past the end.
 MAX_LENGTH = 2**30
 LSE_PARTS = 2
+FINITE_BITS = 0xFEFFFFFF  # a residual's words lack the lowest bit of one nibble, which lies in a float's exponent
 
 
 class Call(NamedTuple):

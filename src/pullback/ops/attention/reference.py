@@ -18,6 +18,7 @@ from torch import Tensor
 
 from pullback.ops.attention.bitmask import HIDES, KEEPS, MASK_BLOCK, unpack
 from pullback.ops.attention.call import (
+    FINITE_BITS,
     LSE_PARTS,
     Call,
     Cotangents,
@@ -138,7 +139,8 @@ def _residual(out: Tensor, dtype: torch.dtype) -> Tensor:
     step = int(torch.finfo(dtype).eps * 2**20)
     nibbles = (F.pad(out, (0, -out.shape[-1] % 32)).view(torch.int32).long() + step // 2) // step & 15
     shifts = 4 * torch.arange(8, device=out.device).view(4, 1, 2)
-    return (torch.unflatten(nibbles, -1, (-1, 4, 4, 2)) << shifts).sum((-3, -1)).flatten(-2).int().view(torch.float32)
+    words = (torch.unflatten(nibbles, -1, (-1, 4, 4, 2)) << shifts).sum((-3, -1)).flatten(-2)
+    return (words & FINITE_BITS).int().view(torch.float32)
 
 
 def _attend(span: Span, chunk: Chunk, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,5 @@
 """The residual: what rounding a 16-bit output lost. It keeps the backward's delta, `sum(out * dout)`, accurate.
 
-Where a softmax is sharp or the values are alike, `dout @ v.T - delta` nearly cancels, and leaves mostly delta's error.
-
 Each element has four bits: the last that the output keeps, and three more. That last bit tells which way the output
 was rounded. A word holds the eight elements that one thread has of 32 columns of an MMA's accumulator, so column
 `32 * g + 8 * j + 2 * t + e` is nibble `2 * j + e` of word `4 * g + t`. The words follow each row's LSE in `statistics`.
@@ -14,6 +12,8 @@ from pullback.device_lib.matrices import Matrices, row_pointers
 from pullback.ops.attention import call
 
 LSE_PARTS = tl.constexpr(call.LSE_PARTS)
+# A word is saved as a float, and must not alarm those who look for NaN.
+FINITE = tl.constexpr(call.FINITE_BITS)
 _words_of = triton.constexpr_function(call.residual_words)
 
 
@@ -35,7 +35,7 @@ def packed_residual(tile: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr) ->
     WORDS: tl.constexpr = _words_of(tile.shape[1])
     nibbles = (tile.to(tl.uint32, bitcast=True) + (1 << (_lowest_bit(DTYPE) - 1))) >> _lowest_bit(DTYPE) & 15
     by_thread = (nibbles << _shifts(columns)).reshape(ROWS, WORDS // 4, tile.shape[1] // (2 * WORDS), 4, 2)
-    return tl.sum(tl.sum(by_thread, 4), 2).reshape(ROWS, WORDS).to(tl.float32, bitcast=True)
+    return (tl.sum(tl.sum(by_thread, 4), 2).reshape(ROWS, WORDS) & FINITE).to(tl.float32, bitcast=True)
 
 
 @triton.jit
