@@ -41,7 +41,7 @@ EVERYTHING = {
 @pytest.mark.parametrize("size", [64, *sweep(32, 128, 48, 256)])
 def test_hopper_configs_keep_their_pace(size, terms):
     """And round their scores alike."""
-    for kernel in compile_for("sm_90", roundings.attention, size=size, **USUAL[terms]):
+    for kernel in compile_for("sm_90", roundings.attention, size=size, kernels=3 + (size == 256), **USUAL[terms]):
         assert not kernel.is_serialised, kernel
         # A register cap is worth a few spills outside the loop.
         assert kernel.spilled_bytes <= 128, kernel

@@ -25,11 +25,13 @@ from torchrec.modules import feature_processor_, fp_embedding_modules, mc_embedd
 from torchrec_twins import Case, Trainer, assert_same, build, compare, compare_unsharded, draw, train_both  # noqa: E402
 
 from pullback.compat import torchrec as ours  # noqa: E402
+from pullback.compat.torchrec._lookups import for_default_stream  # noqa: E402
 from pullback.ops.embedding.host_tensor import HostTensor  # noqa: E402
 from pullback.runtime.device import has_triton  # noqa: E402
 
 ONE, TWO = ("gloo", "cpu", 1), ("gloo", "cpu", 2)
 FOUR = pytest.param(("gloo", "cpu", 4), marks=pytest.mark.sweep)
+
 NEEDS_CUDA_BUILD = pytest.mark.skipif(fbgemm_variant == "cpu", reason="TorchRec needs FBGEMM's CUDA build on a GPU")
 GPU = pytest.param(("nccl", "cuda", 1), marks=[pytest.mark.gpu, NEEDS_CUDA_BUILD])
 NEEDS_TRITON = pytest.mark.skipif(not has_triton(), reason="needs Triton")
@@ -206,6 +208,8 @@ def test_pipelines_that_need_streams_agree(mesh, name):
 def compare_pipelines(mesh, name):
     for case in (Case(MIXED), Case(MIXED, "none")):
         mine, theirs = (build(case, device_of(mesh), is_ours) for is_ours in (True, False))
+        for lookup in theirs.model.module.sparse._lookups:  # or on a busy GPU, FBGEMM's would race
+            lookup.register_forward_hook(lambda module, given, out: for_default_stream(out))
         assert_same(*(twins.run_pipeline(getattr(train_pipelines, name), case, own) for own in (mine, theirs)))
         assert_same(mine.local_state(), theirs.local_state())
         assert mine.updates() >= 4

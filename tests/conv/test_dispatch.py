@@ -62,6 +62,24 @@ def test_only_the_gradients_that_are_needed(kernel_device):
     ]
 
 
+@pytest.mark.parametrize(
+    ("last", "stride", "needs", "expected"),
+    [
+        (True, 1, (True, True), ["sliding", "sliding"]),
+        (False, 1, (True, True), ["depthwise", "sliding"]),
+        (True, 1, (False, True), ["sliding", "depthwise_wgrad"]),
+        (True, 1, (True, False), ["sliding", "sliding"]),
+        (True, 2, (True, False), ["sliding", "depthwise"]),
+    ],
+    ids=str,
+)
+def test_which_passes_slide(kernel_device, last, stride, needs, expected):
+    x, w = laid_out(leaf(kernel_device, 1, 2, 5, 5), last), leaf(kernel_device, 2, 1, 3, 3)
+    x, w = (own.detach().requires_grad_(need) for own, need in zip((x, w), needs, strict=True))
+    routes = check_explained(functional.conv2d, x, w, stride=stride, groups=2, helpers=HELPERS)
+    assert [name.removeprefix("pullback_conv_") for route in routes for name in route.kernels] == expected
+
+
 def test_modules_that_pad_or_transpose(kernel_device):
     x = leaf(kernel_device, 1, 2, 4)
     padded = pullback.nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular", groups=2, device=kernel_device)

@@ -35,7 +35,7 @@ def test_every_option_at_once(target):
 def test_host_tables_padding_and_groups(target):
     options = {"on_host": True, "padding_idx": 0, "groups": [{"params": "t0"}], "clips": False}
     names = {kernel.name for kernel in compile_for(target, meta_launches.embedding, **EVERYTHING | options)}
-    assert len(names) == 10
+    assert len(names) == 11
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def _depthwise_options(call: Convolution, kind: int, searches: bool) -> Iterator
     """Each with dgrad's config, where that is a pass of its own."""
     gpu = current_gpu()
     for choose in (
-        lambda own: backend.config(PASSES[own], call),
+        lambda own: backend.config(PASSES[own], call._replace(with_dgrad=True)),
         lambda own: depthwise_config(call, own, gpu),
         lambda own: banded_config(call, own, gpu) or depthwise_config(call, own, gpu),
     ):

@@ -29,7 +29,17 @@ def _is_ours(config: Any, device: torch.device | None, env: Any) -> bool:
     return True
 
 
+def for_default_stream(out: Tensor) -> Tensor:
+    """`TrainPipelineFusedSparseDist` looks up on a side stream, which could reuse `out` while the model reads it."""
+    if out.is_cuda and not torch.compiler.is_compiling():
+        out.record_stream(torch.cuda.default_stream(out.device))
+    return out
+
+
 class PooledLookup(GroupedPooledEmbeddingsLookup):
+    def forward(self, *arguments: Any, **options: Any) -> Tensor:
+        return for_default_stream(super().forward(*arguments, **options))
+
     def _create_embedding_kernel(
         self, config: Any, device: torch.device | None, pg: Any, sharding_type: Any, env: Any
     ) -> Any:
@@ -50,6 +60,9 @@ class PooledLookup(GroupedPooledEmbeddingsLookup):
 
 
 class SequenceLookup(GroupedEmbeddingsLookup):
+    def forward(self, *arguments: Any, **options: Any) -> Tensor:
+        return for_default_stream(super().forward(*arguments, **options))
+
     def _create_embedding_kernel(self, config: Any, pg: Any, device: torch.device | None, env: Any = None) -> Any:
         if not _is_ours(config, device, env):
             return super()._create_embedding_kernel(config, pg, device, env)

@@ -20,6 +20,7 @@ class Convolution(NamedTuple):
     bias: Tensor | None  # for each channel of the pass's result; or for a depthwise wgrad to fill with its gradient
     axes: tuple[Axis, ...]
     groups: int
+    with_dgrad: bool = False  # whether a wgrad's launch may give the input's gradient too
 
     def result(self, kind: int) -> Tensor:
         return (self.input, self.weight, self.output)[kind]

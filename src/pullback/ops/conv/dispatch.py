@@ -28,7 +28,7 @@ def run(kind: int, call: Convolution) -> Tensor:
 
 def run_backward(dgrad: Convolution | None, wgrad: Convolution) -> None:
     """Of a layer that the kernels take whole: in one pass over the output's gradient, where they can."""
-    choice = DISPATCHER.choose("wgrad", wgrad.output, wgrad)
+    choice = DISPATCHER.choose("wgrad", wgrad.output, wgrad._replace(with_dgrad=dgrad is not None))
     if dgrad is not None and getattr(choice.config, "fuses_dgrad", False):
         choice.run(wgrad, choice.config, dgrad)
         return

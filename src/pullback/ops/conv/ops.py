@@ -67,11 +67,12 @@ def _explain_pass(kind: int, *arguments: Any) -> Iterator[Route]:
     if not (call := _call_of(kind, *arguments)).is_empty:
         gradients = [other for other in range(3) if other != kind and needs_gradient(call.result(other))]
         yield dispatch.explain(kind, call)._replace(role="forward")
+        call = call._replace(with_dgrad=set(gradients) == {DGRAD, WGRAD})
         routes = {  # a transposed layer's input gradient is an fprop
             own: dispatch.explain(own, call)._replace(role="weight gradient" if own == WGRAD else "input gradient")
             for own in gradients
         }
-        if routes.keys() == {DGRAD, WGRAD} and getattr(fused := routes[WGRAD].config, "fuses_dgrad", False):
+        if call.with_dgrad and getattr(fused := routes[WGRAD].config, "fuses_dgrad", False):
             routes[DGRAD] = routes[DGRAD]._replace(role="input gradient, in wgrad's launch", kernels=(), config=fused)
         yield from routes.values()
 

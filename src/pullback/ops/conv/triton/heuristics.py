@@ -223,7 +223,9 @@ def best_depthwise_config(call: Convolution, kind: int, gpu: Gpu) -> BandedConfi
     channels_last, taps = depthwise_axes(call, kind)[0], math.prod(axis.kernel_size for axis in call.axes)
     if (taps >= LEAST_TRANSPOSED_TAPS or not channels_last) and (banded := banded_config(call, kind, gpu)):
         return banded
-    # Along one axis a patch is one column. With channels first it is narrow, and gains only by joining two passes.
-    if len(call.axes) > 1 and (channels_last or kind == WGRAD) and (sliding := sliding_configs(call, kind)):
+    # The sliding window gains by joining two passes. In one alone, only where its patches are wide and all taps count.
+    is_dense = kind == FPROP or all(axis.stride == 1 for axis in call.axes)
+    gains = call.with_dgrad if kind == WGRAD else channels_last and is_dense
+    if gains and len(call.axes) > 1 and (sliding := sliding_configs(call, kind)):
         return sliding[0]
     return depthwise_config(call, kind, gpu)
