@@ -168,7 +168,8 @@ def _for_gathering(configs: Configs, traits: Traits) -> Configs:
     if traits.token_heads and configs.fwd.block_m == 16:
         return Configs(Config(16, 64, 1, 2, 2), Config(16, 32, 1, 1), configs.bwd_dkdv._replace(stages=5))
     if not traits.token_heads and traits.block == 64 and not traits.pair_bytes:
-        return Configs(configs.fwd, Config(64, 64, stages=2), Config(64, 64, stages=2))
+        whole = Config(64, 64, stages=2)  # which spills in bwd_dkdv, unless Triton schedules for registers
+        return Configs(configs.fwd, whole, whole if register_scheduling() else configs.bwd_dkdv)
     return configs
 
 
