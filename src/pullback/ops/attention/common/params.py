@@ -207,7 +207,7 @@ class Setup(NamedTuple):
             qk_size=tl.constexpr(call.q.shape[-1]),
             v_size=tl.constexpr(call.v.shape[-1]),
             keeps_residual=tl.constexpr(call.keeps_residual),
-            precision=tl.constexpr("bf16x6" if self.bf16x6 else "tf32" if allows_tf32(call.q.dtype) else "ieee"),
+            precision=tl.constexpr("bf16x6" if self.bf16x6 else "tf32" if self.traits.tf32 else "ieee"),
         )
 
 

@@ -11,7 +11,7 @@ from pullback.ops.attention.common.params import Setup
 from pullback.ops.attention.sm90.tuned import TUNED, Config, Kernel, Kind
 from pullback.runtime.device import current_gpu
 from pullback.runtime.plan import is_aligned
-from pullback.runtime.sizes import ceil_div
+from pullback.runtime.sizes import ceil_div, round_up
 
 ROWS = 64  # of a consumer
 START_UP = 0.15  # of a work tile's time
@@ -103,7 +103,7 @@ def best_config(setup: Setup, kernel: Kernel) -> tuple[float, Config]:
     gains = {config: gain * fill(setup, kernel, config) for config, gain in gains_for(setup.call, kernel).items()}
     # The other backend's tiles have as many rows as a consumer's.
     length = setup.call.shape[-1 if kernel == "bwd_dkdv" else -2]
-    others_fill = 1 if setup.call.is_varlen else length / (ceil_div(length, ROWS) * ROWS)
+    others_fill = 1 if setup.call.is_varlen else length / round_up(length, ROWS)
     return max(gains.values()) / others_fill, max(gains, key=gains.__getitem__)
 
 

@@ -80,13 +80,8 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, dq_config: Config
         [call.k, call.v], [call.q, dout], [gradients.k, gradients.v], lse_delta, keys.terms, bias, by_key
     )
     if are_apart(call):
-        launch_pass(
-            "bwd_dkdv",
-            operands._replace(stationary=[call.k], results=[gradients.v], sums=None),
-            keys,
-            setup,
-            dkdv_config,
-        )
+        of_dv = operands._replace(stationary=[call.k], results=[gradients.v], sums=None)
+        launch_pass("bwd_dkdv", of_dv, keys, setup, dkdv_config)
         operands = operands._replace(results=[gradients.k])
     launch_pass("bwd_dkdv", operands, keys, setup, dkdv_config)
     for dbias in dbiases.by_key:
@@ -141,10 +136,11 @@ def _descriptor(
     """`box` is the matrices, rows and columns of one copy. A stride of 0 broadcasts here too."""
     if tensor is None:
         return None
-    shape = [*_chosen(setup.axes.sizes, setup, 1), *tensor.shape[-2:]]
-    strides = [*_strides(setup.axes.matrices(tensor), setup), tensor.stride(-2) * (tensor.shape[-2] > 1), 1]
     if is_ragged:
         shape, strides = ragged_axes(tensor)
+    else:
+        shape = [*_chosen(setup.axes.sizes, setup, 1), *tensor.shape[-2:]]
+        strides = [*_strides(setup.axes.matrices(tensor), setup), tensor.stride(-2) * (tensor.shape[-2] > 1), 1]
     swizzle = min(box[2] * tensor.itemsize, 128) if box[1] > 1 else 0
     layout, block = gl.NVMMASharedLayout(swizzle, 8 * tensor.itemsize, rank=5), [1, box[0], 1, *box[1:]]
     return Descriptor(tensor, shape, strides, block, layout)

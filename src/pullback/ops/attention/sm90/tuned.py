@@ -3,10 +3,9 @@
 `python -m pullback.bench.tune` measured them on an H200. A backward kernel's gain is that of the whole pass.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Kernel = Literal["fwd", "bwd_dq", "bwd_dkdv"]
-KERNELS: tuple[Kernel, ...] = ("fwd", "bwd_dq", "bwd_dkdv")
 
 
 class Config(NamedTuple):
@@ -33,7 +32,7 @@ class Kind(NamedTuple):
 def _gains(*of_kernels: dict[tuple[int, ...], float]) -> dict[Kernel, dict[Config, float]]:
     return {
         kernel: {Config(*config): gain for config, gain in gains.items()}
-        for kernel, gains in zip(KERNELS, of_kernels, strict=True)
+        for kernel, gains in zip(get_args(Kernel), of_kernels, strict=True)
     }
 
 
