@@ -83,11 +83,12 @@ def test_the_interpreter_takes_every_call(kernel_device):
     ("shape", "dtype", "kind", "reason"),
     [
         ((16, 12, 512, 64), torch.bfloat16, "masked", None),
-        ((128, 12, 197, 64), torch.float16, "plain", None),
+        ((512, 12, 197, 64), torch.float16, "plain", None),
+        ((32, 12, 512, 64), torch.float16, "written out", None),
         ((16, 12, 512, 64), torch.float32, "masked", "16 bits"),
         ((2, 8, 4096, 256), torch.bfloat16, "masked", "wider than 128"),
         ((1, 24, 8192, 128), torch.bfloat16, "plain", "no bias or mask"),
-        ((4, 12, 512, 64), torch.bfloat16, "written out", "too small"),
+        ((16, 12, 512, 64), torch.bfloat16, "written out", "too small"),
         ((1, 12, 128, 64), torch.bfloat16, "masked", "too small"),
     ],
 )
@@ -96,6 +97,13 @@ def test_which_attention_gains(shape, dtype, kind, reason, monkeypatch):
     q = torch.empty(shape, dtype=dtype, device="meta")
     found = gains.why_attention_loses(q, (*shape[:-1], shape[-2]), kind, always=False)
     assert found is None if reason is None else reason in found
+
+
+def test_a_call_that_needs_no_catching_gains_at_a_smaller_size(monkeypatch):
+    monkeypatch.setattr(gains, "_why_no_gpu", lambda tensor: None)
+    call = torch.empty(4, 12, 512, 64, dtype=torch.bfloat16, device="meta"), (4, 12, 512, 512), "masked", False
+    assert "too small" in gains.why_attention_loses(*call)
+    assert gains.why_attention_loses(*call, is_handed_over=True) is None
 
 
 @pytest.mark.parametrize(
@@ -356,7 +364,7 @@ def test_torchs_inference_path_is_kept():
 @pytest.mark.gpu
 def test_large_calls_move_by_default():
     model = nn.TransformerEncoderLayer(256, 4, 256, dropout=0.0, batch_first=True).cuda()
-    x, padding = torch.randn(16, 512, 256, device="cuda"), (torch.arange(512, device="cuda") > 400).expand(16, -1)
+    x, padding = torch.randn(32, 512, 256, device="cuda"), (torch.arange(512, device="cuda") > 400).expand(32, -1)
     forward = torch.autocast("cuda", torch.bfloat16)(lambda own: own(x, src_key_padding_mask=padding))
     expected, report = results(model, forward), pullback.accelerate(model)
     assert_same(results(model, forward), expected, share=5e-2)

@@ -311,6 +311,39 @@ def test_reading_weights_does_not_change_a_checkpointed_call(reentrant):
     check(Unasked(None), forward)
 
 
+def with_a_dead_end(q, k, v, bias):
+    """Deferring its first product would change the order of the saved tensors, and of the dropouts."""
+    weights, other = F.dropout((q @ k.mT).softmax(-1)), F.dropout(bias.sin() * v[..., :L].cos())
+    return weights.tanh() * other
+
+
+def with_a_dead_end_and_attention(q, k, v, bias):
+    return (q @ k.mT + with_a_dead_end(q, k, v, bias)).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("formula", [with_a_dead_end, with_a_dead_end_and_attention])
+def test_a_dead_end_does_not_change_a_checkpointed_call(formula, reentrant):
+    def forward(model, run=lambda function, x: checkpoint(function, x, use_reentrant=reentrant)):
+        return run(lambda x: x * model(), model.bias.sum())
+
+    ours, first_call = (twins(model)[0] for model in [Written(formula)] * 2)
+    expected = results(first_call, lambda model: forward(model, lambda function, x: function(x)))
+    for _ in range(2):
+        assert_same(results(ours, forward), expected)
+
+
+def test_a_dead_end_is_deferred_only_once():
+    def formula(q, k, v, bias):
+        kinds.append((type(scores := q @ k.mT) is torch.Tensor, type(other := k @ v.mT) is torch.Tensor))
+        return (scores + other.tanh()).softmax(-1) @ v
+
+    kinds, (ours, model, report) = [], twins(Written(formula))
+    found = [results(ours, lambda own: own()) for _ in range(2)]
+    assert kinds == [(False, False), (False, True)] and report.moved
+    assert_same(found[1], results(model, lambda own: own()))
+
+
 @pytest.mark.parametrize("change", [torch.Tensor.neg_, lambda bias: bias.untyped_storage().resize_(0)])
 def test_weights_that_can_no_longer_be_computed_raise(change):
     model = Unasked(None)

@@ -61,7 +61,7 @@ class InterfaceLayer(Attention):
         has_term = options.get("position_bias") is not None or options.get("s_aux") is not None
         has_mask = mask is not None and not (isinstance(mask, CausalMask) and mask.left is None)
         kind: gains.Kind = "masked" if has_term or has_mask or self.implementation != "sdpa" else "plain"
-        reason = gains.why_attention_loses(q, (*q.shape[:-1], k.shape[-2]), kind, self.always)
+        reason = gains.why_attention_loses(q, (*q.shape[:-1], k.shape[-2]), kind, self.always, is_handed_over=True)
         try:  # whether documents are kept apart must not depend on their size
             return reason if reason is None or bounds_for(module, q, k, mask, options) is None else None
         except (ValueError, NotImplementedError):
@@ -98,9 +98,8 @@ class InterfaceLayer(Attention):
             return None
         if length < LEAST_RELATIVE_LENGTH or kwargs.get("key_value_states") is not None:
             return None
-        if gains.why_attention_loses(
-            hidden[..., :1], (module.relative_attention_bias.weight.shape[1], length, length), "masked", self.always
-        ):
+        scores = module.relative_attention_bias.weight.shape[1], length, length
+        if gains.why_attention_loses(hidden[..., :1], scores, "masked", self.always, is_handed_over=True):
             return None
         row: Tensor = module.compute_bias(1, 2 * length - 1, device=hidden.device, past_seen_tokens=length - 1)
         return row.contiguous()

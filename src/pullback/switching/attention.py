@@ -15,7 +15,7 @@ from pullback.ops.attention.api import attention
 from pullback.runtime import _torch_compat as compat
 from pullback.switching import gains
 from pullback.switching.code import names_used_by
-from pullback.switching.layer import Catching, Layer
+from pullback.switching.layer import Catching, Layer, Verdict
 from pullback.switching.pattern import KEEPS_WEIGHTS, Following
 from pullback.switching.rules import terms_of
 
@@ -108,10 +108,11 @@ class Attention(Layer):
         )
         self._was_asked = False
 
-    def mode(self) -> Catching:
+    def mode(self, verdict: Verdict) -> Catching:
         steps = (own for own in self.module.children() if isinstance(own, (nn.Softmax, nn.Dropout)))
         is_hooked = any(map(_has_users_hook, steps))
-        return Following(self, self._opaque or (WANTS_WEIGHTS if is_hooked else None), self._drops_weights)
+        refusal = self._opaque or (WANTS_WEIGHTS if is_hooked else None)
+        return Following(self, refusal, self._drops_weights, verdict.dead_ends)
 
     def is_asked_for_weights(self, flag: Any, kwargs: dict[str, Any], stores_them: bool) -> bool:
         """In transformers' ways. Some of its models tell no layer, and only collect the results with hooks."""
@@ -134,11 +135,7 @@ class Attention(Layer):
             return WANTS_WEIGHTS
         if isinstance(module, nn.MultiheadAttention) and _has_fast_path(module, args, kwargs):
             return "torch has a fused path for inference"
-        if torch.compiler.is_compiling() or not self.weights_are_read:
-            return None
-        # Activation checkpointing must repeat a call as it was, so within it nothing may change.
-        is_first_run = not module.training or (torch.is_grad_enabled() and compat.backward_number() < 0)
-        if not is_first_run or compat.has_saved_tensor_hooks():
+        if torch.compiler.is_compiling() or not self.weights_are_read or self.may_be_checkpointed():
             return None
         self.moved = None
         return KEEPS_WEIGHTS

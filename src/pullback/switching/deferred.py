@@ -34,6 +34,7 @@ class Step:
     def __init__(self, owner: Any, scores: Scores, func: Callable[..., Tensor], args: Any, kwargs: Any) -> None:
         self.owner, self.func, self.dtype = owner, func, scores.dtype
         self.scores: Scores | None = scores
+        self.number = 0  # of a first step, among its layer's calls that could have been one
         self.is_spent = False  # a kernel has done its work, so computing it is a loss
         self.arguments = mapped(lambda own: own.step if isinstance(own, Deferred) else own, (args, kwargs))
         operands = [own for own in leaves(self.arguments) if isinstance(own, (Step, Tensor))]

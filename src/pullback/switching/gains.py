@@ -12,7 +12,8 @@ from pullback.runtime._torch_compat import autocast_dtype, constant_when_compile
 from pullback.runtime.device import current_gpu, has_gpu, has_triton, interpreting
 
 # Under these sizes the GPU's saving is less than what catching a call costs the host.
-LEAST_SCORES = {"masked": 2**23, "written out": 2**24, "plain": 2**25}
+LEAST_SCORES = {"masked": 2**25, "written out": 2**26, "plain": 2**27}
+HANDED_OVER = 4  # times fewer are enough for a call that transformers' interface hands us, which needs no catching
 WIDEST_HEAD, WIDEST_PLAIN_HEAD, MOST_PLAIN_KEYS = 128, 64, 1024
 NARROW_GROUP, THIN_OUTPUT = 8, 32  # channels
 
@@ -47,7 +48,9 @@ def computed_dtype(tensor: Tensor) -> torch.dtype:
     return (autocast_dtype(tensor.device) if casts else None) or tensor.dtype
 
 
-def why_attention_loses(q: Tensor, scores: Sequence[int], kind: Kind, always: bool) -> str | None:
+def why_attention_loses(
+    q: Tensor, scores: Sequence[int], kind: Kind, always: bool, is_handed_over: bool = False
+) -> str | None:
     """A *plain* call has no bias or mask, so torch has a fused kernel for it. `scores` is their shape."""
     if always or interpreting():
         return None
@@ -61,7 +64,8 @@ def why_attention_loses(q: Tensor, scores: Sequence[int], kind: Kind, always: bo
         return f"torch is faster for heads wider than {WIDEST_HEAD}"
     if kind == "plain" and (q.shape[-1] > WIDEST_PLAIN_HEAD or scores[-1] > MOST_PLAIN_KEYS):
         return "with no bias or mask, torch is as fast at this head size and length"
-    return "it is too small to gain" if math.prod(scores) < LEAST_SCORES[kind] else None
+    least = LEAST_SCORES[kind] // (HANDED_OVER if is_handed_over else 1)
+    return "it is too small to gain" if math.prod(scores) < least else None
 
 
 def why_convolution_loses(input: Tensor, taps: int, kind: str, always: bool) -> str | None:

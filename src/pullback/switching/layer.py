@@ -6,7 +6,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,13 @@ VERDICTS_KEPT = 1024
 Handler = Callable[..., Any]
 
 
+class Verdict(NamedTuple):
+    """What came of the first call with some inputs."""
+
+    has_moved: bool
+    dead_ends: frozenset[int] = frozenset()  # the calls, by number, that were deferred as scores and led to no kernel
+
+
 class Layer:
     """Runs a module's forward while a mode catches the functions in `handlers`, and notes what became of them."""
 
@@ -35,7 +42,7 @@ class Layer:
         self.always, self.is_on, self.has_run = always, True, False
         self.moved: str | None = None  # what has run on our kernels
         self.stayed: str | None = None  # why the last call that did not
-        self._catches: dict[Hashable, bool] = {}
+        self._verdicts: dict[Hashable, Verdict] = {}
 
     @property
     def module(self) -> Any:
@@ -79,26 +86,35 @@ class Layer:
             if not self.takes(self.refusal(args, kwargs)):
                 return self.original(*args, **kwargs)
             return compat.despite_side_effects(Layer._run_compiled, self, args, kwargs)
-        # A mode slows every operator, so inputs for which nothing moved go without one. The first verdict stands,
-        # because activation checkpointing must repeat a call as it was.
+        # A mode slows every operator, so inputs for which nothing moved go without one. But a checkpoint must repeat
+        # a call as it was: the first verdict stands, and a dead end reorders saved tensors and random numbers.
         key = _key_of(args, kwargs)
-        if self._catches.get(key) is False or not self.takes(self.refusal(args, kwargs)):
+        verdict = self._verdicts.get(key)
+        if verdict is None or (verdict.dead_ends and self.may_be_checkpointed()):
+            verdict = Verdict(has_moved=True)
+        if not verdict.has_moved or not self.takes(self.refusal(args, kwargs)):
             return self.original(*args, **kwargs)
-        with outside_modes(), self.mode() as mode:
+        with outside_modes(), self.mode(verdict) as mode:
             result = self.original(*args, **kwargs)
-        if len(self._catches) < VERDICTS_KEPT:
-            self._catches.setdefault(key, mode.has_moved)
-        return mode.finish(result)
+        result = mode.finish(result)
+        if key not in self._verdicts and len(self._verdicts) < VERDICTS_KEPT:
+            self._verdicts[key] = mode.verdict()
+        return result
 
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with Catching(self):
             return self.original(*args, **kwargs)
 
+    def may_be_checkpointed(self) -> bool:
+        """Whether this call may be repeated in the backward, or is such a repeat."""
+        is_reentrant = self.module.training and (not torch.is_grad_enabled() or compat.backward_number() >= 0)
+        return is_reentrant or compat.has_saved_tensor_hooks()
+
     def refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Why this call of the module must stay as it is."""
         return None
 
-    def mode(self) -> "Catching":
+    def mode(self, verdict: Verdict) -> "Catching":
         return Catching(self)
 
     def takes(self, refusal: str | None) -> bool:
@@ -131,7 +147,7 @@ class Layer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         module = state["_module"]
-        vars(self).update(state, _module=weakref.ref(module), _forward=type(module).forward, _catches={})
+        vars(self).update(state, _module=weakref.ref(module), _forward=type(module).forward, _verdicts={})
 
     @property
     def forward(self) -> Any:
@@ -180,6 +196,9 @@ class Catching(TorchFunctionMode):
 
     def finish(self, result: Any) -> Any:
         return result
+
+    def verdict(self) -> Verdict:
+        return Verdict(self.has_moved)
 
 
 def layer_of(module: nn.Module) -> Layer | None:

@@ -17,7 +17,7 @@ from pullback.runtime import _torch_compat as compat
 from pullback.runtime.trees import leaves
 from pullback.switching import frames, gains, rules
 from pullback.switching.deferred import Deferred, Step, computed, defer
-from pullback.switching.layer import ENTRY, Catching, Layer
+from pullback.switching.layer import ENTRY, Catching, Layer, Verdict
 
 KEEPS_WEIGHTS = "it keeps, returns or reuses its scores or weights, and our kernels store none"
 
@@ -25,20 +25,29 @@ KEEPS_WEIGHTS = "it keeps, returns or reuses its scores or weights, and our kern
 class Following(Catching):
     """One call of a layer that may write attention out."""
 
-    def __init__(self, layer: Layer, refusal: str | None, drops_weights: bool) -> None:
+    def __init__(self, layer: Layer, refusal: str | None, drops_weights: bool, dead_ends: frozenset[int]) -> None:
         super().__init__(layer)
         self.refusal = refusal  # why written-out attention must stay as it is
         self.drops_weights = drops_weights  # whether its callers ignore the weights that it returns
         self.steps: list[weakref.ref[Step]] = []
         self.is_running, self.has_refused = True, False
         self._last_use = ""
+        self._dead_ends, self._starts = set(dead_ends), 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (kwargs or func in rules.STARTS or func in self.layer.handlers or _is_in_place(func)):
+            return func(*args)
         kwargs = kwargs or {}
         if self.steps and (target := _written_by(func, args, kwargs)) is not None and type(target) is not Deferred:
             self._before_writing(target)
-        if func in rules.STARTS and (scores := _ask(rules.STARTS[func], self, args, kwargs)):
-            return defer(self, scores, func, args, kwargs)
+        if func in rules.STARTS:
+            self._starts += 1
+            if self._starts not in self._dead_ends and (scores := _ask(rules.STARTS[func], self, args, kwargs)):
+                result = defer(self, scores, func, args, kwargs)
+                if scores.q is not None:
+                    result.step.number = self._starts
+                    self._dead_ends.add(self._starts)  # until `attend`
+                return result
         return super().__torch_function__(func, types, args, kwargs)
 
     def continued(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -90,6 +99,7 @@ class Following(Catching):
         else:
             for step in weights.step.chain():
                 step.is_spent = True
+                self._dead_ends.discard(step.number)
         return out
 
     def note_read(self, step: Step) -> None:
@@ -116,6 +126,9 @@ class Following(Catching):
             return own if type(own) is Deferred and own.step in spared else computed(own)
 
         return tuple(map(settled, result)) if type(result) is tuple else settled(result)
+
+    def verdict(self) -> Verdict:
+        return Verdict(self.has_moved, frozenset(self._dead_ends))
 
     def _is_needed_later(self, last: Step) -> bool:
         """Weights that are computed after the kernel would miss its dropout, and hooks on them would not fire."""
@@ -172,9 +185,10 @@ def _ask(rule: Any, mode: Following | None, args: Any, kwargs: Any) -> Any:
 def _written_by(func: Any, args: Any, kwargs: Any) -> Any:
     if "out" in kwargs:
         return kwargs["out"]
-    return args[0] if args and (kwargs.get("inplace") or _is_in_place(getattr(func, "__name__", ""))) else None
+    return args[0] if args and (kwargs.get("inplace") or _is_in_place(func)) else None
 
 
-@functools.cache
-def _is_in_place(name: str) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _is_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
     return bool(re.fullmatch(r".*[^_]_|__(setitem|i(add|sub|mul|truediv|floordiv|div|mod|pow|and|or|xor))__", name))
