@@ -117,9 +117,9 @@ MODELS = _by_name(
 )
 DEBERTA_BASE = {"hidden_size": 768, "pooler_hidden_size": 768, "intermediate_size": 3072, "vocab_size": 128100}
 ACCELERATED = _by_name(
-    Model("deberta-v3-base", Deberta(DEBERTA_BASE | {"num_hidden_layers": 12, "num_attention_heads": 12}, 32, 512)),
-    Model("swinv2-t", SwinV2({"image_size": 256, "window_size": 8}, 128)),
-    Model("wavlm-base", WavLM({}, 16, samples=15 * 16000)),
+    Model("deberta-v3-base", Deberta(DEBERTA_BASE | {"num_hidden_layers": 12, "num_attention_heads": 12}, 64, 512)),
+    Model("swinv2-t", SwinV2({"image_size": 256, "window_size": 8}, 256)),
+    Model("wavlm-base", WavLM({}, 32, samples=15 * 16000)),
     Model("sam-b-encoder", SamEncoder({}, 4)),
 )
 MODEL_VARIANTS = _by_name(
