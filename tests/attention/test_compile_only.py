@@ -167,6 +167,7 @@ def test_every_tuned_sm90_config_fits_and_keeps_its_pace(kind, choice):
     options = (
         {"packed": True, "causal": True} if kind.is_varlen else {"masks": ["key"], "dropout": 0.1 * kind.has_dropout}
     )
+    options |= {"chosen_by": "block", "block": kind.block} if kind.block else {}
     for kernel in compile_for("sm_90", meta_launches.attention, size=kind.width, sm90=choice, **terms, **options):
         assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
 

@@ -124,6 +124,77 @@ def test_blocks_that_nobody_chose_may_hold_anything(kernel_device):
     assert not dk[..., :16, :].isnan().any() and not dv[..., 32:, :].isnan().any()
 
 
+# On the sm90 backend.
+
+
+@pytest.mark.parametrize(("size", "block"), [(128, 64), (64, 128), *sweep([64, 64], [128, 128])])
+def test_sm90_walks_the_lists(kernel_device, on_sm90, size, block):
+    """Both last blocks are short by more than a step."""
+    queries, keys = 2 * block + 5, 3 * block + 7
+    layout = drawn(kernel_device, (2, 1), queries, keys, block)
+    check_attention(*make_qkv(kernel_device, (2, 2), queries, keys, size, kv_heads=1), layout=layout, with_lse=True)
+    assert on_sm90[-3:] == ["fwd", "bwd_dq", "bwd_dkdv"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", [64, 128])
+@pytest.mark.parametrize("batch", [(2, 3, 2), *sweep((3, 1), ())], ids=str)
+def test_sm90_with_every_option(kernel_device, on_sm90, batch, block):
+    queries, keys = block + 9, 2 * block + 64
+    q, k, v = make_qkv(kernel_device, (2, 3, 2), queries, keys, 32)
+    mask, bias = torch.rand(3, 1, 1, keys, device=kernel_device) < 0.8, torch.randn(2, 1, keys, device=kernel_device)
+    mask[0, ..., block:] = False
+    options = {"layout": drawn(kernel_device, batch, queries, keys, block), "window": (block + 70, 3), "dropout": 0.2}
+    check_attention(q, k, v, bias=bias + 200, mask=mask, **options)
+
+
+@pytest.mark.parametrize("block", [64, *sweep(128)])
+def test_sm90_with_empty_lists_and_blocks_that_nobody_chose(kernel_device, on_sm90, block):
+    q, k, v = make_qkv(kernel_device, (1, 1), 2 * block, 3 * block)
+    layout = from_indices(torch.tensor([[2, 0], [-1, -1]], device=kernel_device), block, key_blocks=3)
+    clean = check_attention(q, k, v, layout=layout) and step((q, k, v), layout)
+    k[..., block : 2 * block, :] = v[..., block : 2 * block, :] = math.nan
+    torch.testing.assert_close(step((q, k, v), layout), clean, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [64, 128])
+def test_sm90_serves_a_call_that_fills_the_gpu_and_repeats_its_bits(sm90_launches, block):
+    qkv = make_qkv("cuda", (4, 8), 2000, size=128, dtype=torch.bfloat16)
+    layout = drawn("cuda", (4, 8), 2000, 2000, block, length=12)
+    check_attention(*qkv, layout=layout)
+    assert sm90_launches[-3:] == ["fwd", "bwd_dq", "bwd_dkdv"]
+    torch.testing.assert_close(step(qkv, layout), step(qkv, layout), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("batch", "kv_heads", "lists", "backends"),
+    [
+        (1, 12, (12, 512, 64), ["sm90", "sm90"]),
+        (1, 12, (12, 512, 4), ["triton", "triton"]),
+        (1, 12, (12, 512, 16), ["sm90", "triton"]),
+        (4, 4, (12, 512, 64), ["sm90", "triton"]),
+        (4, 4, (4, 512, 64), ["sm90", "sm90"]),
+    ],
+    ids=["video", "short lists", "a list could outlast the rest", "a group's heads differ", "grouped heads"],
+)
+def test_which_selections_sm90_gets(pretend_gpu, batch, kv_heads, lists, backends):
+    pretend_gpu("sm_90")
+    q, k = (torch.empty(batch, own, 2**15, 128, device="meta").half().requires_grad_() for own in (12, kv_heads))
+    layout = from_indices(torch.empty(lists, dtype=torch.int32, device="meta"), 64, key_blocks=512)
+    assert [own.backend for own in pullback.explain(pullback.attention, q, k, k, layout=layout)] == backends
+
+
+def test_long_inverted_lists_start_first():
+    pytest.importorskip("triton")
+    from pullback.ops.attention.sm90.selection import long_first
+
+    records = torch.zeros(2, 4, selection_schedule.COUNT + 1, dtype=torch.int32)
+    records[..., -1] = torch.tensor([[1, 1, 2, 1], [1, 9, 0, 1]])
+    order = long_first(records, (1, 2, 2), (0, records.stride(0), 0))
+    assert order.tolist() == [5, 13, *(number for number in range(16) if number % 8 != 5)]
+
+
 # The inverted lists.
 
 

@@ -61,7 +61,9 @@ def test_rows_with_a_small_and_a_large_max(kernel_device, randn, on_sm90, offset
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("kind", [own for own in TUNED if not own.is_varlen], ids=lambda own: f"{own.width}, {own}")
+@pytest.mark.parametrize(
+    "kind", [own for own in TUNED if not (own.is_varlen or own.block)], ids=lambda own: f"{own.width}, {own}"
+)
 def test_every_tuned_config(kernel_device, randn, on_sm90, kind):
     shape = {"key-only": (3, 1, 1, 136), "shared": (70, 136), "full": (3, 1, 70, 136)}.get(kind.bias)
     bias = shape and randn(*shape, dtype=torch.float32 if kind.bias_bytes == 4 else torch.float16)

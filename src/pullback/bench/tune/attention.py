@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pullback import BlockLayout, BlockSelection
 from pullback.bench.attention import Attention
 from pullback.bench.tune.trial import Trial
 from pullback.bench.workloads import FULL
@@ -38,6 +39,8 @@ SHAPES = {name: workload for name, workload in FULL.items() if isinstance(worklo
         Attention(f"shared-{size}", (16, 512 // size, 1024, size), bias="shared", key_mask=True),
     )
 }
+CHOSEN = {f"chosen-{size}-block-{block}": (size, block) for size in (64, 128) for block in (64, 128)}
+SHAPES |= {name: Attention(name, (1, 12, 32768, size)) for name, (size, _) in CHOSEN.items()}
 
 
 def neighbours(kernel: Kernel, start: Configs, traits: Traits, gpu: Gpu) -> Iterator[Configs]:
@@ -68,11 +71,18 @@ def neighbours(kernel: Kernel, start: Configs, traits: Traits, gpu: Gpu) -> Iter
             yield configs
 
 
+def _an_eighth(q: Tensor, block: int) -> BlockSelection:
+    blocks = q.shape[-2] // block
+    indices = torch.rand(*q.shape[:-2], blocks, blocks, device=q.device).topk(blocks // 8).indices
+    return BlockLayout.from_indices(indices, block, key_blocks=blocks)
+
+
 @functools.lru_cache(maxsize=1)
 def _load(shape: str, device: str) -> tuple[Call, Outputs, Cotangents]:
     x = SHAPES[shape].inputs(torch.device(device))
     x = x._replace(bias=None if x.bias is None else x.bias.detach())
-    options = Options(*x.terms(x.mask), x.causal, x.sides, layout=x.layout, dropout=x.dropout)
+    layout = _an_eighth(x.q, CHOSEN[shape][1]) if shape in CHOSEN else x.layout
+    options = Options(*x.terms(x.mask), x.causal, x.sides, layout=layout, dropout=x.dropout)
     x = x._replace(q=x.q.detach(), k=x.k.detach(), v=x.v.detach())
     call = Call(x.q, x.k, x.v)
     if x.cu_seqlens is not None and x.dout is not None:

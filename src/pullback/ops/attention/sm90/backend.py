@@ -30,6 +30,7 @@ from pullback.ops.attention.sm90.heuristics import (
     can_copy,
     fill,
     gains_for,
+    has_long_lists,
     kernel_name,
     kind_of,
     mean_lengths,
@@ -43,11 +44,12 @@ from pullback.runtime.device import current_gpu
 # The fields of a `Call` that this kernel honours.
 SUPPORTED = {
     *("scale", "biases", "key_masks", "top_left", "left", "right", "cu_seqlens_q", "cu_seqlens_k", "varlen_shape"),
-    *("seed", "dropout", "deterministic", "has_backward"),
+    *("seed", "dropout", "deterministic", "has_backward", "selection", "block_size"),
 }
 LEAST_GAIN = 1.03
 SHORTEST, WIDEST_PADDED = 128, 192  # that it leaves to the other backend
 MOST_UNEVEN = 4
+FEWEST_CHOSEN = 512  # keys
 
 _KERNELS: dict[str, tuple[Kernel, ...]] = {"forward": ("fwd",), "backward": ("bwd_dq", "bwd_dkdv")}
 
@@ -62,7 +64,7 @@ def unsupported(operation: str, call: Call, outputs: Outputs, *rest: Any) -> str
     if call.is_varlen and (call.biases or call.key_masks or call.seed is not None):
         return "it takes varlen batches only with no bias, mask or dropout"
     setup = _set_up(call)
-    if reason := _unsupported_biases(setup) or _unsupported_shape(setup):
+    if reason := _unsupported_selection(operation, call) or _unsupported_biases(setup) or _unsupported_shape(setup):
         return reason
     tensors = {"q": call.q, "k": call.k, "v": call.v}
     if operation == "forward":
@@ -85,7 +87,11 @@ def unprofitable(operation: str, call: Call, *tensors: Any) -> str | None:
         return f"max_seqlen is over {MOST_UNEVEN} times the mean length, so most of its tiles would be empty"
     if are_apart(call) and size <= WIDEST_PADDED:
         return f"it would pad heads of {size} to {width_of(size)}"
+    if call.selection is not None and call.selection.shape[-1] * call.block_size < FEWEST_CHOSEN:
+        return f"it wins only if a list has {FEWEST_CHOSEN} keys or more"
     setup = _set_up(call)
+    if operation == "backward" and has_long_lists(setup, best_config(setup, "bwd_dkdv")[1]):
+        return "with so few heads and chosen blocks, one that all queries chose would leave the GPU idle"
     if any(best_config(setup, kernel)[0] < LEAST_GAIN for kernel in _KERNELS[operation]):
         return "the call's tiles would leave too much of the GPU idle for it to gain"
     return None
@@ -138,6 +144,16 @@ def _unsupported_heads(call: Call) -> str | None:
     if size % 8 or not size == call.v.shape[-1] <= 256:
         return "it needs one head size for q and v, a multiple of 8 up to 256"
     return None
+
+
+def _unsupported_selection(operation: str, call: Call) -> str | None:
+    if call.selection is None:
+        return None
+    if call.block_size < ROWS or call.q.shape[-1] > 128 or call.is_varlen or any(map(is_pair_term, call.biases)):
+        return "it takes chosen blocks of 64 or 128, with heads up to 128, no varlen batch and no bias over queries"
+    if operation == "backward" and call.selection.shape[-3] > call.k.shape[-3]:
+        return "the heads of a group must choose the same blocks"
+    return "its offsets into the lists have 32 bits" if call.selection.numel() * call.block_size >= 2**31 else None
 
 
 def _unsupported_biases(setup: Setup) -> str | None:

@@ -45,6 +45,7 @@ from pullback.ops.attention.sm90.scheduler import (
     take_work,
 )
 from pullback.ops.attention.sm90.score_mod import load_bias, score_mod_by_key, score_mod_by_query, start_storing_dbias
+from pullback.ops.attention.sm90.selection import position_of
 
 
 @gluon.jit
@@ -85,7 +86,8 @@ def fwd(
             (gl.full([ROWS], LOWEST, gl.float32, row_layout(STEP)), thread_sums(zeros(STEP)), zeros(SIZE)) for _ in qs
         ]
         turn = pass_over(smem.streamed, turn, work.before)
-        for at in range(work.start * STEP, work.end * STEP, STEP):
+        for passed in range(work.start * STEP, work.end * STEP, STEP):
+            at = position_of(params, passed, CONFIG)
             slot, advanced, pending, row_state = consumer_wait(smem.streamed, turn), (), (), ()
             started = start_wgmma(qs[0], matrix_in(smem.streamed_tiles[0], slot, 0))
             bias = load_bias(smem, slot, CONSUMER, CONFIG, False)
@@ -160,7 +162,8 @@ def bwd_dq(
         subtracts = queued(smem.queue, queue_slot, SUBTRACTS) != 0
         dqs, rngs = [zeros(SIZE) for _ in qs], dropout_rngs(smem, params, work, 0, CONFIG)
         turn = pass_over(smem.streamed, turn, work.before)
-        for at in range(work.start * STEP, work.end * STEP, STEP):
+        for passed in range(work.start * STEP, work.end * STEP, STEP):
+            at = position_of(params, passed, CONFIG)
             slot, advanced, pending, dbias = consumer_wait(smem.streamed, turn), (), (), 0.0
             started = start_wgmma(qs[0], matrix_in(smem.streamed_tiles[0], slot, 0))
             dstarted = start_wgmma(douts[0], matrix_in(smem.streamed_tiles[1], slot, 0))
@@ -230,7 +233,8 @@ def bwd_dkdv(
         for head in range(params.heads):
             key_sums, rngs = [thread_sums(zeros(STEP)) for _ in ks], dropout_rngs(smem, params, work, head, CONFIG)
             turn = pass_over(smem.streamed, turn, work.before)
-            for at in range(work.start * STEP, work.end * STEP, STEP):
+            for passed in range(work.start * STEP, work.end * STEP, STEP):
+                at = position_of(params, passed, CONFIG)
                 slot, advanced, advanced_key_sums, pending = consumer_wait(smem.streamed, turn), (), (), ()
                 for m in gl.static_range(len(ks)):
                     q, dout = matrix_in(smem.streamed_tiles[0], slot, m), matrix_in(smem.streamed_tiles[1], slot, m)

@@ -16,7 +16,8 @@ from pullback.runtime.sizes import ceil_div, round_up
 ROWS = 64  # of a consumer
 START_UP = 0.15  # of a work tile's time
 SECTION_BYTES = 2**25  # of k and v, that L2 can hold
-SHARED_MEMORY = 232448 - 768  # the rest is for barriers, the queue and the consumers' arguments
+SHARED_MEMORY = 233472  # of an SM
+RESERVED = 1024 + 768  # of a program's: by CUDA; and for barriers, the queue and the consumers' arguments
 
 
 # By the width of a head: the (step, matrices, consumers) that a consumer's registers can hold, the likeliest first.
@@ -55,7 +56,8 @@ def _pair_bytes(call: Call) -> int:
 
 
 def kind_of(call: Call) -> Kind:
-    kind = Kind(width_of(call.q.shape[-1]), "none", _pair_bytes(call), call.seed is not None, call.is_varlen)
+    features = call.seed is not None, call.is_varlen, call.block_size
+    kind = Kind(width_of(call.q.shape[-1]), "none", _pair_bytes(call), *features)
     if kind.bias_bytes:
         return kind._replace(bias="shared" if axes_of(call).shared else "full")
     return kind._replace(bias="key-only") if call.biases else kind
@@ -70,6 +72,8 @@ def candidates(call: Call, kernel: Kernel) -> list[Config]:
     """For the tuner: each tile with the deepest pipeline that fits. A shallow one may also trade a stationary stage."""
     found, width = [], width_of(call.q.shape[-1])
     for step, matrices, consumers in _TILES[width][kernel]:
+        if call.selection is not None:
+            step, consumers = min(step, call.block_size), call.block_size // ROWS
         # A batch group exists to share a pair bias, whose tile leaves no registers for a long step.
         if (step > ROWS and _pair_bytes(call)) or (matrices > 1 and not axes_of(call).shared):
             continue
@@ -79,9 +83,12 @@ def candidates(call: Call, kernel: Kernel) -> list[Config]:
             continue
         tile = functools.partial(Config, step, matrices, consumers)
         choices = [tile(4)], [tile(3)], [tile(2), tile(3, 1)], [tile(2, 1)]
-        fitting = ([own for own in choice if shared_memory(own, kernel, call) <= SHARED_MEMORY] for choice in choices)
-        found += next(filter(None, fitting), [])
-    return found
+        found += next(filter(None, ([own for own in choice if fits(own, kernel, call)] for choice in choices)), [])
+    return list(dict.fromkeys(found))
+
+
+def fits(config: Config, kernel: Kernel, call: Call) -> bool:
+    return (shared_memory(config, kernel, call) + RESERVED) * config.programs <= SHARED_MEMORY
 
 
 def shared_memory(config: Config, kernel: Kernel, call: Call) -> int:
@@ -126,9 +133,15 @@ def mean_lengths(call: Call) -> tuple[int, int]:
     return ceil_div(call.q.shape[-2], sequences), ceil_div(call.k.shape[-2], sequences)
 
 
+def has_long_lists(setup: Setup, config: Config) -> bool:
+    """Whether the inverted list of a block that all queries choose would outlast the rest. It is not split."""
+    lists, programs = setup.call.selection, current_gpu().sms * config.programs
+    return lists is not None and math.prod(setup.axes.sizes[1:]) * lists.shape[-1] < programs
+
+
 def fill(setup: Setup, kernel: Kernel, config: Config) -> float:
     """The share of all SMs' rows that exist. An idle consumer leaves its turns to the others."""
-    (group, inner, *rest), sms = setup.axes.sizes, current_gpu().sms
+    (group, inner, *rest), sms = setup.axes.sizes, current_gpu().sms * config.programs
     length, others = (
         mean_lengths(setup.call)[kernel == "bwd_dkdv"],
         math.prod(rest) * (1 if kernel == "bwd_dkdv" else group),

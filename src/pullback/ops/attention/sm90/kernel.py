@@ -1,4 +1,4 @@
-"""The sm90 kernel: persistent and warp-specialized, with one program on each SM.
+"""The sm90 kernel: persistent and warp-specialized, with one program on each SM (but see `selection.py`).
 
 A producer warp group draws work tiles from `scheduler.py`, and copies their operands into shared memory with TMA. Two
 or three consumer warp groups compute (`consumers.py`). They wait for the pipelines and never for each other, so one's
@@ -27,7 +27,9 @@ from pullback.ops.attention.sm90.scheduler import (
     wait_until_free,
     work_tile_of,
 )
+from pullback.ops.attention.sm90.selection import position_of
 from pullback.ops.attention.sm90.varlen import Side, sides_of
+from pullback.ops.block_layout.schedule_device import COUNT, FIRST_ENTRY
 from pullback.runtime._triton_compat import first_of
 
 async_load = first_of(tma, "async_load", "async_copy_global_to_shared")
@@ -112,6 +114,10 @@ def _post(
         end = gl.where(row < past_kept, end, 0) if scheduler.by_key else past_kept
     first = row + diagonal
     start, end = steps_in_window(params, first, first + ROWS * CONFIG.consumers - 1, 0, gl.cdiv(end, STEP), STEP)
+    if scheduler.records is not None:
+        BLOCK: gl.constexpr = ROWS * CONFIG.consumers
+        start = gl.load(row_pointers(scheduler.records, index, row // BLOCK, FIRST_ENTRY)) * (BLOCK // STEP)
+        end = start + gl.load(row_pointers(scheduler.records, index, row // BLOCK, COUNT)) * (BLOCK // STEP)
     copy = index[1] // CONFIG.matrices % scheduler.copies
     vectors = offset_of(index, scheduler.vector_strides) + stationary.first_vector
     sums = offset_of(index + (copy,), scheduler.sum_strides)
@@ -144,7 +150,8 @@ def _produce(
                 of_terms = (index[0] + head, index[1], index[2], gl.cast(0, gl.int32))
                 origin = streamed.origin
                 of_rows = (origin[0], origin[1] + head, origin[2], origin[3]) if params.is_varlen else of_terms
-                for at in range(steps[0] * CONFIG.step, steps[1] * CONFIG.step, CONFIG.step):
+                for passed in range(steps[0] * CONFIG.step, steps[1] * CONFIG.step, CONFIG.step):
+                    at = position_of(params, passed, CONFIG)
                     coord = of_rows, of_terms, streamed.first_vector, row, at, steps[2]
                     _load_step(smem, sources, turn, coord, scheduler.by_key, CONFIG.consumers)
                     turn += 1
@@ -173,9 +180,9 @@ def _bytes_of(descriptors: Any, copies: int) -> int:
 
 
 @gluon.jit
-def _buffer(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def _buffer(source: tma.tensor_descriptor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
     SHAPE: gl.constexpr = source.block_type.shape
-    return gl.allocate_shared_memory(source.dtype, [COUNT, 1, SHAPE[1], 1, SHAPE[3], SHAPE[4]], source.layout)
+    return gl.allocate_shared_memory(source.dtype, [SLOTS, 1, SHAPE[1], 1, SHAPE[3], SHAPE[4]], source.layout)
 
 
 @gluon.jit
@@ -231,7 +238,16 @@ def pullback_attn_sm90(
     fence_async_shared()
     sources = stationary, streamed, _given(first_cleaned, second_cleaned), _given(terms, None), _given(bias, None)
     # Spelt out, because a tuple of partitions cannot be built in a loop.
-    if CONSUMERS == 2:
+    if CONSUMERS == 1:
+        gl.warp_specialize(
+            [
+                (_produce, (smem, sources, scheduler, consumer_params, section, CONFIG)),
+                (_consume, (consume, smem, results, consumer_params, gl.constexpr(0), CONFIG)),
+            ],
+            [4],
+            [232],
+        )
+    elif CONSUMERS == 2:
         gl.warp_specialize(
             [
                 (_produce, (smem, sources, scheduler, consumer_params, section, CONFIG)),

@@ -26,6 +26,7 @@ from pullback.ops.attention.sm90.heuristics import (
 from pullback.ops.attention.sm90.kernel import pullback_attn_sm90
 from pullback.ops.attention.sm90.params import ConsumerParams, SchedulerParams
 from pullback.ops.attention.sm90.preprocess import Keys, preprocess_keys, preprocess_rows
+from pullback.ops.attention.sm90.selection import Lists, lists_of, long_first
 from pullback.ops.attention.sm90.tuned import Config, Kernel
 from pullback.ops.attention.sm90.varlen import ragged_axes
 from pullback.runtime.device import current_gpu
@@ -90,7 +91,7 @@ def backward(setup: Setup, saved: Saved, gradients: Gradients, dq_config: Config
 
 def launch_pass(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, config: Config) -> None:
     call, by_key, step = setup.call, kernel == "bwd_dkdv", config.step
-    scheduler, params = _describe(operands, keys, setup, by_key)
+    scheduler, params = _describe(operands, keys, lists_of(call, step, by_key), setup, by_key)
 
     def pair(tensors: Sequence[Tensor], rows: int) -> list[Any]:
         box = config.matrices, rows, width_of(call.q.shape[-1])
@@ -113,8 +114,8 @@ def launch_pass(kernel: Kernel, operands: Operands, keys: Keys, setup: Setup, co
     section = calculated(max, SECTION_BYTES // streamed_bytes, 1) * (1 if by_key else setup.axes.sizes[0])
     arguments = (*descriptors, scheduler, params, calculated(min, section, 64), getattr(consumers, kernel), config)
     # Every thread starts with an equal share of the registers, and the producer then gives most of its own away.
-    registers = 2**16 // (128 * (1 + config.consumers)) // 8 * 8
-    programs = calculated(min, work_tiles, current_gpu().sms)
+    registers = 2**16 // (128 * (1 + config.consumers) * config.programs) // 8 * 8
+    programs = calculated(min, work_tiles, current_gpu().sms * config.programs)
     launch(pullback_attn_sm90, programs, *arguments, check=refuse_hazards, num_warps=4, maxnreg=registers)
 
 
@@ -128,6 +129,12 @@ def _strides(matrices: Matrices | None, setup: Setup) -> tuple[int, ...]:
         return 0, 0, 0
     batch = _chosen(matrices.batch[-len(setup.axes.sizes) :], setup, BROADCAST)
     return tuple(0 if step is BROADCAST else step // matrices.itemsize.value for step in batch)
+
+
+def _by_work_tile(tensor: Tensor | None, setup: Setup) -> Matrices | None:
+    """Along the three axes."""
+    matrices = None if tensor is None else setup.axes.matrices(tensor)
+    return matrices and matrices._replace(batch=_chosen(matrices.batch, setup, BROADCAST))
 
 
 def _descriptor(
@@ -146,7 +153,9 @@ def _descriptor(
     return Descriptor(tensor, shape, strides, block, layout)
 
 
-def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tuple[SchedulerParams, ConsumerParams]:
+def _describe(
+    operands: Operands, keys: Keys, lists: Lists, setup: Setup, by_key: bool
+) -> tuple[SchedulerParams, ConsumerParams]:
     call, axes, vectors, sums = setup.call, setup.axes, operands.vectors, operands.sums
     (stationary, streamed), (low, high), heads = call.shape[-2:], setup.window, 1
     bounds: tuple[Any, ...] = (
@@ -161,13 +170,17 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         within = sum_strides[0]
     elif sums is not None:
         copies, between_copies, within = len(sums.pointer), sums.pointer.stride(0), sums.pointer.stride(-2)
-    edges = None if keys.edges is None else axes.matrices(keys.edges)
     first, inner, last = _chosen(axes.sizes, setup, 1)
+    sizes, order = (first // heads, inner, last), None
+    if by_key and lists.records is not None:
+        order = opaque(long_first, lists.records, fixed(sizes), _strides(axes.matrices(lists.records), setup))
     scheduler = SchedulerParams(
         counters=keys.counters,
-        sizes=(first // heads, inner, last),
+        sizes=sizes,
         length=streamed,
-        edges=edges and edges._replace(batch=_chosen(edges.batch, setup, BROADCAST)),
+        edges=_by_work_tile(keys.edges, setup),
+        records=_by_work_tile(lists.records, setup),
+        order=order,
         vector_strides=vector_strides,
         sum_strides=(*sum_strides, between_copies),
         bounds=bounds,
@@ -187,6 +200,7 @@ def _describe(operands: Operands, keys: Keys, setup: Setup, by_key: bool) -> tup
         sums=sums and sums.pointer,
         sum_steps=(sum_strides[1], within),
         dropout=setup.dropout,
+        entries=lists.entries,
         rngs=() if call.seed is None else _chosen(axes.counting(), setup, BROADCAST),
         has_key_bias=gl.constexpr(len(call.biases) > (operands.bias is not None)),
         is_varlen=gl.constexpr(call.is_varlen),

@@ -25,6 +25,7 @@ class ConsumerParams(NamedTuple):
     sums: Any  # for the gradient of a bias
     sum_steps: tuple[int, int]  # to the next matrix; and to the next strip, or head
     dropout: Dropout | None
+    entries: Any  # of a selection's lists
     rngs: Strides  # these number the matrices, along a work tile's index
     has_key_bias: gl.constexpr
     is_varlen: gl.constexpr  # then lengths are the longest, and the window lies around each sequence's diagonal
@@ -36,6 +37,8 @@ class SchedulerParams(NamedTuple):
     sizes: tuple[int, int, int]  # of a work tile's index; its matrices lie along the second
     length: int  # of the streamed axis
     edges: Matrices | None  # see preprocess.py
+    records: Matrices | None  # of a selection's lists
+    order: Any  # of the work tiles, if their lists are inverted
     vector_strides: tuple[int, ...]
     sum_strides: tuple[int, ...]  # the last is from copy to copy
     bounds: tuple[Any, ...]  # () or, for the stationary side and then the streamed one, cu_seqlens and the total

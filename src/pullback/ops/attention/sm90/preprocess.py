@@ -90,6 +90,8 @@ def pullback_attn_preprocess_keys(
 
 def preprocess_keys(problem: Problem, setup: Setup, matrices: int, step: int, skips_padding: bool = True) -> Keys:
     axes, k = setup.axes, setup.call.k
+    if setup.call.selection is not None:  # a list may have any block, and all of it is streamed
+        step, skips_padding = setup.call.block_size, False
     if setup.call.is_varlen or not (problem.key_masks or problem.key_biases or problem.keys % max(step, ROWS)):
         return Keys(setup.buffer((4,), torch.int32, zeroed=True))
     terms = setup.buffer((*k.shape[:-2], 1, round_up(problem.keys, 128)), torch.float32)
@@ -126,7 +128,8 @@ def pullback_attn_bwd_preprocess(
 
 def preprocess_rows(problem: Problem, saved: Saved, keys: Keys, setup: Setup) -> Tensor:
     """The LSE and delta, which the `triton` backend's bwd_dq finds on its way."""
-    queries = 2 * ROWS if setup.call.q.shape[-1] <= 32 and not setup.call.is_varlen else ROWS
+    call = setup.call
+    queries = max(2 * ROWS if call.q.shape[-1] <= 32 and not call.is_varlen else ROWS, call.block_size)
     lse_delta = empty_lse_delta(setup._replace(dq_rows=queries))
     programs = math.prod(problem.sizes) * ceil_div(problem.queries, queries)
     launch(pullback_attn_bwd_preprocess, programs, problem, saved, lse_delta, keys.counters, queries)

@@ -49,7 +49,9 @@ def work_tile_of(
     tiles, batch_groups = gl.cdiv(params.length, ROWS * CONFIG.consumers), gl.cdiv(scheduler.sizes[1], CONFIG.matrices)
     count = scheduler.sizes[0] * batch_groups * scheduler.sizes[2]
     is_past = number >= count * tiles
-    if params.low is None and params.high is None:
+    if scheduler.order is not None:
+        number = gl.load(scheduler.order + gl.where(is_past, 0, number))
+    if params.entries is not None or (params.low is None and params.high is None):
         digits, batch_group = unravel(number, (tiles,))
         tile = digits[0]
     else:
@@ -66,9 +68,9 @@ def steps_in_window(
     params: ConsumerParams, first: gl.tensor, last: gl.tensor, start: gl.tensor, end: gl.tensor, STEP: gl.constexpr
 ) -> gl.tuple:
     """Those from `start` to `end` that the stationary rows need, which are aligned with `first` to `last`."""
-    if params.low is not None:
+    if params.entries is None and params.low is not None:
         start = gl.minimum(gl.maximum(start, gl.maximum(first + params.low, 0) // STEP), end)
-    if params.high is not None:
+    if params.entries is None and params.high is not None:
         end = gl.maximum(gl.minimum(end, gl.cdiv(gl.maximum(last + params.high + 1, 0), STEP)), start)
     return start, end
 

@@ -15,6 +15,11 @@ class Config(NamedTuple):
     stages: int
     stationary_stages: int = 2
 
+    @property
+    def programs(self) -> int:
+        """On an SM."""
+        return 2 if self.consumers == 1 else 1
+
 
 class Kind(NamedTuple):
     width: int  # to which a head is padded
@@ -22,11 +27,13 @@ class Kind(NamedTuple):
     bias_bytes: int = 0  # of a shared or full one
     has_dropout: bool = False
     is_varlen: bool = False
+    block: int = 0  # of a selection
 
     def __str__(self) -> str:
         bits = f" {8 * self.bias_bytes}-bit" * (self.bias_bytes > 0)
         bias = "no bias" if self.bias == "none" else f"a {self.bias}{bits} bias"
-        return ("packed sequences" if self.is_varlen else bias) + ", and dropout" * self.has_dropout
+        chosen = f", and chosen blocks of {self.block}" * (self.block > 0)
+        return ("packed sequences" if self.is_varlen else bias) + ", and dropout" * self.has_dropout + chosen
 
 
 def _gains(*of_kernels: dict[tuple[int, ...], float]) -> dict[Kernel, dict[Config, float]]:
@@ -76,5 +83,9 @@ TUNED = {
     ),
     Kind(128, "shared", 2): _gains({(64, 1, 2, 3): 1.29}, {(64, 1, 2, 3, 1): 1.45}, {(64, 1, 2, 2): 1.43}),
     Kind(128, "full", 2): _gains({(64, 1, 2, 3): 1.9}, {(64, 1, 2, 3, 1): 1.45}, {(64, 1, 2, 2): 1.45}),
+    Kind(64, block=64): _gains({(64, 1, 1, 4): 1.2}, {(64, 1, 1, 4): 1.2}, {(64, 1, 1, 4): 1.2}),
+    Kind(64, block=128): _gains({(128, 1, 2, 4): 1.2}, {(128, 1, 2, 4): 1.2}, {(64, 1, 2, 4): 1.2}),
+    Kind(128, block=64): _gains({(64, 1, 1, 3, 1): 1.2}, {(64, 1, 1, 2, 1): 1.2}, {(64, 1, 1, 2, 1): 1.2}),
+    Kind(128, block=128): _gains({(128, 1, 2, 2): 1.2}, {(64, 1, 2, 3): 1.2}, {(64, 1, 2, 3): 1.2}),
     Kind(256): _gains({(64, 1, 2, 2, 1): 1.33}, {(32, 1, 2, 3, 1): 1.6}, {(32, 1, 2, 3, 1): 1.6}),
 }
