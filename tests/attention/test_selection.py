@@ -236,7 +236,7 @@ def test_a_block_that_all_choose_is_shared_among_the_sms_in_linear_memory(length
 )
 def test_an_index_out_of_range(device, lists, counts):
     counts = counts and torch.full((4,), counts, device=device)
-    with pytest.raises(ValueError, match=f"indices must be -1 to 3, and counts 0 to {len(lists)}"):
+    with pytest.raises(ValueError, match=f"indices must be -1 to 3, and any counts 0 to {len(lists)}"):
         mean_key(device, lists, counts=counts)  # on a GPU its backward raises
 
 
@@ -252,7 +252,7 @@ def test_on_a_gpu_a_bad_index_gives_nan_and_then_an_error(kernel_device, monkeyp
     indices[1, 0, 1] = 9
     assert pullback.attention(*qkv, layout=layout).isnan().all()
     indices.zero_()
-    with pytest.raises(ValueError, match=r"row 0 in matrix 1 are not\. That was in an earlier call"):
+    with pytest.raises(ValueError, match=r"reshape\(-1, 2, 2\)\[1, 0\] is not\. That was in an earlier call"):
         pullback.attention(*qkv, layout=layout)
     assert torch.equal(pullback.attention(*qkv, layout=layout), good)
 
@@ -274,6 +274,7 @@ GOOD = {"indices": torch.zeros(2, 4, 2, 3, dtype=torch.int64), "block_size": 16,
         ({"key_blocks": 2**23}, "must span at most"),
         ({"counts": torch.zeros(2, 4).long()}, r"counts must be \[2, 4, 2\]"),
         ({"indices": torch.zeros(4, 20, 3).long(), "by_token": True}, "must have 1 head or k's 2"),
+        ({"indices": torch.zeros(2, 3).long(), "by_token": True}, r"must broadcast to \[2, 2, 20, k\], and"),
         ({"by_token": 1}, "by_token must be a bool"),
     ],
 )
@@ -401,6 +402,13 @@ def test_a_causal_selection_depends_on_no_later_token(by_token, queries):
         assert torch.equal(attend(*qkv)[:, :, :-later], attend(*changed)[:, :, :-later])
     layout = pullback.select_blocks(*qkv[:2], 16, 3, causal=True, by_token=by_token)
     assert mask_of(layout, "cpu")[..., :queries, :100].diagonal(100 - queries, -2, -1).all()
+
+
+def test_among_equal_scores_the_earlier_block_wins_at_any_length(device):
+    q, k = torch.zeros(1, 1, 1, 16, device=device), torch.randn(1, 1, 640, 16, device=device)
+    for keys in range(80, 641, 80):
+        layout = pullback.select_blocks(q, k[..., :keys, :], 16, 4, causal=True, by_token=True)
+        assert sorted(layout.indices.flatten().tolist()) == [0, 1, 2, keys // 16 - 1]
 
 
 def test_more_blocks_than_there_are_is_dense_attention():

@@ -9,6 +9,7 @@ import pytest
 import torch
 from embedding_oracle import as_batch
 from torch import nn
+from torch.nn.utils import prune
 
 import pullback
 from pullback.nn import Embedding, EmbeddingBag, EmbeddingTables, Table
@@ -283,3 +284,16 @@ ERRORS = {
 def test_an_error_names_the_argument(message):
     with pytest.raises((TypeError, ValueError), match=message):
         ERRORS[message]()
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_pruned_table_is_refused_by_our_optimizers(device, in_backward):
+    table = Embedding(10, 8, device=device)
+    optimizer = pullback.optim.SGD(table, 0.1, in_backward=in_backward)
+    before = prune.l1_unstructured(table, "weight", 0.3).weight_orig.clone()
+    with pytest.raises(ValueError, match="as under pruning"):
+        table(torch.tensor([1, 2], device=device)).sum().backward()
+        optimizer.step()
+    assert torch.equal(table.weight_orig, before)
+    with pytest.raises(ValueError, match="as under pruning"):
+        pullback.optim.SGD(table, 0.1)

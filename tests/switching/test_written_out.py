@@ -254,6 +254,70 @@ def test_a_name_that_is_assigned_again_is_no_later_use():
     assert check(Written(formula), Written.__call__)[0].moved
 
 
+class Flagged(Written):
+    def forward(self, need_weights):
+        q, k, v = self.qkv
+        out = (weights := (q @ k.mT + self.bias).softmax(-1)) @ v
+        return out + (weights[..., :1] if need_weights else 0)
+
+
+class FlaggedLater(Written):
+    def forward(self, need_weights):
+        q, k, v = self.qkv
+        out = (weights := (q @ k.mT + self.bias).softmax(-1)) @ v
+        need_weights = self.training
+        return out + (weights[..., :1] if need_weights else 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag", "moves"), [(Flagged, False, True), (Flagged, True, False), (FlaggedLater, False, False)]
+)
+def test_a_use_behind_an_argument_that_is_off_is_no_use(kind, flag, moves):
+    assert bool(check(kind(None), lambda own: own(flag))[0].moved) == moves
+
+
+def hooked_before_its_dropout(q, k, v, bias):
+    if (weights := (q @ k.mT + bias).softmax(-1)).requires_grad:
+        weights.retain_grad()
+    return F.dropout(weights) @ v
+
+
+def partly_without_gradients(q, k, v, bias):
+    with torch.no_grad():
+        scores = q @ k.mT
+    return F.dropout((scores + bias).softmax(-1)) @ v
+
+
+@pytest.mark.parametrize("formula", [hooked_before_its_dropout, partly_without_gradients])
+def test_a_layer_that_heeds_grad_mode_keeps_torchs_dropout(formula):
+    report, seen = check(
+        Written(formula), lambda own: checkpoint(lambda x: x * own(), own.bias.sum(), use_reentrant=True)
+    )
+    assert not seen and "" in report.stayed
+
+
+def test_the_report_names_the_first_step_that_we_lack():
+    def formula(q, k, v, bias):
+        scores = q @ k.mT
+        return ((scores - scores.amax(-1, keepdim=True)).softmax(-1) @ v).transpose(1, 2)
+
+    assert check(Written(formula), Written.__call__)[0].stayed[""].endswith("(amax)")
+
+
+def test_an_attribute_is_not_taken_for_a_global_of_its_name():
+    class Named(Written):
+        def forward(self):
+            q, k, v = self.qkv
+            return (q @ k.mT + self.bias + self.through_a_checkpoint).softmax(-1) @ v
+
+    (model := Named(None)).through_a_checkpoint = 0
+    assert check(model, Named.__call__)[0].moved
+
+
+def through_a_checkpoint(x):
+    return checkpoint(torch.sin, x)
+
+
 class Keeping(Written):
     def forward(self):
         q, k, v = self.qkv
@@ -309,6 +373,13 @@ def test_reading_weights_does_not_change_a_checkpointed_call(reentrant):
         return both[0][0] * both[1][1].sum()
 
     check(Unasked(None), forward)
+
+
+def test_a_reentrant_checkpoint_does_not_count_as_reading_weights():
+    ours, _, report = twins(Unasked(None))
+    checkpoint(lambda x: (x * (both := ours())[0], both[1]), ours.bias.sum(), use_reentrant=True)[0].sum().backward()
+    ours()
+    assert report.moved
 
 
 def with_a_dead_end(q, k, v, bias):

@@ -15,6 +15,7 @@ from pullback.optim._groups import Groups, check_groups, grouped
 from pullback.optim._others import OWN_HOOKS, watch_others
 from pullback.optim._reminder import Reminder
 from pullback.optim._settings import LIMITS, Settings
+from pullback.optim._state import check_leaves
 from pullback.optim._updater import Updater
 from pullback.runtime._torch_compat import is_step_observed, uncompiled
 from pullback.runtime.checks import as_flag
@@ -112,6 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError("replicated must be None with in_backward=True, which updates before any exchange")
         tables._follow_attributes(for_optimizer=True)
         weights = tables._table_set.tables()
+        check_leaves(weights)
         if weights[0].is_meta:
             raise ValueError("tables must be on a real device, but are on meta. Call to_empty first")
         defaults = {**settings, "max_gradient": max_gradient, "max_norm": max_norm}

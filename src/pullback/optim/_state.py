@@ -30,6 +30,14 @@ _bytes_of, _numbers_of = operator.attrgetter("nbytes"), operator.attrgetter("num
 _rule_settings = operator.itemgetter(slice(len(LIMITS), None))
 
 
+def check_leaves(tables: Sequence[Tensor]) -> None:
+    if not all(table.is_leaf for table in tables):
+        raise ValueError(
+            "tables must be parameters for pullback's optimizers to update, but one is computed from others, as under "
+            "pruning or a parametrization. Remove that, or train the tables with one of torch's optimizers"
+        )
+
+
 class TrainedTables:
     """The tables that train and their states, as last checked. A user may replace either at any time."""
 
@@ -127,6 +135,7 @@ class OptimizerState(ABC):
 
     def _refresh(self, parameters: Sequence[Tensor]) -> None:
         """States are made when first needed, and follow the tables. A user may also have replaced one."""
+        check_leaves(parameters)
         device, dtype = parameters[0].device, torch.promote_types(parameters[0].dtype, torch.float32)
         refuse_first_use_in_capture(device)
         self.clock, self.seed = self.clock.to(device), self.seed.to(device)

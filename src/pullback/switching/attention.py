@@ -23,6 +23,10 @@ INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 # With the last two, diffusers and transformers pick a function from a table.
 _FUSED = {"scaled_dot_product_attention", "multi_head_attention_forward", "dispatch_attention_fn", INTERFACE}
 _MATMULS = {"@", "matmul", "bmm", "baddbmm", "einsum"}
+_OF_GRAD_MODE = {
+    *("requires_grad", "retain_grad", "register_hook"),
+    *("is_grad_enabled", "no_grad", "enable_grad", "set_grad_enabled"),
+}
 WANTS_WEIGHTS = "its weights are asked for, and our kernels store none"
 
 
@@ -107,12 +111,14 @@ class Attention(Layer):
             type(module).forward.__module__.startswith("transformers.") or "output_attentions" in names
         )
         self._was_asked = False
+        is_torchs = type(module).forward is nn.MultiheadAttention.forward  # which asks only for its path for inference
+        self._heeds_grad_mode = not (is_torchs or _OF_GRAD_MODE.isdisjoint(names_used_by(module)))
 
     def mode(self, verdict: Verdict) -> Catching:
         steps = (own for own in self.module.children() if isinstance(own, (nn.Softmax, nn.Dropout)))
         is_hooked = any(map(_has_users_hook, steps))
         refusal = self._opaque or (WANTS_WEIGHTS if is_hooked else None)
-        return Following(self, refusal, self._drops_weights, verdict.dead_ends)
+        return Following(self, refusal, self._drops_weights, self._heeds_grad_mode, verdict.dead_ends)
 
     def is_asked_for_weights(self, flag: Any, kwargs: dict[str, Any], stores_them: bool) -> bool:
         """In transformers' ways. Some of its models tell no layer, and only collect the results with hooks."""

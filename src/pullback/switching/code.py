@@ -16,7 +16,7 @@ _GENERAL = ("torch.", "pullback.", "transformers.utils.", "transformers.modeling
 
 
 def names_used_by(module: nn.Module) -> frozenset[str]:
-    """The globals, attributes and keywords in its forward and in what that names; and "@" if they multiply matrices.
+    """The globals, attributes and keywords that its forward and its helpers read; and "@" if they multiply matrices.
 
     Submodules do not count. Other callables that it holds do, as diffusers' processors.
     """
@@ -35,11 +35,12 @@ def _names(kind: Any, *held: Any) -> frozenset[str]:
             continue
         seen.add(function)
         waiting += filter(_is_specific, _enclosed_by(function))
-        for name in set(_names_in(function.__code__)):
+        for name, is_global in set(_names_in(function.__code__)):
             names.add(name)
             methods = (vars(base).get(name) for base in kind.__mro__ if base is not nn.Module)
             waiting += filter(inspect.isfunction, (getattr(own, "__func__", own) for own in methods))
-            named = function.__globals__.get(name)  # the kernels package turns functions into modules
+            named = function.__globals__.get(name) if is_global else None
+            # The kernels package turns functions into modules.
             waiting += filter(_is_specific, [type(named).forward if isinstance(named, nn.Module) else named])
     return frozenset(names)
 
@@ -55,12 +56,15 @@ def _is_specific(value: Any) -> bool:
     return not home.startswith(_GENERAL) and home.partition(".")[0] not in sys.stdlib_module_names
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names_in(code: CodeType) -> Iterator[tuple[str, bool]]:
+    """With whether each is a global."""
+    for own in dis.get_instructions(code):
+        if own.opcode in dis.hasname and not own.opname.startswith("STORE"):
+            yield own.argval, own.opname == "LOAD_GLOBAL"
+        elif own.argrepr == "@" or own.opname == "BINARY_MATRIX_MULTIPLY":
+            yield "@", False
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
         elif isinstance(constant, tuple):  # a call's keywords
-            yield from (own for own in constant if isinstance(own, str))
-    if any(own.argrepr == "@" or own.opname == "BINARY_MATRIX_MULTIPLY" for own in dis.get_instructions(code)):
-        yield "@"
+            yield from ((own, False) for own in constant if isinstance(own, str))

@@ -29,26 +29,32 @@ def is_checkpointed_within(entry: CodeType) -> bool:
 
 def later_uses(frame: FrameType, is_wanted: Callable[[Any], bool]) -> set[Use]:
     """Of the frame's variables that hold such a value."""
-    names = [name for name, value in frame.f_locals.items() if is_wanted(value)]
-    return {_later_use(frame.f_code, frame.f_lasti, name) for name in names} - {"none"}
+    variables = frame.f_locals.items()
+    if not (names := [name for name, value in variables if is_wanted(value)]):
+        return set()
+    unset = frozenset(name for name, value in variables if value is False or value is None)
+    return {_later_use(frame.f_code, frame.f_lasti, name, unset) for name in names} - {"none"}
 
 
 @functools.lru_cache(maxsize=1024)
-def _later_use(code: CodeType, offset: int, name: str) -> Use:
-    """On any path from there, until the variable is assigned. Putting it in a tuple counts as returning it."""
+def _later_use(code: CodeType, offset: int, name: str, unset: frozenset[str]) -> Use:
+    """On any path from there, until the variable is assigned. Putting it in a tuple counts as returning it.
+
+    No path enters an `if` on one of the `unset` flags.
+    """
     if name in code.co_cellvars + code.co_freevars:
         return "other"
     instructions = list(dis.get_instructions(code))
     places = {own.offset: place for place, own in enumerate(instructions)}
     waiting, seen = [min(place for at, place in places.items() if at > offset)], set()
     use: Use = "none"
+    flags = unset.difference(*(_variables_of(own) for own in instructions if own.opname.startswith("STORE_FAST")))
     while waiting:
         if (place := waiting.pop()) in seen or place == len(instructions):
             continue
         seen.add(place)
         own = instructions[place]
-        # From Python 3.13 one instruction may take two variables, as STORE_FAST_LOAD_FAST does.
-        variables = own.argval if isinstance(own.argval, tuple) else (own.argval,)
+        variables = _variables_of(own)
         actions = [word for word in own.opname.split("_") if word in ("LOAD", "STORE", "DELETE")] * (
             "FAST" in own.opname
         )
@@ -60,6 +66,16 @@ def _later_use(code: CodeType, offset: int, name: str) -> Use:
             use = "returned"
         elif action is not None:
             continue
+        if own.opname.startswith("LOAD_FAST") and own.argval in flags:
+            test = next(later for later in instructions[place + 1 :] if later.opname not in ("TO_BOOL", "EXTENDED_ARG"))
+            if test.opname in ("POP_JUMP_IF_FALSE", "POP_JUMP_FORWARD_IF_FALSE"):
+                waiting.append(places[test.argval])
+                continue
         waiting += [places[own.argval]] if own.opcode in dis.hasjrel + dis.hasjabs else []
         waiting += [] if own.opname.startswith(_ENDS) else [place + 1]
     return use
+
+
+def _variables_of(instruction: dis.Instruction) -> tuple[Any, ...]:
+    """From Python 3.13 one may take two, as STORE_FAST_LOAD_FAST does."""
+    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)

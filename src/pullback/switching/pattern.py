@@ -20,18 +20,22 @@ from pullback.switching.deferred import Deferred, Step, computed, defer
 from pullback.switching.layer import ENTRY, Catching, Layer, Verdict
 
 KEEPS_WEIGHTS = "it keeps, returns or reuses its scores or weights, and our kernels store none"
+HEEDS_GRAD_MODE = "it has dropout and heeds grad mode, so a reentrant checkpoint might not repeat it"
 
 
 class Following(Catching):
     """One call of a layer that may write attention out."""
 
-    def __init__(self, layer: Layer, refusal: str | None, drops_weights: bool, dead_ends: frozenset[int]) -> None:
+    def __init__(
+        self, layer: Layer, refusal: str | None, drops_weights: bool, heeds_grad_mode: bool, dead_ends: frozenset[int]
+    ) -> None:
         super().__init__(layer)
         self.refusal = refusal  # why written-out attention must stay as it is
         self.drops_weights = drops_weights  # whether its callers ignore the weights that it returns
+        self._heeds_grad_mode = heeds_grad_mode
         self.steps: list[weakref.ref[Step]] = []
         self.is_running, self.has_refused = True, False
-        self._last_use = ""
+        self._last_use, self._has_blamed = "", False
         self._dead_ends, self._starts = set(dead_ends), 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +65,12 @@ class Following(Catching):
         pure = rules.PURE.get(func, func)
         own = {name: value for name, value in kwargs.items() if name != "inplace"}
         may_write = isinstance(given, Deferred) and not given.has_alias
-        if (may_write or not in_place) and pure in rules.STEPS and (scores := _ask(rules.STEPS[pure], None, args, own)):
+        scores = (
+            _ask(rules.STEPS[pure], None, args, own) if (may_write or not in_place) and pure in rules.STEPS else None
+        )
+        if scores and scores.dropout and self._heeds_grad_mode:
+            self.has_refused = not self.layer.takes(HEEDS_GRAD_MODE)
+        elif scores:
             if scores is rules.scores_of(given):
                 return given
             scores = scores._replace(dtype=given.dtype) if in_place and given is not None else scores
@@ -105,8 +114,10 @@ class Following(Catching):
     def note_read(self, step: Step) -> None:
         layer: Any = self.layer
         if step.is_spent:
-            layer.weights_are_read = True
-        elif step.is_attention and not self.has_refused:
+            # A reentrant checkpoint sends gradients of zero into all that it returns.
+            layer.weights_are_read |= compat.backward_number() < 0
+        elif step.is_attention and not (self.has_refused or self._has_blamed):
+            self._has_blamed = True
             step_name = self._last_use.strip("_") or "TorchScript"
             layer.takes(f"its scores or weights go through a step that our kernels lack ({step_name})")
 

@@ -285,17 +285,18 @@ def _with_selection(call: Call, selection: BlockSelection) -> Call:
     _check_device("indices", indices.device, call.q)
     call = call._replace(block_size=block, by_token=selection.by_token)
     rows, kv_heads = ceil_div(queries, call.list_rows), call.k.shape[-3]
+    if call.by_token and indices.ndim > 2 and indices.shape[-3] not in (1, kv_heads):
+        raise ValueError(f"with by_token, indices must have 1 head or k's {kv_heads}, but got {list(indices.shape)}")
     if indices.shape[-2] != rows or not _broadcasts((*indices.shape[:-2], 1, 1), call):
+        of_tokens = _spell(*batch[:-1], kv_heads, rows, "k")
+        shape = of_tokens if call.by_token else _spell(*batch, rows, "k") + _or_grouped(call)
         raise ValueError(
-            f"indices must broadcast to {_spell(*batch, rows, 'k')}{_or_grouped(call)}, and have all {rows} lists of "
-            f"a head, but got {list(indices.shape)}"
+            f"indices must broadcast to {shape}, and have all {rows} lists of a head, but got {list(indices.shape)}"
         )
     if selection.key_blocks != call.key_blocks:
         raise ValueError(
             f"key_blocks must be {call.key_blocks}, for {keys} keys in blocks of {block}, but is {selection.key_blocks}"
         )
-    if call.by_token and indices.ndim > 2 and indices.shape[-3] not in (1, kv_heads):
-        raise ValueError(f"with by_token, indices must have 1 head or k's {kv_heads}, but got {list(indices.shape)}")
     if call.by_token and call.table is not None:
         raise NotImplementedError("by_token takes no RelativeBias, and only one ALiBi, whose slopes need no gradient")
     given = indices, selection.counts, selection.key_blocks

@@ -79,8 +79,8 @@ def error_of(place: int, length: int, rows: int, key_blocks: int) -> str:
     """`place` counts the entries of all the lists."""
     matrix, row = divmod(place // length, rows)
     return (
-        f"indices must be {UNUSED} to {key_blocks - 1}, and counts 0 to {length}, but those of row {row} in matrix "
-        f"{matrix} are not"
+        f"indices must be {UNUSED} to {key_blocks - 1}, and any counts 0 to {length}, but the list at "
+        f"indices.reshape(-1, {rows}, {length})[{matrix}, {row}] is not"
     )
 
 

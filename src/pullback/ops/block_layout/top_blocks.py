@@ -11,7 +11,7 @@ from pullback.ops.block_layout.selection import UNUSED, BlockSelection, checked_
 from pullback.runtime.checks import as_flag, checked_alike, surely
 from pullback.runtime.sizes import ceil_div
 
-SCORES_PER_CHUNK = 2**25
+SCORES_PER_CHUNK = 2**24
 
 
 def select_blocks(
@@ -83,5 +83,7 @@ def _best(scores: Tensor, low: Tensor, high: Tensor, top_k: int, causal: bool, l
     distance = torch.maximum(low - blocks, blocks - high).clamp(min=0)
     scores = scores.nan_to_num().masked_fill((distance < local) | (blocks < first), math.inf)
     scores = scores.masked_fill(blocks > high, -math.inf) if causal else scores
-    values, indices = scores.topk(min(top_k, scores.shape[-1]), sorted=False)
+    # Among equal scores, `topk` would choose by how many keys there are.
+    ranked = scores.sort(descending=True, stable=True)
+    values, indices = (own.narrow(-1, 0, min(top_k, scores.shape[-1])) for own in ranked)
     return F.pad(indices.int().masked_fill(values == -math.inf, UNUSED), (0, top_k - indices.shape[-1]), value=UNUSED)
