@@ -28,8 +28,8 @@ FORMS += [{"block": block} for block in (16, 64, 128)]
 
 def attention_cases(target, precision):
     from pullback.ops.attention.common.batch_axes import axes_of
-    from pullback.ops.attention.common.params import traits_of
-    from pullback.ops.attention.triton.heuristics import KERNELS, can_fit, configs_for, shared_memory
+    from pullback.ops.attention.common.params import KERNELS, traits_of
+    from pullback.ops.attention.triton.heuristics import can_fit, configs_for, shared_memory
 
     backend, architecture, _, limit = TARGETS[target]
     gpu, heaviest = Gpu(backend, architecture, limit, SMS), {}
@@ -37,7 +37,7 @@ def attention_cases(target, precision):
         case = {"size": size, **biases, **form}
         call = meta_launches.attention_call(dtype=PRECISIONS[precision]["dtype"], **case).with_structure()
         traits = traits_of(call, axes_of(call))
-        for kernel, config in zip(KERNELS, can_fit, configs_for(traits, gpu), strict=True):
+        for kernel, config in zip(KERNELS, configs_for(traits, gpu), strict=True):
             need = shared_memory(config, kernel, traits)
             if can_fit(kernel, traits, gpu) and need > heaviest.get((kernel, config), (0,))[0]:
                 heaviest[kernel, config] = need, case

@@ -17,18 +17,11 @@ from pullback.ops.attention.call import Call, Cotangents, Outputs, empty_gradien
 from pullback.ops.attention.checks import Options, checked_varlen, with_options
 from pullback.ops.attention.common.batch_axes import axes_of
 from pullback.ops.attention.common.head_tiles import tile_widths
-from pullback.ops.attention.common.params import Traits, traits_of
+from pullback.ops.attention.common.params import KERNELS, Kernel, Traits, traits_of
 from pullback.ops.attention.dispatch import DISPATCHER, run_pass
 from pullback.ops.attention.sm90 import backend as sm90
 from pullback.ops.attention.sm90 import heuristics as sm90_heuristics
-from pullback.ops.attention.triton.heuristics import (
-    KERNELS,
-    Config,
-    Configs,
-    Kernel,
-    configs_for,
-    shared_memory,
-)
+from pullback.ops.attention.triton.heuristics import Config, Configs, configs_for, shared_memory
 from pullback.runtime.device import Gpu, current_gpu
 
 SHAPES = {name: workload for name, workload in FULL.items() if isinstance(workload, Attention)} | {

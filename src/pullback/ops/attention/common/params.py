@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton.language as tl
@@ -22,6 +22,10 @@ from pullback.runtime.symbols import calculated
 SHORT = 64
 FEW_QUERIES = 16
 SMALL_PADDING = 2**20  # elements
+
+Kernel = Literal["fwd", "bwd_dq", "bwd_dkdv"]
+KERNELS: tuple[Kernel, ...] = ("fwd", "bwd_dq", "bwd_dkdv")
+KERNELS_OF = {"forward": KERNELS[:1], "backward": KERNELS[1:]}
 
 
 class Dropout(NamedTuple):

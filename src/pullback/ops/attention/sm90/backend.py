@@ -21,7 +21,7 @@ from pullback.ops.attention.call import (
 )
 from pullback.ops.attention.common import late_checks
 from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
-from pullback.ops.attention.common.params import Setup, long_length, set_up
+from pullback.ops.attention.common.params import KERNELS_OF, Kernel, Setup, long_length, set_up
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.sm90.heuristics import (
     ROWS,
@@ -38,7 +38,7 @@ from pullback.ops.attention.sm90.heuristics import (
     tuned_for,
     width_of,
 )
-from pullback.ops.attention.sm90.tuned import Config, Kernel
+from pullback.ops.attention.sm90.tuned import Config
 from pullback.runtime.device import current_gpu
 
 # The fields of a `Call` that this kernel honours.
@@ -50,8 +50,6 @@ LEAST_GAIN = 1.03
 SHORTEST, WIDEST_PADDED = 128, 192  # that it leaves to the other backend
 MOST_UNEVEN = 4
 FEWEST_CHOSEN = 512  # keys
-
-_KERNELS: dict[str, tuple[Kernel, ...]] = {"forward": ("fwd",), "backward": ("bwd_dq", "bwd_dkdv")}
 
 
 def unsupported(operation: str, call: Call, outputs: Outputs, *rest: Any) -> str | None:
@@ -92,19 +90,19 @@ def unprofitable(operation: str, call: Call, *tensors: Any) -> str | None:
     setup = _set_up(call)
     if operation == "backward" and has_long_lists(setup, best_config(setup, "bwd_dkdv")[1]):
         return "with so few heads and chosen blocks, one that all queries chose would leave the GPU idle"
-    if any(best_config(setup, kernel)[0] < LEAST_GAIN for kernel in _KERNELS[operation]):
+    if any(best_config(setup, kernel)[0] < LEAST_GAIN for kernel in KERNELS_OF[operation]):
         return "the call's tiles would leave too much of the GPU idle for it to gain"
     return None
 
 
 def config(operation: str, call: Call, *tensors: Any) -> dict[Kernel, Config]:
     setup = _set_up(call)
-    return {kernel: best_config(setup, kernel)[1] for kernel in _KERNELS[operation]}
+    return {kernel: best_config(setup, kernel)[1] for kernel in KERNELS_OF[operation]}
 
 
 def nth_config(number: int) -> Callable[..., dict[Kernel, Config]]:
     """For an override: the first (0) or the last (-1) of a call's configs, whatever its size."""
-    return lambda operation, call, *_: {kernel: [*gains_for(call, kernel)][number] for kernel in _KERNELS[operation]}
+    return lambda operation, call, *_: {kernel: [*gains_for(call, kernel)][number] for kernel in KERNELS_OF[operation]}
 
 
 def fill_of(call: Call, kernel: Kernel, config: Config) -> float:
@@ -113,7 +111,7 @@ def fill_of(call: Call, kernel: Kernel, config: Config) -> float:
 
 
 def kernels(operation: str, call: Call, *tensors: Any) -> list[str]:
-    names = [kernel_name(kernel) for kernel in _KERNELS[operation]]
+    names = [kernel_name(kernel) for kernel in KERNELS_OF[operation]]
     return names + names[1:] * are_apart(call)
 
 

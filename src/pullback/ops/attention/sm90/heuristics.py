@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pullback.ops.attention.call import Call, is_pair_term
 from pullback.ops.attention.common.batch_axes import axes_of
-from pullback.ops.attention.common.params import Setup
-from pullback.ops.attention.sm90.tuned import TUNED, Config, Kernel, Kind
+from pullback.ops.attention.common.params import Kernel, Setup
+from pullback.ops.attention.sm90.tuned import TUNED, Config, Kind
 from pullback.runtime.device import current_gpu
 from pullback.runtime.plan import is_aligned
 from pullback.runtime.sizes import ceil_div, round_up

@@ -11,7 +11,7 @@ from pullback.device_lib.matrices import BROADCAST, Matrices
 from pullback.ops.attention.call import Gradients, Outputs, is_pair_term, varies
 from pullback.ops.attention.common.bias_gradients import reduce_into, sort_bias_gradients
 from pullback.ops.attention.common.bias_layout import new_sums, unstage
-from pullback.ops.attention.common.params import Problem, Setup
+from pullback.ops.attention.common.params import Kernel, Problem, Setup
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.sm90 import consumers
 from pullback.ops.attention.sm90.hazards import refuse_hazards
@@ -27,7 +27,7 @@ from pullback.ops.attention.sm90.kernel import pullback_attn_sm90
 from pullback.ops.attention.sm90.params import ConsumerParams, SchedulerParams
 from pullback.ops.attention.sm90.preprocess import Keys, preprocess_keys, preprocess_rows
 from pullback.ops.attention.sm90.selection import Lists, lists_of, long_first
-from pullback.ops.attention.sm90.tuned import Config, Kernel
+from pullback.ops.attention.sm90.tuned import Config
 from pullback.ops.attention.sm90.varlen import ragged_axes
 from pullback.runtime.device import current_gpu
 from pullback.runtime.launch import Descriptor, launch

@@ -3,9 +3,9 @@
 `python -m pullback.bench.tune` measured them on an H200. A backward kernel's gain is that of the whole pass.
 """
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
-Kernel = Literal["fwd", "bwd_dq", "bwd_dkdv"]
+from pullback.ops.attention.common.params import KERNELS, Kernel
 
 
 class Config(NamedTuple):
@@ -39,7 +39,7 @@ class Kind(NamedTuple):
 def _gains(*of_kernels: dict[tuple[int, ...], float]) -> dict[Kernel, dict[Config, float]]:
     return {
         kernel: {Config(*config): gain for config, gain in gains.items()}
-        for kernel, gains in zip(get_args(Kernel), of_kernels, strict=True)
+        for kernel, gains in zip(KERNELS, of_kernels, strict=True)
     }
 
 

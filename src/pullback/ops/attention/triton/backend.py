@@ -6,7 +6,7 @@ from pullback.ops.attention.call import Call, Cotangents, Gradients, Outputs
 from pullback.ops.attention.common import late_checks
 from pullback.ops.attention.common.batch_axes import axes_of
 from pullback.ops.attention.common.bias_gradients import sort_bias_gradients
-from pullback.ops.attention.common.params import Setup, set_up, traits_of
+from pullback.ops.attention.common.params import KERNELS_OF, Setup, set_up, traits_of
 from pullback.ops.attention.common.softmax import Saved
 from pullback.ops.attention.triton import bwd, fwd
 from pullback.ops.attention.triton.bwd_dbias import pullback_attn_bwd_dbias, pullback_attn_bwd_dtable
@@ -14,7 +14,7 @@ from pullback.ops.attention.triton.bwd_dkdv import pullback_attn_bwd_dkdv
 from pullback.ops.attention.triton.bwd_dq import pullback_attn_bwd_dq
 from pullback.ops.attention.triton.fwd import pullback_attn_fwd
 from pullback.ops.attention.triton.fwd_combine import pullback_attn_fwd_combine
-from pullback.ops.attention.triton.heuristics import KERNELS, Configs, can_fit, configs_for
+from pullback.ops.attention.triton.heuristics import Configs, can_fit, configs_for
 from pullback.ops.attention.triton.key_compaction import pullback_attn_compact_keys
 from pullback.runtime.device import current_gpu
 
@@ -29,8 +29,8 @@ SUPPORTED = {
 def unsupported(operation: str, call: Call, *tensors: Any) -> str | None:
     if reason := call.refusal(SUPPORTED):
         return reason
-    traits, needed = traits_of(call, axes_of(call)), KERNELS[:1] if operation == "forward" else KERNELS[1:]
-    if not all(can_fit(kernel, traits, current_gpu()) for kernel in needed):
+    traits = traits_of(call, axes_of(call))
+    if not all(can_fit(kernel, traits, current_gpu()) for kernel in KERNELS_OF[operation]):
         return "heads this wide do not fit this GPU's shared memory"
     return None
 

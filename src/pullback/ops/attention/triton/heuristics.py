@@ -6,10 +6,10 @@ Registers decide speed here: one more program on an SM is worth more than a few 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pullback.ops.attention.common.head_tiles import tile_widths
-from pullback.ops.attention.common.params import Traits
+from pullback.ops.attention.common.params import KERNELS, Kernel, Traits
 from pullback.runtime._triton_compat import register_scheduling
 from pullback.runtime.device import Gpu, current_gpu
 from pullback.runtime.sizes import ceil_div, next_power_of_two
@@ -17,8 +17,6 @@ from pullback.runtime.symbols import calculated
 
 MOST_SPLITS = 64
 WIDE = 256  # above this head size, a WGMMA's 64 rows of accumulators do not fit in registers
-Kernel = Literal["fwd", "bwd_dq", "bwd_dkdv"]
-KERNELS: tuple[Kernel, ...] = ("fwd", "bwd_dq", "bwd_dkdv")
 
 
 class Config(NamedTuple):
