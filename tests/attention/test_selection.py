@@ -129,7 +129,7 @@ def test_blocks_that_nobody_chose_may_hold_anything(kernel_device):
 
 @pytest.mark.parametrize(("size", "block"), [(128, 64), (64, 128), *sweep([64, 64], [128, 128])])
 def test_sm90_walks_the_lists(kernel_device, on_sm90, size, block):
-    """Both last blocks are short by more than a step."""
+    """Both last blocks are short: at 128, by more than a step."""
     queries, keys = 2 * block + 5, 3 * block + 7
     layout = drawn(kernel_device, (2, 1), queries, keys, block)
     check_attention(*make_qkv(kernel_device, (2, 2), queries, keys, size, kv_heads=1), layout=layout, with_lse=True)
@@ -152,7 +152,8 @@ def test_sm90_with_every_option(kernel_device, on_sm90, batch, block):
 def test_sm90_with_empty_lists_and_blocks_that_nobody_chose(kernel_device, on_sm90, block):
     q, k, v = make_qkv(kernel_device, (1, 1), 2 * block, 3 * block)
     layout = from_indices(torch.tensor([[2, 0], [-1, -1]], device=kernel_device), block, key_blocks=3)
-    clean = check_attention(q, k, v, layout=layout) and step((q, k, v), layout)
+    check_attention(q, k, v, layout=layout)
+    clean = step((q, k, v), layout)
     k[..., block : 2 * block, :] = v[..., block : 2 * block, :] = math.nan
     torch.testing.assert_close(step((q, k, v), layout), clean, rtol=0, atol=0)
 
