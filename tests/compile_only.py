@@ -41,6 +41,7 @@ class Compiled(NamedTuple):
     fences: int
     atomics: int
     shuffles: int  # from any lane, unlike those of a reduction
+    lone_halves: int  # loads of one 16-bit element
 
 
 def _inspect(kernel):
@@ -56,7 +57,7 @@ def _inspect(kernel):
         # A stack that nothing is loaded from holds no spills.
         spilled = int(re.search(r"STACK:(\d+)", listing)[1]) if "LDL" in listing else 0
         serialised = 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR")
-    patterns = (r"fence\.proxy\.async", r"\b(?:atom|red)\.global", r"shfl\.sync\.idx")
+    patterns = (r"fence\.proxy\.async", r"\b(?:atom|red)\.global", r"shfl\.sync\.idx", r"ld\.global\.b16")
     counts = (len(re.findall(own, kernel.asm.get("ptx", ""))) for own in patterns)
     return Compiled(kernel.name, kernel.metadata.shared, spilled, serialised, *counts)
 

@@ -18,6 +18,12 @@ def test_hopper_configs_neither_serialise_nor_spill(block):
         assert kernel.spilled_bytes <= 128, kernel
 
 
+@pytest.mark.slow
+def test_gathered_runs_are_loaded_in_vectors():
+    kernels = compile_for("sm_90", meta_launches.sparse, block=16)
+    assert {own.lone_halves for own in kernels if own.name == "pullback_sparse_matmul_dsd"} == {0}
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("target", "dtype"),

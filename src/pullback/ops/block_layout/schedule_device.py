@@ -111,7 +111,10 @@ def tile_of(starts: tl.tuple, SIZE: tl.constexpr) -> tl.tensor:
     if len(starts) == 1:
         return starts[0]
     else:
-        return spread(starts, SIZE) + tl.arange(0, SIZE) % (SIZE // len(starts))
+        RUN: tl.constexpr = SIZE // len(starts)
+        positions = spread(starts, SIZE) + tl.arange(0, SIZE) % RUN
+        # Triton 3.9 cannot see that the runs are aligned, and would load their elements singly.
+        return tl.max_contiguous(tl.multiple_of(positions, 16), RUN)
 
 
 @triton.jit
