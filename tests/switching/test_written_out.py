@@ -288,11 +288,28 @@ def partly_without_gradients(q, k, v, bias):
     return F.dropout((scores + bias).softmax(-1)) @ v
 
 
-@pytest.mark.parametrize("formula", [hooked_before_its_dropout, partly_without_gradients])
-def test_a_layer_that_heeds_grad_mode_keeps_torchs_dropout(formula):
-    report, seen = check(
-        Written(formula), lambda own: checkpoint(lambda x: x * own(), own.bias.sum(), use_reentrant=True)
-    )
+class Probe(nn.Module):
+    def forward(self, weights):
+        if weights.requires_grad:
+            weights.retain_grad()
+        return weights
+
+
+class Probed(Written):
+    def __init__(self):
+        super().__init__(None)
+        self.probe = Probe()
+
+    def forward(self):
+        q, k, v = self.qkv
+        return F.dropout(self.probe((q @ k.mT + self.bias).softmax(-1))) @ v
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Written(hooked_before_its_dropout), lambda: Written(partly_without_gradients), Probed]
+)
+def test_a_layer_that_heeds_grad_mode_keeps_torchs_dropout(make):
+    report, seen = check(make(), lambda own: checkpoint(lambda x: x * own(), own.bias.sum(), use_reentrant=True))
     assert not seen and "" in report.stayed
 
 

@@ -111,8 +111,7 @@ class Attention(Layer):
             type(module).forward.__module__.startswith("transformers.") or "output_attentions" in names
         )
         self._was_asked = False
-        is_torchs = type(module).forward is nn.MultiheadAttention.forward  # which asks only for its path for inference
-        self._heeds_grad_mode = not (is_torchs or _OF_GRAD_MODE.isdisjoint(names_used_by(module)))
+        self._heeds_grad_mode = any(map(_heeds_grad_mode, module.modules()))
 
     def mode(self, verdict: Verdict) -> Catching:
         steps = (own for own in self.module.children() if isinstance(own, (nn.Softmax, nn.Dropout)))
@@ -149,6 +148,12 @@ class Attention(Layer):
 
 def _is_softmax(module: nn.Module) -> bool:
     return "softmax" in type(module).__name__.lower()
+
+
+def _heeds_grad_mode(module: nn.Module) -> bool:
+    """A projection never sees the scores, and torch's attention asks only for its path for inference."""
+    is_harmless = hasattr(module, "in_features") or type(module).forward is nn.MultiheadAttention.forward
+    return not (is_harmless or _OF_GRAD_MODE.isdisjoint(names_used_by(module)))
 
 
 def _has_users_hook(module: nn.Module) -> bool:
