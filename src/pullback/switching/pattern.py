@@ -17,10 +17,12 @@ from pullback.runtime import _torch_compat as compat
 from pullback.runtime.trees import leaves
 from pullback.switching import frames, gains, rules
 from pullback.switching.deferred import Deferred, Step, computed, defer
+from pullback.switching.gather import GATHERS, shared_gather
 from pullback.switching.layer import ENTRY, Catching, Layer, Verdict
 
 KEEPS_WEIGHTS = "it keeps, returns or reuses its scores or weights, and our kernels store none"
 HEEDS_GRAD_MODE = "it has dropout and heeds grad mode, so a reentrant checkpoint might not repeat it"
+_WATCHED = {*rules.STARTS, *GATHERS}
 
 
 class Following(Catching):
@@ -39,7 +41,7 @@ class Following(Catching):
         self._dead_ends, self._starts = set(dead_ends), 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (kwargs or func in rules.STARTS or func in self.layer.handlers or _is_in_place(func)):
+        if not (kwargs or func in _WATCHED or func in self.layer.handlers or _is_in_place(func)):
             return func(*args)
         kwargs = kwargs or {}
         if self.steps and (target := _written_by(func, args, kwargs)) is not None and type(target) is not Deferred:
@@ -52,6 +54,9 @@ class Following(Catching):
                     result.step.number = self._starts
                     self._dead_ends.add(self._starts)  # until `attend`
                 return result
+        is_for_a_bias = func in GATHERS and self._dead_ends  # scores are waiting, so the call is large enough
+        if is_for_a_bias and (gathered := _ask(shared_gather, None, args, kwargs)) is not None:
+            return gathered
         return super().__torch_function__(func, types, args, kwargs)
 
     def continued(self, func: Any, args: Any, kwargs: Any) -> Any:
