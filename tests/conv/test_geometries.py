@@ -10,6 +10,7 @@ from conv_oracle import check_convolution, check_dgrad, check_function, laid_out
 
 from pullback import functional
 from pullback.coords._index import Index, Trace
+from pullback.ops.conv.dispatch import DISPATCHER
 from pullback.ops.conv.geometry import Axis, Polyphase, SubPixel
 from pullback.ops.conv.memory_format import is_channels_last
 
@@ -32,6 +33,20 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_dgrad(device, form, last):
     assert is_channels_last(check_dgrad(device, *FORMS[form], last=last, dtype=torch.float16)) == last
+
+
+MIRRORED = {
+    "long, in groups": ((2, 6, 37), 10, (34,), 1, 17, 1, 2),
+    "padded past the filter": ((1, 8, 5, 4), 4, (2, 3), 1, ((4, 0), (1, 5)), (2, 1)),
+    "merged groups": ((1, 16, 3, 2, 4), 8, (2, 1, 3), 1, 0, 1, 4),
+}
+
+
+@pytest.mark.parametrize("last", [(False, True, False), (True, False, True)])
+@pytest.mark.parametrize("form", MIRRORED)
+def test_fprop_as_a_dgrad(kernel_device, form, last):
+    with DISPATCHER.override("triton", strict=False):
+        check_convolution(kernel_device, *MIRRORED[form], last=last, dtype=torch.float16)
 
 
 DEPTHWISE = {

@@ -93,11 +93,13 @@ def test_a_sliding_window_is_no_mask(padding):
 
 
 @pytest.mark.parametrize("padding", ["none", "right"])
-def test_wavlm(padding):
-    convolutions = {"conv_dim": (8, 8), "conv_kernel": (4, 4), "conv_stride": (2, 2), "num_conv_pos_embeddings": 4}
-    model = built("wavlm", "cpu", **BERT, **convolutions, num_conv_pos_embedding_groups=2)
-    audio, kept = torch.randn(2, 60), None if padding == "none" else kept_by(padding, 60, "cpu").long()
-    assert_all_attention_moved(*check(model, lambda model: model(audio, kept).last_hidden_state))
+def test_wavlm(device, padding):
+    convolutions = {"conv_dim": (8, 8), "conv_kernel": (4, 4), "conv_stride": (2, 2), "num_conv_pos_embeddings": 34}
+    model = built("wavlm", device, **BERT, **convolutions, num_conv_pos_embedding_groups=2)
+    audio, kept = torch.randn(2, 60, device=device), None if padding == "none" else kept_by(padding, 60, device).long()
+    report, seen = check(model, lambda model: model(audio, kept).last_hidden_state)
+    assert report.moved["encoder.pos_conv_embed.conv"] == "convolution (long filters in groups)"
+    assert_all_attention_moved(report, seen)
 
 
 def assert_two_terms(seen):

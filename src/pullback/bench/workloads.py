@@ -73,6 +73,7 @@ OTHER_PASSES = [
     for layer in DEPTHWISE
     for suffix, makes in (("forward", "output"), ("dweight", "weight gradient"))
 ]
+LONG_GROUPED = Layer("wav2vec2-positions-forward", (32, 768, 750), 768, 128, groups=16, makes="output")
 T5_BASE = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "num_layers": 12}
 LLAMA = {
     "num_hidden_layers": 8,
@@ -256,7 +257,7 @@ HOST_TABLES = _by_name(
     )
 )
 CONVOLUTION = _by_name(
-    *_in_both_layouts(*DEPTHWISE, *DENSE, *OTHER_PASSES),
+    *_in_both_layouts(*DEPTHWISE, *DENSE, *OTHER_PASSES, LONG_GROUPED),
     *(Columns(f"fold-{name}", *windows, folds=True) for name, windows in WINDOWS.items()),
     *(Columns(f"unfold-{name}", *windows, folds=False) for name, windows in WINDOWS.items()),
 )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from pullback.ops.conv.call import LONG_FILTER
 from pullback.runtime._torch_compat import autocast_dtype, constant_when_compiled
 from pullback.runtime.device import current_gpu, has_gpu, has_triton, interpreting
 
@@ -18,8 +19,9 @@ WIDEST_HEAD, WIDEST_PLAIN_HEAD, MOST_PLAIN_KEYS = 128, 64, 1024
 NARROW_GROUP, THIN_OUTPUT = 8, 32  # channels
 
 DEPTHWISE, NARROW_GROUPS, THIN_TRANSPOSED = "depthwise", "narrow groups", "transposed, with few output channels"
+LONG_GROUPED = "long filters in groups"
 # Seconds of the GPU's that a convolution's step saves, for each input element and tap.
-SAVINGS = {DEPTHWISE: 2e-12, NARROW_GROUPS: 0.2e-12, THIN_TRANSPOSED: 0.1e-12}
+SAVINGS = {DEPTHWISE: 2e-12, NARROW_GROUPS: 0.2e-12, THIN_TRANSPOSED: 0.1e-12, LONG_GROUPED: 10e-12}
 SAVING_OVER_CUDNN = 0.4e-12  # which has fast depthwise kernels for 2-D, channels last
 # Of the host's that it costs. Within a model that is three times what a loop of such calls shows.
 CONVOLUTION_COST = 180e-6
@@ -88,6 +90,8 @@ def kind_of_convolution(
         return None
     if groups == channels[0] == channels[1]:
         return DEPTHWISE if groups > 1 else None
+    if groups > 1 and not transposed and max(kernel_size) >= LONG_FILTER and max(stride) == 1:
+        return LONG_GROUPED
     if groups >= NARROW_GROUP and max(channels) <= NARROW_GROUP * groups:
         return NARROW_GROUPS
     if transposed and groups == 1 and channels[1] <= THIN_OUTPUT and min(stride) > 1:

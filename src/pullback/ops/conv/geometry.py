@@ -34,6 +34,11 @@ class Axis(NamedTuple):
         """The padding that `output_size` implies. Negative if the last inputs are in no window."""
         return (self.output_size - 1) * self.stride + self.span - self.left - self.input_size
 
+    @property
+    def mirrored(self) -> "Axis":
+        """With a stride of 1: from the output to the input, under the reversed filter."""
+        return Axis(self.output_size, self.input_size, self.kernel_size, 1, self.dilation, self.span - 1 - self.left)
+
     def input_index(self, output_index: Number, tap: Number) -> Number:
         return output_index * self.stride + tap * self.dilation - self.left
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from pullback.ops.conv.call import DGRAD, FPROP, PASSES, Convolution
+from pullback.ops.conv.call import DGRAD, FPROP, LONG_FILTER, PASSES, Convolution
 from pullback.ops.conv.memory_format import is_channels_last
 from pullback.ops.conv.reference import fits_cudnn
 from pullback.ops.conv.triton.banded import banded, banded_wgrad, pullback_conv_banded, pullback_conv_banded_wgrad
 from pullback.ops.conv.triton.depthwise import depthwise, pullback_conv_depthwise
 from pullback.ops.conv.triton.depthwise_bwd import depthwise_wgrad, pullback_conv_depthwise_wgrad
 from pullback.ops.conv.triton.dgrad import gemm_dgrad, pullback_conv_dgrad
+from pullback.ops.conv.triton.fprop import gemm_fprop, mirrored
 from pullback.ops.conv.triton.heuristics import (
     BandedConfig,
     DepthwiseConfig,
@@ -29,11 +30,16 @@ _WGRADS: dict[type, Any] = {DepthwiseConfig: depthwise_wgrad, BandedConfig: band
 def unsupported(operation: str, call: Convolution) -> str | None:
     if operation == "dgrad" or call.is_depthwise:
         return None
-    return f"its {operation} is for depthwise layers only"
+    if operation == "wgrad":
+        return "its wgrad is for depthwise layers only"
+    return None if all(axis.stride == 1 for axis in call.axes) else "its fprop takes strides in depthwise layers only"
 
 
 def unprofitable(operation: str, call: Convolution) -> str | None:
     """cuDNN loses to transposes, groups, dilation and thin layers. Where it meets none, it is about a tenth faster."""
+    if operation == "fprop" and not call.is_depthwise:
+        is_long = call.groups > 1 and max(axis.kernel_size for axis in call.axes) >= LONG_FILTER
+        return None if is_long else "torch's fprop is slow only for depthwise layers and long filters in groups"
     if call.groups > 1 or len(call.axes) != 2 or not fits_cudnn(call) or not current_gpu().is_hopper:
         return None
     is_wide = all(count >= LEAST_CUDNN_CHANNELS and count % 8 == 0 for count in call.weight.shape[:2])
@@ -54,12 +60,15 @@ def kernels(operation: str, call: Convolution) -> list[str]:
 
 def config(operation: str, call: Convolution) -> GemmConfig | DepthwiseConfig | BandedConfig | SlidingConfig:
     if not call.is_depthwise:
-        return gemm_config(call, current_gpu())
+        return gemm_config(mirrored(call) if operation == "fprop" else call, current_gpu())
     return best_depthwise_config(call, PASSES.index(operation), current_gpu())
 
 
 def fprop(call: Convolution, config: Any) -> None:
-    _STENCILS[type(config)](call, FPROP, config)
+    if call.is_depthwise:
+        _STENCILS[type(config)](call, FPROP, config)
+    else:
+        gemm_fprop(call, config)
 
 
 def dgrad(call: Convolution, config: Any) -> None:

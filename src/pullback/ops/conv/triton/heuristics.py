@@ -170,11 +170,7 @@ class BandedConfig(NamedTuple):
 def banded_axes(call: Convolution, kind: int) -> tuple[Axis, ...]:
     """Three of them. dgrad's are those of an fprop from the output to the input."""
     axes = (NO_AXIS,) * (3 - len(call.axes)) + call.axes
-    if kind != DGRAD:
-        return axes
-    return tuple(
-        Axis(own.output_size, own.input_size, own.kernel_size, 1, 1, own.kernel_size - 1 - own.left) for own in axes
-    )
+    return tuple(own.mirrored for own in axes) if kind == DGRAD else axes
 
 
 def transposed_samples(call: Convolution, bands: int | None) -> int:
