@@ -20,7 +20,7 @@ def test_hopper_configs_neither_serialise_nor_spill(block):
 
 @pytest.mark.slow
 def test_gathered_runs_are_loaded_in_vectors():
-    kernels = compile_for("sm_90", meta_launches.sparse, block=16)
+    kernels = compile_for("sm_90", meta_launches.sparse, block=16, transposed=True)
     assert {own.lone_halves for own in kernels if own.name == "pullback_sparse_matmul_dsd"} == {0}
 
 
