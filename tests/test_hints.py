@@ -95,6 +95,16 @@ def test_embeddings(gpu_tiles, pooling, width, location):
     Shadow(tables, "adam").train(*draw_batch(tables, 3), weighted=True)
 
 
+@pytest.mark.parametrize("block", [16, 32])
+def test_gathered_blocks(gpu_tiles, block):
+    layout = random_layout(1, 5, 5, block)
+    selection = pullback.BlockLayout.from_indices(torch.randint(-1, 5, (1, 1, 5, 3)), block, key_blocks=5)
+    for own in (layout, selection):
+        check_attention(*make_qkv(gpu_tiles, (1, 1), 5 * block - 3), layout=own)
+    for mode in ("sdd", "dsd", "dds"):
+        check_matmul(*operands(layout, mode, False, False, 16, gpu_tiles), layout, mode)
+
+
 def test_these_reach_every_hint(gpu_tiles, monkeypatch):
     """One that only Gluon or a rare option reached would go unchecked."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle

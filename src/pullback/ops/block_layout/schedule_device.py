@@ -114,7 +114,7 @@ def tile_of(starts: tl.tuple, SIZE: tl.constexpr) -> tl.tensor:
         RUN: tl.constexpr = SIZE // len(starts)
         positions = spread(starts, SIZE) + tl.arange(0, SIZE) % RUN
         # Triton 3.9 cannot see that the runs are aligned, and would load their elements singly.
-        return tl.max_contiguous(tl.multiple_of(positions, 16), RUN)
+        return tl.multiple_of(tl.max_contiguous(positions, RUN), 16)
 
 
 @triton.jit
