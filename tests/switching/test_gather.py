@@ -26,7 +26,9 @@ def test_the_gradient_is_rounded_once(device, leading, is_transposed):
     out = shared_gather(x, -1, index)
     assert torch.equal(out, x.gather(-1, index))
     exact = torch.zeros_like(x, dtype=torch.float64).scatter_add(-1, index, cotangent.double())
-    assert_accurate("the gradient", torch.autograd.grad(out, x, cotangent)[0], exact.half(), exact)
+    (gradient,) = torch.autograd.grad(out, x, cotangent)
+    assert_accurate("the gradient", gradient, exact.half(), exact)
+    assert gradient.is_contiguous()
 
 
 def test_the_second_derivative(device):
@@ -42,6 +44,7 @@ def test_other_gathers_are_left_to_torch():
     assert shared_gather(x, -1, index.contiguous()) is None
     assert shared_gather(x, -1, index[:, 1:]) is None
     assert shared_gather(x, 1, index) is None
+    assert shared_gather(x, -1, index, sparse_grad=True) is None
     assert shared_gather(x.float(), -1, index) is None
     assert shared_gather(x[:1], -1, index[:1]) is None  # the one-hot matrices would be the larger
 
@@ -55,7 +58,7 @@ class Disentangled(nn.Module):
     def forward(self):
         q, k, v = self.qkv
         scores, index = q @ k.mT, relative(q.device, B * H)
-        by_query = torch.gather(q @ self.positions, dim=-1, index=index)
+        by_query = torch.gather(q @ self.positions.expand(B * H, D, R), dim=-1, index=index)
         return (scores + (by_query + self.inner(k @ self.positions, index).mT)).softmax(-1) @ v
 
 

@@ -16,6 +16,7 @@ BERT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "in
 T5 = {"d_model": 32, "d_kv": 16, "d_ff": 16, "num_layers": 2, "num_heads": 2, "vocab_size": 50}
 DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "max_position_embeddings": 32}
 TEXT = {
+    "deberta": ("deberta", BERT | DISENTANGLED),
     "deberta-v2": ("deberta-v2", BERT | DISENTANGLED),
     "deberta-v3": ("deberta-v2", BERT | DISENTANGLED | {"position_buckets": 8, "share_att_key": True}),
     "mpnet": ("mpnet", BERT),

@@ -313,6 +313,41 @@ def test_a_layer_that_heeds_grad_mode_keeps_torchs_dropout(make):
     assert not seen and "" in report.stayed
 
 
+OFFSET = {
+    "written out": lambda q, k, v: F.dropout((q @ k.mT).softmax(-1)) @ v,
+    "einsum": lambda q, k, v: torch.einsum(
+        "bhij,bhjd->bhid", F.dropout(torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1)), v
+    ),
+    "fused": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=0.5),
+}
+
+
+class Offset(Written):
+    def forward(self):
+        return self.formula(*(own.clone() + self.bias[None, :, :1, :1].expand(1, H, 1, D) for own in self.qkv))
+
+
+def reentrantly(model):
+    return checkpoint(lambda x: x * model(), torch.ones((), requires_grad=True), use_reentrant=True)
+
+
+@pytest.mark.parametrize("form", OFFSET)
+def test_operands_that_look_like_sums_of_biases_move_in_either_grad_mode(form):
+    """Without grad mode a view of a parameter still has `requires_grad`, as in the first DeBERTa."""
+    ours, _, report = twins(Offset(OFFSET[form]))
+    checkpointed = results(ours, reentrantly)
+    assert_same(checkpointed, results(ours, Offset.__call__))
+    assert report.moved
+
+
+def test_a_repeat_that_would_draw_other_dropout_raises():
+    def formula(q, k, v, bias):
+        return F.dropout(((q @ k.mT + bias) * bias.mean().exp()).softmax(-1)) @ v  # a number only without grad mode
+
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        results(twins(Written(formula))[0], reentrantly)
+
+
 def test_the_report_names_the_first_step_that_we_lack():
     def formula(q, k, v, bias):
         scores = q @ k.mT

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from pullback.functional import scaled_dot_product_attention
 from pullback.ops.attention.api import attention
 from pullback.runtime import _torch_compat as compat
+from pullback.runtime.trees import mapped
 from pullback.switching import gains
 from pullback.switching.code import names_used_by
 from pullback.switching.layer import Catching, Layer, Verdict
 from pullback.switching.pattern import KEEPS_WEIGHTS, Following
-from pullback.switching.rules import terms_of
+from pullback.switching.rules import operand, terms_of
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 # With the last two, diffusers and transformers pick a function from a table.
@@ -42,7 +43,7 @@ def _fused(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    layer = mode.layer
+    layer, (query, key, value) = mode.layer, map(operand, (query, key, value))
     if not layer.takes(
         None if gains.are_plain(query, key, value) and min(query.ndim, key.ndim) > 1 else gains.NOT_PLAIN
     ):
@@ -61,6 +62,7 @@ def _fused(
     else:
         tensors, named = (query, key, value, terms[0]), {"scale": scale, "enable_gqa": enable_gqa}
         out = mode.attempt("attention", scaled_dot_product_attention, *tensors, dropout_p, is_causal, **named)
+    mode.note_dropout(out is not None and dropout_p > 0)
     return out if out is None or attn_mask is None else _in_torchs_layout(out, terms)
 
 
@@ -83,6 +85,7 @@ _multi_head_body = _without_overrides(F.multi_head_attention_forward)
 
 
 def _multi_head(mode: Catching, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = mapped(operand, (args, kwargs))
     tensors = [own for own in (*args, *kwargs.values()) if isinstance(own, Tensor)]
     if not mode.layer.takes(None if gains.are_plain(*tensors) else gains.NOT_PLAIN):
         return None

@@ -13,16 +13,19 @@ from torch import Tensor
 from pullback import coords
 from pullback.runtime import _torch_compat as compat
 from pullback.switching import frames, gains
+from pullback.switching.deferred import computed
 from pullback.switching.layer import ENTRY
 
 GATHERS = {torch.gather, Tensor.gather}
 WIDEST_INPUT = 1024  # the GEMM's work grows with it
 MOST_ONE_HOT = 2  # times the result's size
+_HALVES = torch.float16, torch.bfloat16
 
 
-def shared_gather(input: Any, dim: Any, index: Any) -> Tensor | None:
+def shared_gather(input: Any, dim: Any, index: Any, sparse_grad: Any = False, out: Any = None) -> Tensor | None:
     """None for any other gather, and where it would not gain."""
-    if not gains.are_plain(input, index) or input.dtype not in (torch.float16, torch.bfloat16):
+    input = computed(input)  # a product with the positions looks like scores at first
+    if sparse_grad or out is not None or not gains.are_plain(input, index) or input.dtype not in _HALVES:
         return None
     if input.ndim < 3 or dim not in (-1, input.ndim - 1) or index.shape[:-1] != input.shape[:-1] or 0 in index.shape:
         return None
@@ -47,9 +50,14 @@ class _SharedGather(torch.autograd.Function):
         one_hot = cotangent.new_zeros(*index.shape, ctx.shape[-1]).scatter_(2, index[..., None].long(), 1)
         if cotangent.stride(-1) != 1:  # torch's own transpose is several times slower
             cotangent = coords.gather(cotangent, coords.View(cotangent.shape))
+        out = None if torch.is_grad_enabled() else _by_row(cotangent.new_empty(ctx.shape))
         with torch.autocast(cotangent.device.type, enabled=False):
-            by_row = torch.bmm(cotangent.flatten(0, -3).transpose(0, 1), one_hot)
-        return by_row.transpose(0, 1).view(ctx.shape), None
+            gradient = torch.bmm(_by_row(cotangent), one_hot, out=out)
+        return gradient.transpose(0, 1).contiguous().view(ctx.shape), None
+
+
+def _by_row(matrices: Tensor) -> Tensor:
+    return matrices.flatten(0, -3).transpose(0, 1)
 
 
 _gather = compat.bare_apply(_SharedGather)

@@ -43,6 +43,7 @@ class Layer:
         self.moved: str | None = None  # what has run on our kernels
         self.stayed: str | None = None  # why the last call that did not
         self._verdicts: dict[Hashable, Verdict] = {}
+        self._dropouts: dict[Hashable, set[int]] = {}  # how many were ours, in the training calls without grad mode
 
     @property
     def module(self) -> Any:
@@ -93,13 +94,28 @@ class Layer:
         if verdict is None or (verdict.dead_ends and self.may_be_checkpointed()):
             verdict = Verdict(has_moved=True)
         if not verdict.has_moved or not self.takes(self.refusal(args, kwargs)):
+            self._check_repeat(key, 0)
             return self.original(*args, **kwargs)
         with outside_modes(), self.mode(verdict) as mode:
             result = self.original(*args, **kwargs)
         result = mode.finish(result)
+        self._check_repeat(key, mode.dropouts)
         if key not in self._verdicts and len(self._verdicts) < VERDICTS_KEPT:
             self._verdicts[key] = mode.verdict()
         return result
+
+    def _check_repeat(self, key: Hashable, dropouts: int) -> None:
+        """A reentrant checkpoint runs a call without grad mode and then with it. Our dropout is not torch's."""
+        if not torch.is_grad_enabled():
+            if self.module.training and (key in self._dropouts or len(self._dropouts) < VERDICTS_KEPT):
+                self._dropouts.setdefault(key, set()).add(dropouts)
+            return
+        differs = dropouts not in self._dropouts.get(key, (dropouts,))
+        if differs and compat.backward_number() >= 0 and not compat.has_saved_tensor_hooks():
+            raise RuntimeError(
+                f"{type(self.module).__name__} acts differently under grad mode, so after pullback.accelerate a "
+                "reentrant checkpoint cannot repeat its dropout. Checkpoint it with use_reentrant=False"
+            )
 
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with Catching(self):
@@ -147,7 +163,7 @@ class Layer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         module = state["_module"]
-        vars(self).update(state, _module=weakref.ref(module), _forward=type(module).forward, _verdicts={})
+        vars(self).update(state, _module=weakref.ref(module), _forward=type(module).forward, _verdicts={}, _dropouts={})
 
     @property
     def forward(self) -> Any:
@@ -173,7 +189,7 @@ class Catching(TorchFunctionMode):
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
-        self.layer, self.has_moved = layer, False
+        self.layer, self.has_moved, self.dropouts = layer, False, 0
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -193,6 +209,10 @@ class Catching(TorchFunctionMode):
         if result is not None and not torch.compiler.is_compiling():
             self.has_moved = True
         return result
+
+    def note_dropout(self, is_ours: bool) -> None:
+        if is_ours and not torch.compiler.is_compiling():
+            self.dropouts += 1
 
     def finish(self, result: Any) -> Any:
         return result

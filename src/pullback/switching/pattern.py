@@ -54,9 +54,10 @@ class Following(Catching):
                     result.step.number = self._starts
                     self._dead_ends.add(self._starts)  # until `attend`
                 return result
-        is_for_a_bias = func in GATHERS and self._dead_ends  # scores are waiting, so the call is large enough
-        if is_for_a_bias and (gathered := _ask(shared_gather, None, args, kwargs)) is not None:
-            return gathered
+        if func in GATHERS and self._dead_ends:  # scores are waiting, so the call is large enough
+            self._last_use = "gather"
+            if (gathered := _ask(shared_gather, None, args, kwargs)) is not None:
+                return gathered
         return super().__torch_function__(func, types, args, kwargs)
 
     def continued(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -108,6 +109,7 @@ class Following(Catching):
         out: Tensor | None = self.attempt(
             "written-out attention", scores.times, rules.expanded(v, scores.leading), dtype
         )
+        self.note_dropout(out is not None and scores.dropout > 0)
         if out is None:
             self.has_refused = True
         else:

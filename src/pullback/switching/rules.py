@@ -35,6 +35,11 @@ def terms_of(mask: Any) -> list[Any]:
     return (None if scores is None else scores.terms()) or [computed(mask)]
 
 
+def operand(value: Any) -> Any:
+    """A sum that was deferred as biases, but is none. Grad mode decides that deferral, so it must not stop a call."""
+    return computed(value) if isinstance(value, Deferred) and not value.step.is_attention else value
+
+
 def scores_of(value: Any) -> Scores | None:
     """Not across a change of grad mode, as within an autograd function."""
     is_open = isinstance(value, Deferred) and not value.step.is_spent and value.step.has_grad == torch.is_grad_enabled()
@@ -91,6 +96,7 @@ def _permuted(tensor: Tensor, old: str, new: str) -> Tensor:
 
 
 def _product(mode: Follower, q: Any, keys: Any) -> Scores | None:
+    q, keys = operand(q), operand(keys)
     if not gains.are_plain(q, keys) or min(q.ndim, keys.ndim) < 3 or not q.is_floating_point():
         return None
     leading, dtype = _broadcast(q.shape[:-2], keys.shape[:-2]), gains.computed_dtype(q)
@@ -111,7 +117,7 @@ def _biased_product(mode: Follower, input: Any, batch1: Any, batch2: Any, beta: 
 
 
 def _einsum_product(mode: Follower, equation: Any, *operands: Any) -> Scores | None:
-    operands = tuple(leaves(operands))
+    operands = tuple(map(operand, leaves(operands)))
     if len(operands) != 2 or not gains.are_plain(*operands) or not (roles := _einsum_roles(equation)):
         return None
     first, second, result, batch, row, column, summed = roles
@@ -161,13 +167,13 @@ def _add(first: Any, second: Any) -> Scores | None:
 
 
 def _subtract(first: Any, second: Any) -> Scores | None:
-    return _add(first, -second) if _open(first) is not None and gains.are_plain(second) else None
+    return _add(first, -second) if _open(first) is not None and gains.are_plain(second := operand(second)) else None
 
 
 def _multiply(first: Any, second: Any) -> Scores | None:
     if (scores := _open(first)) is None:
         return None if _open(second) is None else _multiply(second, first)
-    if (number := _number(second)) is not None:
+    if (number := _number(second := operand(second))) is not None:
         if scores.masks and not (fill := scores.fill * number) <= HIDES:
             return None
         biases = tuple(own._replace(tensor=own.tensor * number) for own in scores.biases)
@@ -188,7 +194,7 @@ def _multiply(first: Any, second: Any) -> Scores | None:
 
 
 def _divide(first: Any, second: Any) -> Scores | None:
-    if _open(first) is None or (number := _number(second)) == 0:
+    if _open(first) is None or (number := _number(second := operand(second))) == 0:
         return None
     return _multiply(first, 1 / (second if number is None else number)) if number or gains.are_plain(second) else None
 
@@ -262,11 +268,11 @@ def _viewed(func: Any, input: Any, *args: Any, **kwargs: Any) -> Scores | None:
 
 
 def _end(mode: Follower, weights: Any, v: Any) -> Tensor | None:
-    return mode.attend(weights, v)
+    return mode.attend(weights, operand(v))
 
 
 def _einsum_end(mode: Follower, equation: Any, *operands: Any) -> Tensor | None:
-    operands = tuple(leaves(operands))
+    operands = tuple(map(operand, leaves(operands)))
     if len(operands) != 2 or not (roles := _einsum_roles(equation)):
         return None
     first, second, result, _, row, column, summed = roles
