@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import torch
+from precision import fp32_precision
 
 import pullback
 from pullback import functional
@@ -154,18 +155,16 @@ def sequence(family, seed, count, lengths, **narrowed):
 @contextlib.contextmanager
 def _settings(facts, device):
     torch.use_deterministic_algorithms(facts.is_deterministic, warn_only=True)
-    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
-    before = matmul.fp32_precision, conv.fp32_precision
-    matmul.fp32_precision, conv.fp32_precision = ("tf32" if facts.tf32 == own else "ieee" for own in ("matmul", "conv"))
     try:
         with (
+            fp32_precision(torch.backends.cuda.matmul, "tf32" if facts.tf32 == "matmul" else "ieee"),
+            fp32_precision(torch.backends.cudnn.conv, "tf32" if facts.tf32 == "conv" else "ieee"),
             torch.set_grad_enabled(facts.is_enabled),
             torch.autocast(device.type, facts.autocast, bool(facts.autocast)),
         ):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
-        matmul.fp32_precision, conv.fp32_precision = before
 
 
 def prepared(family, facts, device, is_filled=True):

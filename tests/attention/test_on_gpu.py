@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from oracle import assert_accurate, check_attention, formula, make_qkv, padding_mask
+from precision import fp32_precision
 
 import pullback
 from pullback.ops.attention.dispatch import DISPATCHER
@@ -78,14 +79,14 @@ def test_relative_bias_takes_linear_memory_and_repeats(request, is_deterministic
     assert all(map(torch.equal, first[: 3 + is_deterministic], gradients()))
 
 
-def test_tf32_only_where_torch_allows_it(monkeypatch):
+def test_tf32_only_where_torch_allows_it():
     q, k, v = make_qkv("cuda", (2, 2), 200, size=64, dtype=torch.float32)
     bias = randn(200, 200, dtype=torch.float32)
     exact = step(*(x.double() for x in (q, k, v, bias)))
     errors = []
     for precision in ("ieee", "tf32"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-        errors.append(max((a - b).norm() / b.norm() for a, b in zip(step(q, k, v, bias), exact, strict=True)))
+        with fp32_precision(torch.backends.cuda.matmul, precision):
+            errors.append(max((a - b).norm() / b.norm() for a, b in zip(step(q, k, v, bias), exact, strict=True)))
     assert errors[0] < 1e-5 < errors[1] < 1e-2
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from conv_oracle import check_convolution, check_dgrad, laid_out
+from precision import fp32_precision
 
 import pullback
 from pullback import functional
@@ -38,12 +39,12 @@ def test_real_depthwise_tiles(shape, kernel_size, stride, last):
     )
 
 
-def test_tf32_follows_torch(monkeypatch):
+def test_tf32_follows_torch():
     dy, w = torch.randn(2, 64, 8, 8, device=GPU), torch.randn(64, 64, 1, 1, device=GPU)
     exact, errors = pullback.conv_backward_data(dy.double(), w.double(), (8, 8)), []
     for precision in ("ieee", "tf32"):
-        monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
-        errors.append(((pullback.conv_backward_data(dy, w, (8, 8)) - exact).norm() / exact.norm()).item())
+        with fp32_precision(torch.backends.cudnn.conv, precision):
+            errors.append(((pullback.conv_backward_data(dy, w, (8, 8)) - exact).norm() / exact.norm()).item())
     assert errors[0] < 1e-6 < errors[1] < 2e-3
 
 
