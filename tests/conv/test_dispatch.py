@@ -125,7 +125,7 @@ def test_the_report_for_a_gpu_that_is_not_here(pretend_gpu):
     assert repr(routes[1].config) == "GemmConfig(block_m=128, block_n=128, block_k=64, warps=8, stages=3)"
     assert repr(routes).splitlines() == [
         "conv fprop (forward): pytorch",
-        "  not triton: torch's fprop is slow only for depthwise layers and long filters in groups",
+        "  not triton: torch's fprop is slow only for depthwise layers and long 16-bit filters in groups",
         "conv dgrad (input gradient): triton (pullback_conv_dgrad)",
         "conv wgrad (weight gradient): pytorch",
         "  not triton: its wgrad is for depthwise layers only",
@@ -154,12 +154,18 @@ def test_ordinary_dense_layers_go_to_cudnn(pretend_gpu, weight, last, options, b
 
 
 @pytest.mark.parametrize(
-    ("groups", "taps", "stride", "backend"),
-    [(16, 128, 1, "triton"), (16, 128, 2, "pytorch"), (16, 3, 1, "pytorch"), (1, 128, 1, "pytorch")],
+    ("groups", "taps", "stride", "dtype", "backend"),
+    [
+        (16, 128, 1, torch.bfloat16, "triton"),
+        (16, 128, 1, torch.float32, "pytorch"),
+        (16, 128, 2, torch.bfloat16, "pytorch"),
+        (16, 3, 1, torch.bfloat16, "pytorch"),
+        (1, 128, 1, torch.bfloat16, "pytorch"),
+    ],
 )
-def test_long_filters_in_groups_get_our_forward(pretend_gpu, groups, taps, stride, backend):
+def test_long_filters_in_groups_get_our_forward(pretend_gpu, groups, taps, stride, dtype, backend):
     pretend_gpu("sm_90")
-    x, w = (leaf("meta", *own, dtype=torch.bfloat16) for own in ((8, 768, 500), (768, 768 // groups, taps)))
+    x, w = (leaf("meta", *own, dtype=dtype) for own in ((8, 768, 500), (768, 768 // groups, taps)))
     assert pullback.explain(functional.conv1d, x, w, stride=stride, groups=groups)[0].backend == backend
 
 

@@ -88,7 +88,7 @@ def test_the_interpreter_takes_every_call(kernel_device):
         ((16, 12, 512, 64), torch.float32, "masked", "16 bits"),
         ((2, 8, 4096, 256), torch.bfloat16, "masked", "wider than 128"),
         ((1, 24, 8192, 128), torch.bfloat16, "plain", "no bias or mask"),
-        ((16, 12, 512, 64), torch.bfloat16, "written out", "too small"),
+        ((10, 12, 749, 64), torch.bfloat16, "written out", "too small"),
         ((1, 12, 128, 64), torch.bfloat16, "masked", "too small"),
     ],
 )
@@ -124,6 +124,15 @@ def test_which_convolutions_gain(shape, taps, kind, channels_last, moves, monkey
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
     assert gains.why_convolution_loses(x, taps, kind, always=False) == (None if moves else "it is too small to gain")
     assert gains.why_convolution_loses(x, taps, kind, always=True) is None
+
+
+@pytest.mark.parametrize(
+    ("batch", "dtype", "reason"), [(8, torch.float16, None), (8, torch.float32, "16 bits"), (1, torch.float16, "small")]
+)
+def test_which_long_filters_gain(batch, dtype, reason, monkeypatch):
+    monkeypatch.setattr(gains, "_why_no_gpu", lambda tensor: None)
+    found = gains.why_convolution_loses(torch.empty(batch, 768, 749, dtype=dtype), 128, gains.LONG_GROUPED, False)
+    assert found is None if reason is None else reason in found
 
 
 def test_a_later_call_works_no_shape_out_on_meta_tensors(monkeypatch):

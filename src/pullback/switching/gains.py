@@ -13,7 +13,7 @@ from pullback.runtime._torch_compat import autocast_dtype, constant_when_compile
 from pullback.runtime.device import current_gpu, has_gpu, has_triton, interpreting
 
 # Under these sizes the GPU's saving is less than what catching a call costs the host.
-LEAST_SCORES = {"masked": 2**25, "written out": 2**26, "plain": 2**27}
+LEAST_SCORES = {"masked": 2**25, "written out": 3 * 2**25, "plain": 2**27}
 HANDED_OVER = 4  # times fewer are enough for a call that transformers' interface hands us, which needs no catching
 WIDEST_HEAD, WIDEST_PLAIN_HEAD, MOST_PLAIN_KEYS = 128, 64, 1024
 NARROW_GROUP, THIN_OUTPUT = 8, 32  # channels
@@ -21,7 +21,7 @@ NARROW_GROUP, THIN_OUTPUT = 8, 32  # channels
 DEPTHWISE, NARROW_GROUPS, THIN_TRANSPOSED = "depthwise", "narrow groups", "transposed, with few output channels"
 LONG_GROUPED = "long filters in groups"
 # Seconds of the GPU's that a convolution's step saves, for each input element and tap.
-SAVINGS = {DEPTHWISE: 2e-12, NARROW_GROUPS: 0.2e-12, THIN_TRANSPOSED: 0.1e-12, LONG_GROUPED: 10e-12}
+SAVINGS = {DEPTHWISE: 2e-12, NARROW_GROUPS: 0.2e-12, THIN_TRANSPOSED: 0.1e-12, LONG_GROUPED: 1e-12}
 SAVING_OVER_CUDNN = 0.4e-12  # which has fast depthwise kernels for 2-D, channels last
 # Of the host's that it costs. Within a model that is three times what a loop of such calls shows.
 CONVOLUTION_COST = 180e-6
@@ -78,6 +78,8 @@ def why_convolution_loses(input: Tensor, taps: int, kind: str, always: bool) -> 
         return reason
     if input.dtype == torch.float64:
         return "its tensors are float64"
+    if kind == LONG_GROUPED and computed_dtype(input) == torch.float32:
+        return "torch is as fast unless these filters are in 16 bits; try autocast"
     saving = SAVING_OVER_CUDNN if kind == DEPTHWISE and input.ndim == 4 and input.stride(1) == 1 else SAVINGS[kind]
     return "it is too small to gain" if input.numel() * taps < round(CONVOLUTION_COST / saving) else None
 

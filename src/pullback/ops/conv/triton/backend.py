@@ -39,7 +39,8 @@ def unprofitable(operation: str, call: Convolution) -> str | None:
     """cuDNN loses to transposes, groups, dilation and thin layers. Where it meets none, it is about a tenth faster."""
     if operation == "fprop" and not call.is_depthwise:
         is_long = call.groups > 1 and max(axis.kernel_size for axis in call.axes) >= LONG_FILTER
-        return None if is_long else "torch's fprop is slow only for depthwise layers and long filters in groups"
+        reason = "torch's fprop is slow only for depthwise layers and long 16-bit filters in groups"
+        return None if is_long and call.input.itemsize == 2 else reason
     if call.groups > 1 or len(call.axes) != 2 or not fits_cudnn(call) or not current_gpu().is_hopper:
         return None
     is_wide = all(count >= LEAST_CUDNN_CHANNELS and count % 8 == 0 for count in call.weight.shape[:2])
