@@ -221,6 +221,17 @@ def test_a_causal_mask_is_a_real_one_to_a_model_that_computes_with_it(inference)
         torch.testing.assert_close(*(attend(torch.nn.Identity(), q, k, v, own)[0] for own in (mask, expected)))
 
 
+def test_a_causal_mask_in_a_function_that_the_compiler_gives_up(fresh_compiler):
+    def combined(mask, x):
+        for _ in range(1):
+            torch._dynamo.graph_break()
+        return x.add(mask), x.mul(mask), torch.minimum(x, mask), torch.maximum(x, mask)
+
+    mask, x = CausalMask((1, 1, 5, 5), "cpu"), torch.randn(5, 5)
+    expected = combined(torch.ones(1, 1, 5, 5, dtype=torch.bool).tril(), x)
+    torch.testing.assert_close(torch.compile(combined, backend="eager")(mask, x), expected)
+
+
 def test_a_model_that_slices_its_mask():
     """Gemma 4 computes only the last queries in its last layers, which a mask of None would align wrongly."""
     layers = {

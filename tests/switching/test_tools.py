@@ -59,6 +59,7 @@ def run(model):
 def test_the_report_tells_what_ran():
     ours, _, report = twins(Everything())
     assert not report.moved and "not yet run" in report.stayed["fused"]
+    assert "With torch: 1 layer\n" in str(report) and "Not counted: 4 layers\n" in str(report)
     run(ours)
     assert list(report.moved) == LAYERS and list(report.stayed) == ["dense"]
     assert "On pullback's kernels: 4 layers\n  convolution (depthwise) (1 layer)\n    depthwise" in str(report)
@@ -333,6 +334,72 @@ def test_compiled(checkpointed, fresh_compiler):
     run(ours)
     with torch.compiler.set_stance("fail_on_recompile"):
         compiled(X)
+
+
+def sine_and_cosine(x):
+    """Dynamo gives up a function that breaks in a loop, and compiles what that calls."""
+    for _ in range(1):
+        torch._dynamo.graph_break()
+    return x.sin() * x.ndim, x.cos().mT.data.mT / x.shape[0]
+
+
+class GivenUp(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(*sine_and_cosine(x), x)
+
+
+class MixedMasks(nn.Module):
+    """torch warns of them, which breaks the graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.multi = nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, x):
+        masks = {"key_padding_mask": torch.arange(6).expand(2, 6) > 3, "attn_mask": torch.eye(6)}
+        return self.multi(x, x, x, **masks, need_weights=False)[0]
+
+
+@pytest.mark.filterwarnings("ignore:Support for mismatched")
+@pytest.mark.parametrize("always", [False, True])
+@pytest.mark.parametrize("kind", [GivenUp, MixedMasks])
+def test_a_layer_that_the_compiler_gives_up(kind, always, fresh_compiler):
+    model, x = kind(), X.clone().requires_grad_()
+    expected = model(x)
+    pullback.accelerate(model, always=always)
+    with passes() as seen:
+        found = torch.compile(model, backend="aot_eager")(x)
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(own, x, X) for own in (found, expected)))
+    assert ("backward" in dict(seen)) == always
+
+
+def test_an_uncompiled_layer_that_calls_a_function_that_the_compiler_gives_up(fresh_compiler):
+    class Calls(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.function = nn.Conv1d(6, 6, 3, groups=6), sine_and_cosine
+
+        def forward(self, x):
+            q, k = self.function(x)
+            weight = torch.sub(*self.function(self.conv.weight))
+            return F.conv1d((q @ k.transpose(1, 2)).softmax(-1) @ x, weight, groups=6)
+
+    ours, model, _ = twins(Calls())
+    ours.function = torch.compile(sine_and_cosine, backend="aot_eager")
+    torch.testing.assert_close(ours(X), model(X))
+
+
+def test_deferred_weights_in_a_function_that_the_compiler_gives_up(fresh_compiler):
+    class Returns(nn.Module):
+        def forward(self, x, output_attentions=False):
+            weights = (x @ x.transpose(1, 2)).softmax(-1)
+            return weights @ x, weights
+
+    ours, model, report = twins(Returns())
+    found = torch.compile(sine_and_cosine, backend="eager")(ours(X)[1])
+    assert report.moved
+    torch.testing.assert_close(found, sine_and_cosine(model(X)[1]))
 
 
 def test_blocks_that_are_compiled_alone_share_a_graph(fresh_compiler):

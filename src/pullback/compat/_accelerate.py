@@ -43,8 +43,10 @@ class Acceleration:
         self._layers, self._left = {}, {}
 
     def __repr__(self) -> str:
+        unseen = {name: note for name, note in self.stayed.items() if note == _NOT_RUN}
+        stayed = {name: note for name, note in self.stayed.items() if name not in unseen}
         lines = []
-        for title, notes in (("On pullback's kernels", self.moved), ("With torch", self.stayed)):
+        for title, notes in (("On pullback's kernels", self.moved), ("With torch", stayed), ("Not counted", unseen)):
             lines += [f"{title}: {_layers(len(notes))}"] * bool(notes)
             for note in dict.fromkeys(notes.values()):
                 names = [name for name, own in notes.items() if own == note]

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pullback.runtime import _torch_compat as compat
+
 
 class CausalMask:
     """Stands for a bool tensor in which query i keeps keys 0 to i. Any other use builds that, and goes to it.
@@ -72,6 +74,7 @@ class CausalMask:
         return getattr(self.built(), name)
 
     @classmethod
+    @compat.compiled_only_inline
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*_built(args), **{name: _built(value) for name, value in (kwargs or {}).items()})
 

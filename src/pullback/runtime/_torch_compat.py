@@ -225,6 +225,17 @@ def uncompiled(function: Function) -> Function:
     return _disable_dynamo(function)  # type: ignore[return-value]
 
 
+def compiled_only_inline(hook: Function) -> Function:
+    """For a `__torch_function__`. Under a frame that it has given up, Dynamo would compile the hook by itself.
+
+    It has no guard on which of `Tensor`'s methods the hook was given, so `cos` would then run the graph of `sin`.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+    return hook
+
+
 def backward_number() -> int:
     return torch._C._current_graph_task_id()
 

@@ -130,6 +130,7 @@ class _Weight(Tensor):
         return weight
 
     @classmethod
+    @compat.compiled_only_inline
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         layer = next(own.layer for own in leaves((args, kwargs)) if isinstance(own, _Weight))
         result = Catching(layer).__torch_function__(func, types, *mapped(_plain, (args, kwargs)))

@@ -101,6 +101,7 @@ class Deferred(Tensor):
     has_alias, version = False, 0
 
     @classmethod
+    @compat.compiled_only_inline
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA or (func in _LIKE_ANOTHER and not isinstance(args[0], Deferred)):

@@ -191,6 +191,7 @@ class Catching(TorchFunctionMode):
         super().__init__()
         self.layer, self.has_moved, self.dropouts = layer, False, 0
 
+    @compat.compiled_only_inline
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         handler = self.layer.handlers.get(func)

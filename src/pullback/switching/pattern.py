@@ -40,6 +40,7 @@ class Following(Catching):
         self._last_use, self._has_blamed = "", False
         self._dead_ends, self._starts = set(dead_ends), 0
 
+    @compat.compiled_only_inline
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (kwargs or func in _WATCHED or func in self.layer.handlers or _is_in_place(func)):
             return func(*args)
