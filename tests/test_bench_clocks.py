@@ -1,15 +1,19 @@
 """The benchmark's two clocks, with the GPU and the time faked."""
 
 import contextlib
+import dataclasses
 import os
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from torch.backends import cudnn
 
+import pullback
 from pullback.bench import report, run, timing
 from pullback.bench.case import Case, Contender
+from pullback.bench.workloads import FULL
 
 CUDA = torch.device("cuda")
 
@@ -85,6 +89,19 @@ def test_nothing_is_timed_until_all_have_compiled(gpu, compiles, start):
     options = {"compile": compile if compiles else None}
     assert measured(gpu, contender(gpu, "A", lambda: 1), **options).ours.failure is None
     assert (gpu.log[: len(start)], gpu.log[-1]) == (start, "end of turn")
+
+
+@pytest.mark.parametrize("name", ["resnet-3x3-56-last", "layer-conformer"])
+def test_cudnn_sees_no_convolution_before_its_turn(name, monkeypatch):
+    enabled = []
+    for owner, function in ((pullback, "conv_backward_data"), (pullback.functional, "conv1d")):
+        call = getattr(owner, function)
+        monkeypatch.setattr(
+            owner, function, lambda *own, call=call, **more: enabled.append(cudnn.enabled) or call(*own, **more)
+        )
+    shape = (1, 4, *[8] * (len(FULL[name].shape) - 2))
+    dataclasses.replace(FULL[name], shape=shape).prepare(torch.device("cpu")).compile()
+    assert enabled == [False]
 
 
 def test_settings_and_what_goes_before_a_step_are_not_timed(gpu):

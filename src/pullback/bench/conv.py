@@ -23,6 +23,12 @@ def draw(device: torch.device, shape: Sequence[int], channels_last: bool = False
     return empty_in_format(like, shape, channels_last).normal_()
 
 
+def without_cudnn(call: Callable[[], object]) -> None:
+    """For compiling. cuDNN keeps its first choice for a layer, and must search later, on a quiet GPU."""
+    with torch.backends.cudnn.flags(enabled=False):
+        call()
+
+
 @dataclass(frozen=True)
 class Layer:
     """One pass of a convolution: by default, dgrad. Its padding keeps the size, divided by the stride."""
@@ -86,7 +92,8 @@ class Layer:
             _contender(OURS, ours, expected, settings=CUDNN_SEARCHES),
             _contender("PyTorch", torchs(x, w, dy), expected, settings=CUDNN_SEARCHES),
         ]
-        return Case(contenders, flops=2 * dy.numel() * w[0].numel(), traffic=x.nbytes + w.nbytes + dy.nbytes)
+        flops, traffic = 2 * dy.numel() * w[0].numel(), x.nbytes + w.nbytes + dy.nbytes
+        return Case(contenders, flops, traffic, compile=lambda: without_cudnn(ours))
 
 
 @dataclass(frozen=True)

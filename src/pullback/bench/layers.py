@@ -12,7 +12,7 @@ from torch import Tensor
 
 import pullback
 from pullback.bench.case import CUDNN_SEARCHES, OURS, TOLERANCE, Case, Contender, check_close
-from pullback.bench.conv import draw
+from pullback.bench.conv import draw, without_cudnn
 from pullback.compat.causal_conv1d import causal_conv1d_fn
 
 Function = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -37,7 +37,8 @@ def _case(functions: Mapping[str, Function], given: Sequence[Tensor], dout: Tens
         calls = (lambda: function(*leaves)), (lambda: step(function, *leaves))
         return Contender(name, *calls, check, is_peer=name != OURS, settings=CUDNN_SEARCHES)
 
-    return Case([contender(*own) for own in functions.items()], traffic=3 * x.nbytes + 2 * dout.nbytes)
+    contenders = [contender(*own) for own in functions.items()]
+    return Case(contenders, traffic=3 * x.nbytes + 2 * dout.nbytes, compile=lambda: without_cudnn(contenders[0].step))
 
 
 @dataclass(frozen=True)
