@@ -27,7 +27,8 @@ LAYERS = [
 FAMILIES = ["attention", "sparse", "embedding", "conv", "causal_conv"]
 PUBLIC = {
     "": "ALiBi BlockLayout BlockSelection RelativeBias accelerate attention attention_varlen compat "
-    "conv_backward_data coords explain functional nn optim prepare_mask select_blocks sparse_matmul sparse_softmax",
+    "conv_backward_data coords explain functional nn optim prepare_mask select_blocks select_blocks_varlen "
+    "sparse_matmul sparse_softmax",
     ".functional": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d fold unfold "
     "scaled_dot_product_attention",
     ".nn": "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Embedding EmbeddingBag "

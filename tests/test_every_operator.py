@@ -1,11 +1,15 @@
 """What torch's own operators allow, and so each of ours must: a change of the result in place, and export."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from embedding_oracle import as_batch, holding
+from torch.utils.checkpoint import checkpoint
 
 import pullback
 from pullback import BlockLayout, functional
+from pullback.compat.flash_attn import flash_attn_func
 
 LAYOUT = BlockLayout.sliding_window(32, 16)
 ROWS, BLOCKS = (1, 1, 32, 8), (1, LAYOUT.count, 16, 16)
@@ -114,3 +118,29 @@ def test_exported_attention_takes_any_length(device, function, strict):
     exported = torch.export.export(Calling(function), inputs(6), dynamic_shapes=dynamic, strict=strict).module()
     for count in (3, 21, 70):
         assert_same_step(exported, function, inputs(count))
+
+
+def attend_in_flash_attn(x):
+    return flash_attn_func(*[x.transpose(1, 2).half()] * 3).transpose(1, 2).float()
+
+
+SETTINGS = SimpleNamespace(scale=0.25, softcap=2.0)
+WITH_FLOATS = {
+    "defaults": lambda x: pullback.attention(x, x, x),
+    "attributes": lambda x: pullback.attention(x, x, x, scale=SETTINGS.scale, softcap=SETTINGS.softcap),
+    "sdpa": lambda x: functional.scaled_dot_product_attention(x, x, x),
+    "flash_attn": attend_in_flash_attn,
+    "softmax": lambda x: pullback.sparse_softmax(x, LAYOUT),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WITH_FLOATS)
+def test_checkpointed_layers_compile_with_dynamic_floats(name, fresh_compiler):
+    def model(x):
+        for _ in range(2):
+            x = checkpoint(WITH_FLOATS[name], x, use_reentrant=False)
+        return x
+
+    compiled = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=True)
+    assert_same_step(compiled, model, (torch.randn(BLOCKS, requires_grad=True),))

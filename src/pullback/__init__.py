@@ -9,7 +9,7 @@ from pullback.ops.attention.api import attention, attention_varlen, prepare_mask
 from pullback.ops.attention.terms import ALiBi, RelativeBias
 from pullback.ops.block_layout.layout import BlockLayout
 from pullback.ops.block_layout.selection import BlockSelection
-from pullback.ops.block_layout.top_blocks import select_blocks
+from pullback.ops.block_layout.selector import select_blocks, select_blocks_varlen
 from pullback.ops.conv.api import conv_backward_data
 from pullback.ops.sparse.api import sparse_matmul, sparse_softmax
 from pullback.runtime.explain import explain
@@ -32,6 +32,7 @@ __all__ = [
     "optim",
     "prepare_mask",
     "select_blocks",
+    "select_blocks_varlen",
     "sparse_matmul",
     "sparse_softmax",
 ]

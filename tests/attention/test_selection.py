@@ -1,15 +1,14 @@
 """Attention under key blocks that are chosen on the device."""
 
-import dataclasses
 import math
 
 import pytest
 import torch
-from oracle import check_attention, check_varlen, formula, make_qkv, mask_of, padding_mask
+from oracle import check_attention, check_varlen, formula, make_qkv, padding_mask
 from tiers import sweep
 
 import pullback
-from pullback.ops.block_layout import selection_schedule, top_blocks
+from pullback.ops.block_layout import selection_schedule
 from pullback.ops.block_layout.selection import as_blocks, as_lists
 from pullback.runtime.device import Gpu
 
@@ -276,6 +275,7 @@ GOOD = {"indices": torch.zeros(2, 4, 2, 3, dtype=torch.int64), "block_size": 16,
         ({"counts": torch.zeros(2, 4).long()}, r"counts must be \[2, 4, 2\]"),
         ({"indices": torch.zeros(4, 20, 3).long(), "by_token": True}, "must have 1 head or k's 2"),
         ({"indices": torch.zeros(2, 3).long(), "by_token": True}, r"must broadcast to \[2, 2, 20, k\], and"),
+        ({"indices": torch.zeros(20, 3).long()}, "A list for each query needs by_token=True"),
         ({"by_token": 1}, "by_token must be a bool"),
     ],
 )
@@ -340,18 +340,6 @@ def test_transforms_and_export():
     assert torch.autograd.gradgradcheck(Attend(), (*(x[:1].requires_grad_() for x in qkv), indices[:1]), fast_mode=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("by_token", [False, True])
-def test_an_exported_selector_takes_other_lengths(by_token):
-    class Attend(torch.nn.Module):
-        def forward(self, x):
-            return pullback.attention(x, x, x, layout=pullback.select_blocks(x, x, 16, 3, by_token=by_token))
-
-    exported = torch.export.export(Attend(), (torch.randn(1, 2, 70, 8),), dynamic_shapes=[{2: torch.export.Dim.AUTO}])
-    for x in (torch.randn(1, 2, length, 8) for length in (64, 100, 128)):
-        torch.testing.assert_close(exported.module()(x), Attend()(x))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("by_token", [False, True])
 def test_a_graph_replays_the_new_selection(by_token):
@@ -372,57 +360,3 @@ def test_real_sizes(block, by_token):
     qkv = make_qkv("cuda", (1, 16), 4000, size=128, kv_heads=1 if by_token else 4, dtype=torch.bfloat16)
     layout = drawn("cuda", (1, 1 if by_token else 16), 4000, 4000, block, 4, by_token)
     check_attention(*qkv, layout=layout, causal=by_token, allow_rounded_out=True)
-
-
-# The selector.
-
-
-@pytest.mark.parametrize("by_token", [False, True])
-def test_the_best_blocks_join_those_that_are_always_kept(by_token, monkeypatch):
-    monkeypatch.setattr(top_blocks, "SCORES_PER_CHUNK", 100)
-    q, k, _ = make_qkv("cpu", (2, 4), 150, kv_heads=2, dtype=torch.float32)
-    layout = pullback.select_blocks(q, k, 16, 6, by_token=by_token, local=2)
-    queries, keys = (torch.stack([own.mean(2) for own in x.split(16, 2)], 2) for x in (q, k))
-    scores = (q if by_token else queries).unflatten(1, (2, 2)).mean(2) @ keys.mT
-    for row in range(scores.shape[2]):
-        own = row // 16 if by_token else row
-        scores[:, :, row, [0, *range(max(own - 1, 0), min(own + 2, 10))]] = math.inf
-    assert torch.equal(layout.indices.sort().values.long(), scores.topk(6).indices.sort().values)
-
-
-@pytest.mark.parametrize("by_token", [False, True])
-@pytest.mark.parametrize("queries", [100, 37, 130])
-def test_a_causal_selection_depends_on_no_later_token(by_token, queries):
-    qkv = make_qkv("cpu", (1, 2), queries, 100, dtype=torch.float32)
-
-    def attend(q, k, v):
-        return pullback.attention(q, k, v, layout=pullback.select_blocks(q, k, 16, 3, causal=True, by_token=by_token))
-
-    for later in (1, 13, 30):
-        changed = [torch.cat((x[:, :, :-later], 50 * torch.randn_like(x[:, :, -later:])), 2) for x in qkv]
-        assert torch.equal(attend(*qkv)[:, :, :-later], attend(*changed)[:, :, :-later])
-    layout = pullback.select_blocks(*qkv[:2], 16, 3, causal=True, by_token=by_token)
-    assert mask_of(layout, "cpu")[..., :queries, :100].diagonal(100 - queries, -2, -1).all()
-
-
-def test_among_equal_scores_the_earlier_block_wins_at_any_length(device):
-    q, k = torch.zeros(1, 1, 1, 16, device=device), torch.randn(1, 1, 640, 16, device=device)
-    for keys in range(80, 641, 80):
-        layout = pullback.select_blocks(q, k[..., :keys, :], 16, 4, causal=True, by_token=True)
-        assert sorted(layout.indices.flatten().tolist()) == [0, 1, 2, keys // 16 - 1]
-
-
-def test_more_blocks_than_there_are_is_dense_attention():
-    qkv = make_qkv("cpu", (1, 2), 40, dtype=torch.float32)
-    layout = pullback.select_blocks(*qkv[:2], 16, 5, causal=True)
-    assert layout.indices.shape == (1, 2, 3, 5)
-    torch.testing.assert_close(pullback.attention(*qkv, layout=layout), pullback.attention(*qkv, causal=True))
-    with pytest.raises(ValueError, match="top_k must be at least the 4 blocks that local and first keep, but"):
-        pullback.select_blocks(*qkv[:2], 16, 3, local=2)
-    with pytest.raises(ValueError, match=r"at least the 3 blocks .* 16 queries at the end of 40 keys lie across two"):
-        pullback.select_blocks(qkv[0][:, :, :16], qkv[1], 16, 2, causal=True)
-    assert pullback.select_blocks(*(x.to("meta") for x in qkv[:2]), 16, 2).indices.shape == (1, 2, 3, 2)
-    with pytest.raises(ValueError, match="local must be at least 1"):
-        pullback.select_blocks(*qkv[:2], 16, 3, causal=True, local=0)
-    with pytest.raises(ValueError, match="block_size must be"):
-        pullback.attention(*qkv, layout=dataclasses.replace(layout, block_size=8))

@@ -18,6 +18,11 @@ def as_number(name: str, value: object) -> float:
     """What torch takes for a number: Python's, NumPy's, or a constant CPU tensor with no axes."""
     if isinstance(value, Symbol):
         return value * 1.0  # type: ignore[operator]
+    if isinstance(value, float) and torch.compiler.is_dynamo_compiling():
+        # An operator takes it as a constant anyway. As a symbol it fails torch 2.14's second checkpointed region.
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return float(guard_scalar(value))
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, np.floating, np.integer)):
         return float(value)
     if isinstance(value, np.ndarray) and value.ndim == 0:  # how torch.compile sees NumPy's numbers

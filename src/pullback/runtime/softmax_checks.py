@@ -1,14 +1,14 @@
-"""Checks of what a softmax takes: a scale, biases and masks."""
+"""Checks of what a softmax takes: a scale, biases, masks and the bounds of packed sequences."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pullback.runtime.checks import FLOAT_DTYPES, as_number, check_tensor
+from pullback.runtime.checks import FLOAT_DTYPES, as_number, check_device, check_index_dtype, check_tensor
 
 MAX_TERMS = 3
-MAX_SCALE = 3.4e38
+MAX_SCALE = 34 * 10**37  # as a float, torch.compile(dynamic=True) would make it a symbol
 
 
 def checked_scale(scale: float) -> float:
@@ -51,4 +51,20 @@ def check_bool(name: str, mask: Tensor) -> None:
         raise TypeError(
             f"{name} must be a bool tensor (True keeps), but got {mask.dtype}. "
             "Pass an additive mask as bias, or a mask of 0 and 1 as mask.bool()"
+        )
+
+
+def check_cu_seqlens(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, device: torch.device) -> None:
+    """All but their values."""
+    for name, bounds in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        check_tensor(name, bounds)
+        check_index_dtype(name, bounds.dtype)
+        if bounds.ndim != 1 or bounds.shape[0] < 1:
+            raise ValueError(f"{name} must be [B + 1], starting with 0, but got shape {list(bounds.shape)}")
+        if not bounds.is_cpu:
+            check_device(name, bounds.device, "the queries'", device)
+    if cu_seqlens_k.shape != cu_seqlens_q.shape or cu_seqlens_k.device != cu_seqlens_q.device:
+        raise ValueError(
+            f"cu_seqlens_k must have cu_seqlens_q's shape and device, {list(cu_seqlens_q.shape)} on "
+            f"{cu_seqlens_q.device}, but got {list(cu_seqlens_k.shape)} on {cu_seqlens_k.device}"
         )

@@ -7,7 +7,7 @@ from pullback.ops.attention.api import attention
 from pullback.runtime.checks import check_device, check_float_dtype, check_index_dtype, check_tensor
 from pullback.runtime.plan import fixed, planned
 
-MASKED = 1e9  # what a masked score loses
+MASKED = 10**9  # what a masked score loses
 
 
 @planned

@@ -21,7 +21,6 @@ from pullback.runtime.checks import (
     as_number,
     check_device,
     check_float_dtype,
-    check_index_dtype,
     check_tensor,
     checked_alike,
     surely,
@@ -30,7 +29,14 @@ from pullback.runtime.ops import needs_gradient
 from pullback.runtime.plan import fixed, opaque
 from pullback.runtime.random import draw_seed
 from pullback.runtime.sizes import ceil_div, round_up
-from pullback.runtime.softmax_checks import MAX_SCALE, check_bias, check_bool, checked_scale, named_terms
+from pullback.runtime.softmax_checks import (
+    MAX_SCALE,
+    check_bias,
+    check_bool,
+    check_cu_seqlens,
+    checked_scale,
+    named_terms,
+)
 
 MAX_HEAD_SIZE = 512
 
@@ -82,18 +88,7 @@ def checked_varlen(
     _check_values(k, v)
     q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
     _check_sizes(q, k, v, "[total, H, D]")
-    for name, bounds in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        check_tensor(name, bounds)
-        check_index_dtype(name, bounds.dtype)
-        if bounds.ndim != 1 or bounds.shape[0] < 1:
-            raise ValueError(f"{name} must be [B + 1], starting with 0, but got shape {list(bounds.shape)}")
-        if not bounds.is_cpu:
-            _check_device(name, bounds.device, q)
-    if cu_seqlens_k.shape != cu_seqlens_q.shape or cu_seqlens_k.device != cu_seqlens_q.device:
-        raise ValueError(
-            f"cu_seqlens_k must have cu_seqlens_q's shape and device, {list(cu_seqlens_q.shape)} on "
-            f"{cu_seqlens_q.device}, but got {list(cu_seqlens_k.shape)} on {cu_seqlens_k.device}"
-        )
+    check_cu_seqlens(cu_seqlens_q, cu_seqlens_k, q.device)
     longest = [_length("max_seqlen_q", max_seqlen_q), _length("max_seqlen_k", max_seqlen_k)]
     shape = [cu_seqlens_q.shape[0] - 1, q.shape[0], *longest]
     if cu_seqlens_q.is_cpu:  # the backward must not see what a loader writes there next
@@ -269,6 +264,8 @@ def _is_key_only(mask: Tensor, call: Call) -> bool:
 
 
 def checked_layout(layout: BlockLayout, call: Call) -> Tensor:
+    if isinstance(layout, Tensor):
+        raise TypeError("layout must be a pullback.BlockLayout, but got a tensor. See BlockLayout.from_indices")
     check_layout(layout)
     (heads, rows, columns), block, shape = layout.shape, layout.block_size, call.shape
     if heads != 1 and heads != shape[-3]:
@@ -290,8 +287,10 @@ def _with_selection(call: Call, selection: BlockSelection) -> Call:
     if indices.shape[-2] != rows or not _broadcasts((*indices.shape[:-2], 1, 1), call):
         of_tokens = _spell(*batch[:-1], kv_heads, rows, "k")
         shape = of_tokens if call.by_token else _spell(*batch, rows, "k") + _or_grouped(call)
+        hint = ". A list for each query needs by_token=True" * (indices.shape[-2] == queries != rows)
         raise ValueError(
-            f"indices must broadcast to {shape}, and have all {rows} lists of a head, but got {list(indices.shape)}"
+            f"indices must broadcast to {shape}, and have all {rows} lists of a head, "
+            f"but got {list(indices.shape)}{hint}"
         )
     if selection.key_blocks != call.key_blocks:
         raise ValueError(
