@@ -265,7 +265,7 @@ def _is_key_only(mask: Tensor, call: Call) -> bool:
 
 def checked_layout(layout: BlockLayout, call: Call) -> Tensor:
     if isinstance(layout, Tensor):
-        raise TypeError("layout must be a pullback.BlockLayout, but got a tensor. See BlockLayout.from_indices")
+        raise TypeError("layout must be a pullback.BlockLayout, but got Tensor. See BlockLayout.from_indices")
     check_layout(layout)
     (heads, rows, columns), block, shape = layout.shape, layout.block_size, call.shape
     if heads != 1 and heads != shape[-3]:
