@@ -10,8 +10,7 @@ from compile_only import compile_for
 from tiers import OTHER_GPUS, sweep
 
 from pullback.ops.attention.sm90.hazards import OWN_MARK, clashing_barriers, refuse_hazards, unguarded_handovers
-from pullback.ops.attention.sm90.tuned import TUNED, Kind
-from pullback.runtime._triton_compat import triton_release
+from pullback.ops.attention.sm90.tuned import TUNED
 
 pytest.importorskip("triton")
 
@@ -159,9 +158,6 @@ def test_real_calls_fit_and_barely_spill(options):
         assert not (kernel.is_serialised or kernel.spilled_bytes > 128), kernel
 
 
-KNOWN_SPILL = ("3.8.0", Kind(32, "shared", 2, has_dropout=True), {"pullback_attn_bwd_dq_sm90": 184})
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize("choice", [0, -1])
 @pytest.mark.parametrize("kind", TUNED, ids=lambda own: f"{own.width}, {own}")
@@ -174,10 +170,7 @@ def test_every_tuned_sm90_config_fits_and_keeps_its_pace(kind, choice):
     options |= {"chosen_by": "block", "block": kind.block} if kind.block else {}
     kernels = compile_for("sm_90", meta_launches.attention, size=kind.width, sm90=choice, **terms, **options)
     assert not [own for own in kernels if own.is_serialised]
-    spills = {own.name: own.spilled_bytes for own in kernels if own.spilled_bytes > 128}
-    if (triton_release(), kind, spills) == KNOWN_SPILL:
-        pytest.xfail("dq spills in its loop. Config (32, 2, 2, 4) does not, but has not run on a GPU.")
-    assert not spills
+    assert not {own.name: own.spilled_bytes for own in kernels if own.spilled_bytes > 128}
 
 
 @pytest.mark.sweep
