@@ -233,3 +233,9 @@ def test_one_key_gives_q_and_k_no_gradient_in_float32():
     dq, dk = torch.autograd.grad(out, (q, k), torch.randn_like(out))
     assert not dq.any()
     assert not dk.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "v_size"), [(32, 8), (24, 16), (16, 48), (48, 16), (16, 32), (40, 24)])
+def test_float32_with_small_heads_of_two_sizes(size, v_size):
+    check_attention(*make_qkv("cuda", (2,), 111, 266, size, v_size, dtype=torch.float32), causal=True)

@@ -127,6 +127,9 @@ def _tuned_configs(traits: Traits) -> Configs | None:
     found = (own for (itemsize, most), own in _HEAVY.items() if itemsize == traits.itemsize and sum(sizes) <= most)
     if (configs := next(found, None)) is not None and traits.tf32:
         return Configs._make(own._replace(bf16x6=False) for own in configs)
+    if configs is not None and configs.bf16x6 and tile_widths(sizes[0]) != tile_widths(sizes[1]):
+        # With 64 keys a step, ptxas 12.8 (Triton 3.6) makes code that gives NaN or reads out of bounds.
+        return configs._replace(fwd=configs.fwd._replace(block_n=32))
     return configs
 
 
