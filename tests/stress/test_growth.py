@@ -1,5 +1,6 @@
 """Memory over 1,000 steps, and time and memory at ten times the usual size."""
 
+import functools
 import gc
 import time
 
@@ -50,7 +51,11 @@ def test_1000_new_shapes(device, make, monkeypatch):
     """Launch plans level off, and hold no tensors."""
     if is_interpreted():
         pytest.skip("the interpreter would take hours")
-    monkeypatch.setattr(plan, "KEYS_KEPT", 256)  # these shapes would not reach the real limit
+    monkeypatch.setattr(plan, "KEYS_KEPT", 256)  # these shapes would not reach the real limits
+    if device.type == "cuda":
+        from pullback.runtime import launch
+
+        monkeypatch.setattr(launch, "_encoded", functools.lru_cache(256)(launch._encoded.__wrapped__))
     workload, sizes = make(device), []
     # Falling, so that the GPU's allocator can reuse its blocks.
     shapes = range(workload.n + 1000, workload.n, -1)
