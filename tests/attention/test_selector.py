@@ -166,6 +166,11 @@ class Padded(torch.nn.Module):
         return pullback.attention(x, x, x, mask=mask, layout=layout)
 
 
+class Unmasked(Padded):
+    def forward(self, x):
+        return pullback.attention(x, x, x, layout=pullback.select_blocks(x, x, 16, 3, by_token=self.by_token))
+
+
 class Packed(Padded):
     def forward(self, x):
         rows, bounds = x[0].transpose(0, 1), torch.arange(3, device=x.device) * (x.shape[2] // 2)
@@ -176,7 +181,11 @@ class Packed(Padded):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["export", "compile"])
-@pytest.mark.parametrize("model", [Padded(False), Padded(True), Packed(False)], ids=["blocks", "tokens", "packed"])
+@pytest.mark.parametrize(
+    "model",
+    [Unmasked(False), Unmasked(True), Padded(False), Padded(True), Packed(False)],
+    ids=["blocks", "tokens", "padded blocks", "padded tokens", "packed"],
+)
 def test_a_traced_selector_takes_other_lengths(model, tool, fresh_compiler):
     if tool == "export":
         example, dynamic = (torch.randn(1, 2, 70, 8),), [{2: torch.export.Dim.AUTO}]

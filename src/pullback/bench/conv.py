@@ -24,7 +24,10 @@ def draw(device: torch.device, shape: Sequence[int], channels_last: bool = False
 
 
 def without_cudnn(call: Callable[[], object]) -> None:
-    """For compiling. cuDNN keeps its first choice for a layer, and must search later, on a quiet GPU."""
+    """For compiling. cuDNN keeps its first choice for a layer, and must search later, on a quiet GPU.
+
+    Other flags, which a model compiles under, would not do: our own calls of cuDNN set theirs.
+    """
     with torch.backends.cudnn.flags(enabled=False):
         call()
 
