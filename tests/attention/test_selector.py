@@ -136,6 +136,8 @@ def test_masks_and_sequences_that_do_not_fit_are_refused():
         pullback.select_blocks(x, x, 16, 2, mask=torch.ones(40))
     with pytest.raises(ValueError, match=r"must be \[total, H, D\]"):
         pullback.select_blocks_varlen(x[None], x[None], bounds, bounds, 2, 2, 16, 2)
+    with pytest.raises(ValueError, match="max_seqlen_q and max_seqlen_k must be at most"):
+        pullback.select_blocks_varlen(x, x, bounds, bounds, 2, 2**40, 16, 2)
     with pytest.raises(ValueError, match=r"at least the 3 blocks .* unless both cu_seqlens are one tensor"):
         pullback.select_blocks_varlen(x, x, bounds, bounds.clone(), 2, 2, 16, 2)
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pullback.ops.block_layout.checks import checked_block_size, counted
+from pullback.ops.block_layout.checks import MAX_LENGTH, checked_block_size, counted
 from pullback.ops.block_layout.selection import BlockSelection, checked_selection
 from pullback.ops.block_layout.top_blocks import Rule, top_blocks, top_blocks_of_packed
-from pullback.runtime.checks import as_flag, check_device, checked_alike
+from pullback.runtime.checks import as_flag, check_device, checked_alike, surely
 from pullback.runtime.ops import define_operator, uncaptured_with_cpu_tensors, untracked
 from pullback.runtime.sizes import ceil_div
 from pullback.runtime.softmax_checks import check_bool, check_cu_seqlens
@@ -77,6 +77,8 @@ def select_blocks_varlen(
     _check_heads(q, k, -2)
     check_cu_seqlens(cu_seqlens_q, cu_seqlens_k, q.device)
     longest = counted("max_seqlen_q", max_seqlen_q, least=0), counted("max_seqlen_k", max_seqlen_k)
+    if any(surely(own > MAX_LENGTH) for own in longest):
+        raise ValueError(f"max_seqlen_q and max_seqlen_k must be at most {MAX_LENGTH}, but got {list(longest)}")
     rule = _checked_rule(block_size, top_k, causal, by_token, local, first)
     straddles = not rule.by_token and cu_seqlens_q is not cu_seqlens_k
     rule.check_room(", since a block of queries may lie across two unless both cu_seqlens are one tensor" * straddles)
