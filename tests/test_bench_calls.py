@@ -9,6 +9,7 @@ import torch
 
 from pullback.bench import attention
 from pullback.bench.bias_peers import installed_peers
+from pullback.bench.case import OURS, TOLERANCE, check_close
 from pullback.bench.workloads import GROUPS
 from pullback.compat.cuequivariance import triangle_attention
 
@@ -35,6 +36,22 @@ def test_chosen_blocks_give_the_formula_and_change_with_each_step(name, monkeypa
     ours.check()
     assert not torch.equal(ours.forward(), ours.forward())
     assert workload.lists(CPU)[..., 0].eq(0).all() == workload.with_first
+
+
+@pytest.mark.gpu
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "peer", "package"),
+    [
+        ("selected-video", "FlexAttention", "torch"),
+        ("selected-video", "FastVideo", "fastvideo_kernel"),
+        ("selected-language", "fla-core", "fla"),
+    ],
+)
+def test_chosen_blocks_give_each_peers_results(name, peer, package):
+    pytest.importorskip(package)
+    steps = {own.name: own.step for own in GROUPS["selected"][name].prepare(torch.device("cuda")).contenders}
+    check_close(("out", "dq", "dk", "dv"), steps[OURS](), steps[peer](), TOLERANCE[torch.bfloat16])
 
 
 def test_other_packages_get_their_own_layouts_and_masks(monkeypatch):
