@@ -21,6 +21,9 @@ def live_tensors():
 
 
 def live_bytes(device):
+    if device.type == "cuda":  # autograd's thread may hold the last gradients until it starts on other work
+        empty = torch.zeros(0, device=device, requires_grad=True)
+        torch.autograd.grad(empty.clone(), empty, empty)
     tensors = live_tensors()
     if device.type == "cuda":
         return torch.cuda.memory_allocated()
@@ -48,7 +51,7 @@ def test_1000_equal_steps(device, make):
 
 @pytest.mark.stress
 def test_1000_new_shapes(device, make, monkeypatch):
-    """Launch plans level off, and hold no tensors."""
+    """Launch plans stay within their limit and hold no tensors, and nothing else grows with each shape."""
     if is_interpreted():
         pytest.skip("the interpreter would take hours")
     monkeypatch.setattr(plan, "KEYS_KEPT", 256)  # these shapes would not reach the real limits
@@ -62,10 +65,13 @@ def test_1000_new_shapes(device, make, monkeypatch):
     for part in (shapes[:50], shapes[50:600], shapes[600:]):
         for n in part:
             workload.step(*workload.inputs(n))
-        sizes.append((live_bytes(device), len(gc.get_objects())))
+        size = live_bytes(device)
+        assert len(plan._plans) <= 256
+        plan.forget_plans()  # any range of sizes may choose new kernels, and so add plans up to that limit
+        gc.collect()
+        sizes.append((size, len(gc.get_objects())))
     assert sizes[2][0] <= sizes[0][0] + 32 * BLOCK
-    assert sizes[2][1] <= sizes[1][1] + 0.3 * (sizes[1][1] - sizes[0][1]) + 1000  # without a limit it would be 0.73
-    assert len(plan._plans) <= 256
+    assert sizes[2][1] <= sizes[1][1] + 0.3 * (sizes[1][1] - sizes[0][1]) + 1000  # a leak would give 0.73
 
 
 def milliseconds(workload, inputs):
