@@ -21,7 +21,7 @@ import torch
 from pullback.runtime._triton_compat import triton_release
 from pullback.runtime.device import current_gpu, interpreting, launching_on
 
-TESTED = ("3.6.0", "3.9.0")  # releases under which the GPU tests have passed
+TESTED = ("3.6.0", "3.8.0", "3.9.0")  # releases under which the GPU tests have passed
 TRUST = "PULLBACK_TRUST_TRITON"
 COMMAND = (sys.executable, "-m", "pullback.bench.selftest")
 TIME_LIMIT = 600  # seconds
