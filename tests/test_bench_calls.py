@@ -6,12 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.version import Version
 
 from pullback.bench import attention
 from pullback.bench.bias_peers import installed_peers
 from pullback.bench.case import OURS, TOLERANCE, check_close
 from pullback.bench.workloads import GROUPS
 from pullback.compat.cuequivariance import triangle_attention
+from pullback.runtime._triton_compat import triton_release
 
 CPU = torch.device("cpu")
 
@@ -50,6 +52,8 @@ def test_chosen_blocks_give_the_formula_and_change_with_each_step(name, monkeypa
 )
 def test_chosen_blocks_give_each_peers_results(name, peer, package):
     pytest.importorskip(package)
+    if peer == "FastVideo" and Version(triton_release()) >= Version("3.9"):
+        pytest.skip("its kernel uses block pointers, which Triton 3.9 removed")
     steps = {own.name: own.step for own in GROUPS["selected"][name].prepare(torch.device("cuda")).contenders}
     check_close(("out", "dq", "dk", "dv"), steps[OURS](), steps[peer](), TOLERANCE[torch.bfloat16])
 
