@@ -15,19 +15,15 @@ pytestmark = pytest.mark.parametrize("make", WORKLOADS)
 BLOCK = 512  # the least that a GPU's allocator gives
 
 
-def live_tensors():
-    gc.collect()
-    return [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
-
-
 def live_bytes(device):
-    if device.type == "cuda":  # autograd's thread may hold the last gradients until it starts on other work
+    if device.type == "cuda":
+        # Autograd's thread may hold the last gradients until it starts on other work.
         empty = torch.zeros(0, device=device, requires_grad=True)
         torch.autograd.grad(empty.clone(), empty, empty)
-    tensors = live_tensors()
-    if device.type == "cuda":
+        gc.collect()
         return torch.cuda.memory_allocated()
-    plain = [x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided]
+    gc.collect()
+    plain = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided]
     return sum(max(x.nbytes, BLOCK) for x in plain if x.is_cpu)
 
 
